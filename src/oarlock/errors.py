@@ -1,0 +1,25 @@
+"""The exceptions that oarlock raises. Each message names the cause and the fix."""
+
+
+class OarlockError(RuntimeError):
+    """The base of every error that oarlock raises itself."""
+
+
+class MeshError(OarlockError, ValueError):
+    """A mesh is malformed, or operands live on meshes that do not go together."""
+
+
+class LayoutError(OarlockError, ValueError):
+    """Placements or local shards do not fit the tensor or the mesh."""
+
+
+class UnsupportedError(OarlockError, NotImplementedError):
+    """The call cannot be made to give its one-process answer."""
+
+
+class CommError(OarlockError):
+    """Ranks disagreed about a call or a value, or one of them failed or did not answer in time."""
+
+
+class FallbackWarning(UserWarning):
+    """An operation has no sharding rule, so its operands were gathered on every rank."""

@@ -1,0 +1,48 @@
+"""Run the body of a test marked `ranks(2, 3)` on every rank of a shared job of each size."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+
+from tests.pool import Pool, RankError
+
+_pools = {}
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside samples beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the outside samples in ../shared are absent")
+    return folder
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        if "world" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("world")
+        metafunc.parametrize("world", marker.args, ids=lambda size: f"{size}ranks")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("ranks"):
+        return None
+    size = pyfuncitem.callspec.params["world"]
+    kwargs = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    if size not in _pools:
+        _pools[size] = Pool(size)
+    try:
+        _pools[size].run(pyfuncitem.obj, kwargs=kwargs)
+    except RankError as error:
+        # The other ranks may be stuck in a collective, so the next test gets a new job.
+        _pools.pop(size).close()
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    return True
+
+
+def pytest_sessionfinish():
+    while _pools:
+        _pools.popitem()[1].close()
