@@ -1,0 +1,212 @@
+"""Direct sockets between ranks, for all that is not a collective's data: notes, last words, and `send`.
+
+The kernel closes a dead process's sockets, so a rank learns of a death at once and without heartbeats. A frame is two
+lengths, a JSON note and raw bytes; nothing is unpickled. A caller must open with the token on the rank's card.
+"""
+
+import contextlib
+import hmac
+import json
+import os
+import secrets
+import selectors
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+_LENGTHS = struct.Struct("<IQ")
+_HELLO = struct.Struct("<8s32sI")
+_VERSION = b"oarlock1"
+_POLL = 0.05
+
+Letter = tuple[Any, bytearray]
+
+
+@dataclass
+class Peer:
+    """What is known of another rank."""
+
+    # Two ranks that dial each other at once have two sockets. Each writes to its first, and reads both.
+    sockets: list[socket.socket] = field(default_factory=list)
+    open_sockets: int = 0
+    writing: threading.Lock = field(default_factory=threading.Lock)
+    letters: dict[str, deque[Letter]] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    gone: bool = False
+
+
+def _fill(connection: socket.socket, size: int) -> bytearray:
+    content = bytearray(size)
+    rest = memoryview(content)
+    while rest:
+        try:
+            count = connection.recv_into(rest)
+        except TimeoutError:
+            continue
+        if not count:
+            raise ConnectionResetError
+        rest = rest[count:]
+    return content
+
+
+class Wire:
+    """One rank's end. A letter queues under its topic until taken; a fact replaces the last one of its name."""
+
+    def __init__(self, rank: int, size: int, address: str) -> None:
+        self.rank = rank
+        self.peers = [Peer() for _ in range(size)]
+        self.changed = threading.Condition(threading.RLock())
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family, backlog=max(size, 128))
+        self.card = {"address": address, "port": self._listener.getsockname()[1], "token": secrets.token_hex(16)}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._closed = False
+        _wires.add(self)
+        threading.Thread(target=self._serve, name="oarlock-wire", daemon=True).start()
+
+    def dial(self, rank: int, card: dict[str, Any], timeout: float) -> None:
+        connection = socket.create_connection((card["address"], card["port"]), timeout)
+        connection.sendall(_HELLO.pack(_VERSION, card["token"].encode(), self.rank))
+        self._adopt(connection, rank)
+
+    def post(self, rank: int, topic: str, note: Any, data: Any = b"", on_delay: Any = None) -> None:
+        """Send a letter, calling `on_delay` while the socket is full. A rank that has gone is passed over."""
+        peer = self.peers[rank]
+        head = json.dumps([topic, note]).encode()
+        head = _LENGTHS.pack(len(head), len(data)) + head
+        while not peer.writing.acquire(timeout=_POLL):
+            if on_delay is None:
+                return
+            on_delay()
+        try:
+            for part in [head + data] if len(data) < 16384 else [head, data]:
+                rest = memoryview(part)
+                while rest:
+                    try:
+                        rest = rest[peer.sockets[0].send(rest) :]
+                    except TimeoutError:
+                        if on_delay is None:
+                            raise
+                        on_delay()
+        except BaseException as error:
+            # Half a frame would be read as the start of the next.
+            with contextlib.suppress(OSError):
+                peer.sockets[0].shutdown(socket.SHUT_WR)
+            if not isinstance(error, OSError):
+                raise
+        finally:
+            peer.writing.release()
+
+    def announce(self, name: str, value: Any) -> None:
+        """Tell every connected rank a fact about this one."""
+        for rank, peer in enumerate(self.peers):
+            if peer.sockets and not peer.gone:
+                self.post(rank, "", [name, value])
+
+    def take(self, rank: int, topic: str) -> Letter | None:
+        with self.changed:
+            letters = self.peers[rank].letters
+            if topic not in letters:
+                return None
+            letter = letters[topic].popleft()
+            if not letters[topic]:
+                del letters[topic]
+            return letter
+
+    def close(self, patience: float = 2.0) -> None:
+        # Closing at once could reset a connection, and lose what the peer has not read yet.
+        for peer in self.peers:
+            for connection in peer.sockets:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + patience
+        with self.changed:
+            while any(peer.open_sockets for peer in self.peers) and time.monotonic() < deadline:
+                self.changed.wait(_POLL)
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _adopt(self, connection: socket.socket, rank: int) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(1.0)
+        with self.changed:
+            self.peers[rank].sockets.append(connection)
+            self.peers[rank].open_sockets += 1
+            self._selector.register(connection, selectors.EVENT_READ, self.peers[rank])
+            self.changed.notify_all()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            for key, _ in self._selector.select(1.0):
+                if key.data is None:
+                    with contextlib.suppress(OSError):
+                        self._selector.register(self._listener.accept()[0], selectors.EVENT_READ, bytearray())
+                elif isinstance(key.data, bytearray):
+                    self._greet(key.fileobj, key.data)
+                else:
+                    self._receive(key.fileobj, key.data)
+        self._release()
+
+    def _greet(self, connection: Any, hello: bytearray) -> None:
+        # A caller is read a piece at a time until it is known, so that a silent one holds nobody up.
+        try:
+            piece = connection.recv(_HELLO.size - len(hello))
+        except OSError:
+            piece = b""
+        hello += piece
+        if piece and len(hello) < _HELLO.size:
+            return
+        self._selector.unregister(connection)
+        version, token, rank = _HELLO.unpack(hello.ljust(_HELLO.size))
+        if version == _VERSION and hmac.compare_digest(token, self.card["token"].encode()) and rank < len(self.peers):
+            self._adopt(connection, rank)
+        else:
+            connection.close()
+
+    def _receive(self, connection: Any, peer: Peer) -> None:
+        try:
+            note_size, data_size = _LENGTHS.unpack(_fill(connection, _LENGTHS.size))
+            topic, note = json.loads(_fill(connection, note_size))
+            data = _fill(connection, data_size)
+        except OSError:
+            with self.changed:
+                self._selector.unregister(connection)
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_WR)
+                peer.open_sockets -= 1
+                peer.gone = not peer.open_sockets
+                self.changed.notify_all()
+            return
+        with self.changed:
+            if topic:
+                peer.letters.setdefault(topic, deque()).append((note, data))
+            else:
+                peer.facts[note[0]] = note[1]
+            self.changed.notify_all()
+
+    def _release(self) -> None:
+        self._selector.close()
+        self._listener.close()
+        for peer in self.peers:
+            for connection in peer.sockets:
+                connection.close()
+
+
+_wires: "weakref.WeakSet[Wire]" = weakref.WeakSet()
+
+
+def _forget_in_child() -> None:
+    """A forked data loader would otherwise keep a dead rank's sockets open."""
+    for wire in _wires:
+        wire._release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

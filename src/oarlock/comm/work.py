@@ -1,0 +1,107 @@
+"""Calls that finish in the background, in the order in which they were made."""
+
+import queue
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from oarlock.comm import calls
+from oarlock.comm.settings import to_seconds
+from oarlock.errors import CommError
+
+_IDLE = 5.0  # seconds for which a thread waits for more work
+
+
+class Work:
+    """The handle that `async_op=True` returns. Leave the call's tensors alone until `wait` returns."""
+
+    def __init__(self, pending: bool = False) -> None:
+        self.error: BaseException | None = None
+        self.value: Any = None
+        self._done = threading.Event() if pending else None
+        self._callbacks: list[Callable[[], None]] = []
+
+    def is_completed(self) -> bool:
+        return self._done is None or self._done.is_set()
+
+    def wait(self, timeout: float | timedelta | None = None) -> bool:
+        """Block until the call has finished, and raise its error if it failed."""
+        seconds = to_seconds(timeout, "the timeout of wait") if timeout else None
+        if self._done is not None and not self._done.wait(seconds):
+            raise CommError(f"the call has not finished after {seconds:g} s. It goes on, and may be waited for again.")
+        if self.error is not None:
+            raise self.error
+        return True
+
+    def get_future(self) -> torch.futures.Future:
+        future: torch.futures.Future = torch.futures.Future()
+        self.then(lambda: future.set_exception(self.error) if self.error else future.set_result(self.value))
+        return future
+
+    def then(self, callback: Callable[[], None]) -> None:
+        with _finishing:
+            if not self.is_completed():
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def settle(self) -> None:
+        if self._done is not None:
+            self._done.wait()
+
+    def finish(self) -> None:
+        with _finishing:
+            if self._done is not None:
+                self._done.set()
+        while self._callbacks:
+            self._callbacks.pop(0)()
+
+
+_finishing = threading.Lock()
+
+
+class Backlog:
+    """A queue of calls, and a thread while there are any. `last` is the newest that has not finished."""
+
+    def __init__(self, unfinished: set[Work]) -> None:
+        self.last: Work | None = None
+        self._unfinished = unfinished
+        self._queue: queue.SimpleQueue[tuple[Work, str, Callable[[], Any]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._running = False
+
+    def submit(self, function: Callable[[], Any]) -> Work:
+        work = Work(pending=True)
+        with self._lock:
+            self.last = work
+            self._unfinished.add(work)
+            self._queue.put((work, calls.site(), function))
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._serve, name="oarlock-backlog", daemon=True).start()
+        return work
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._carry_out(*self._queue.get(timeout=_IDLE))
+            except queue.Empty:
+                with self._lock:
+                    if self._queue.empty():
+                        self._running = False
+                        return
+
+    def _carry_out(self, work: Work, site: str, function: Callable[[], Any]) -> None:
+        calls.origin.site = site
+        try:
+            work.value = function()
+        except BaseException as error:
+            work.error = error
+        with self._lock:
+            if self.last is work:
+                self.last = None
+        work.finish()
+        self._unfinished.discard(work)
