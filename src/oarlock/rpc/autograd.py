@@ -1,0 +1,242 @@
+"""Backward through calls, with the names of `torch.distributed.autograd`.
+
+A backward pass has two steps. First the workers walk the graph, to find which of the tensors that they sent the
+loss depends on; the others get no gradient, and nobody waits for one. Then each worker runs PyTorch's engine once,
+with those tensors as roots that wait for their gradients. So every node runs once, as in one process.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node, get_gradient_edge
+
+from oarlock.rpc import contexts, state
+from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError
+from oarlock.rpc.futures import Future
+
+__all__ = ["backward", "context", "get_gradients"]
+
+_SweepId = tuple[int, int]  # the rank that began it, and its serial number there
+_RANK_SHIFT = 48
+
+
+@contextlib.contextmanager
+def context() -> Iterator[int]:
+    """Record the calls made inside, on every worker that they reach. Gradients last until it ends."""
+    agent = state.agent()
+    if state.thread.context is not None and state.thread.context.is_open and not state.thread.runner:
+        raise RpcError("This thread is already inside an autograd context. They cannot be nested.")
+    context_id = agent.me.rank << _RANK_SHIFT | next(agent.serials)
+    outer, state.thread.context = state.thread.context, agent.open_context(context_id)
+    try:
+        yield context_id
+    finally:
+        state.thread.context = outer
+        agent.close_context(context_id)
+
+
+def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
+    """The gradient of each of this worker's leaves, summed over the context's backward passes."""
+    found = contexts.find(context_id)
+    with found.lock:
+        return dict(found.gradients)
+
+
+def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:
+    """Run backward from the scalars `roots` on every worker. Gradients go to the context, and not to `.grad`."""
+    agent = state.agent()
+    roots = _checked(roots)
+    sweep_id = agent.me.rank, next(agent.serials)
+    own = _sweep(context_id, sweep_id)
+    others: set[int] = set()
+    try:
+        found = own.walk(roots)
+        while found:
+            by_sender: dict[int, list[int]] = {}
+            for sender, serial in found:
+                by_sender.setdefault(sender, []).append(serial)
+            found = own.reach(by_sender.pop(agent.me.rank, []))
+            others.update(by_sender)
+            replies = [_ask(rank, _reach, context_id, sweep_id, serials) for rank, serials in by_sender.items()]
+            found += [origin for reply in replies for origin in reply.wait()]
+        runs = [_ask(rank, _run, context_id, sweep_id, retain_graph) for rank in others]
+        for run in runs:
+            run.add_done_callback(own.on_run_ended)
+        own.run(retain_graph)
+        own.await_runs(len(runs))
+    except BaseException:
+        for rank in others:
+            _ask(rank, _abandon, context_id, sweep_id)
+        raise
+    finally:
+        own.forget()
+
+
+def _checked(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    if not isinstance(roots, list | tuple) or not roots or not all(isinstance(root, torch.Tensor) for root in roots):
+        raise RpcTypeError("backward: roots must be a list of tensors, such as [loss].")
+    for index, root in enumerate(roots):
+        if root.numel() != 1:
+            raise RpcValueError(f"backward: root {index} has shape {list(root.shape)}. Sum it to a scalar first.")
+        if not root.requires_grad:
+            raise RpcValueError(f"backward: root {index} does not require grad. Make the calls inside the context.")
+    return list(roots)
+
+
+class Sweep:
+    """One worker's part in one backward pass."""
+
+    def __init__(self, context: contexts.Context, sweep_id: _SweepId) -> None:
+        self._context, self._id = context, sweep_id
+        self._roots: list[torch.Tensor] = []
+        self._sent: dict[int, torch.Tensor] = {}
+        self._nodes: set[Node] = set()
+        self._leaves: list[torch.Tensor] = []
+        self._news = threading.Condition()
+        self._arrived: dict[int, torch.Tensor | None] = {}
+        self._runs_ended = 0
+        self._failure: Future | None = None
+
+    def walk(self, roots: list[torch.Tensor]) -> list[tuple[int, int]]:
+        """Add `roots`, and return the sender and serial number of each received tensor newly found under them."""
+        self._roots += roots
+        found, stack = [], [get_gradient_edge(root).node for root in roots]
+        while stack:
+            node = stack.pop()
+            if node in self._nodes:
+                continue
+            self._nodes.add(node)
+            if origin := getattr(node, "oarlock_origin", None):
+                if origin[0] != self._context.id:
+                    raise RpcError(
+                        f"backward: the loss depends on a tensor that worker {state.agent().me.name!r} received in "
+                        "another autograd context. Make that call again in this one, or detach() its result."
+                    )
+                found.append(origin[1:])
+            elif node.name() == "torch::autograd::AccumulateGrad":
+                self._leaves.append(node.variable)  # type: ignore[attr-defined]
+            else:
+                stack += [child for child, _ in node.next_functions if child is not None]
+        return found
+
+    def reach(self, serials: list[int]) -> list[tuple[int, int]]:
+        """Add the sent tensors with these numbers as roots."""
+        fresh = {serial: self._context.sent[serial] for serial in serials}
+        self._sent |= fresh
+        return self.walk(list(fresh.values()))
+
+    def run(self, retain_graph: bool) -> None:
+        # The engine runs the ready node with the highest sequence number. A root that waits must come after all
+        # other work, and the latest first: its gradient cannot depend on that of anything sent before it. The
+        # numbers that nodes were given mean nothing here, since each thread counts on its own.
+        for node in self._nodes:
+            if node._sequence_nr() < len(self._sent):
+                node._set_sequence_nr(len(self._sent))  # type: ignore[attr-defined]
+        for place, serial in enumerate(sorted(self._sent)):
+            self._sent[serial].grad_fn._set_sequence_nr(place)  # type: ignore[union-attr]
+        outer, contexts.backward.sweep = contexts.backward.sweep, self
+        try:
+            # One thread, or a root could wait while a device's thread still had work to hand back.
+            with torch.autograd.set_multithreading_enabled(False):
+                inputs = [*self._leaves, contexts.ANCHOR]
+                gradients = torch.autograd.grad(self._roots, inputs, retain_graph=retain_graph, allow_unused=True)
+        finally:
+            contexts.backward.sweep = outer
+        with self._context.lock, torch.no_grad():
+            totals = self._context.gradients
+            for leaf, gradient in zip(self._leaves, gradients, strict=False):
+                if gradient is not None:
+                    # Autograd may give two leaves one tensor, or an expanded one, and users clip these in place.
+                    totals[leaf] = _sum(totals[leaf], gradient) if leaf in totals else gradient.clone()
+
+    def send_gradient(self, sender: int, serial: int, gradient: torch.Tensor | None) -> None:
+        agent, args = state.agent(), (self._context.id, self._id, serial, gradient)
+        if sender == agent.me.rank:
+            self.deliver(serial, gradient)
+        else:
+            agent.wait(*agent.prepare(sender, _deliver, args, None, 0, "backward", nested=True))
+
+    def deliver(self, serial: int, gradient: torch.Tensor | None) -> None:
+        with self._news:
+            self._arrived[serial] = gradient
+            self._news.notify_all()
+
+    def await_gradient(self, serial: int) -> torch.Tensor | None:
+        with self._news:
+            while serial not in self._arrived:
+                self._pause()
+            return self._arrived.pop(serial)
+
+    def on_run_ended(self, run: Any) -> None:
+        with self._news:
+            try:
+                run.wait()
+                self._runs_ended += 1
+            except Exception:
+                self._failure = self._failure or run
+            self._news.notify_all()
+
+    def await_runs(self, count: int) -> None:
+        with self._news:
+            while self._runs_ended < count:
+                self._pause()
+
+    def _pause(self) -> None:
+        if self._failure is not None:
+            self._failure.wait()  # raises what the other worker did
+        if (leader := state.agent().mesh.links[self._id[0]]).lost:
+            raise leader.lost_error("backward failed")
+        if self._id not in self._context.sweeps:
+            raise RpcError("backward failed on another worker.")
+        state.about_to_block()
+        self._news.wait(0.5)
+
+    def forget(self) -> None:
+        with self._news:
+            self._context.sweeps.pop(self._id, None)
+            self._news.notify_all()
+
+
+def _sum(total: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    return gradient + total if total.is_sparse else total + gradient  # a sparse tensor cannot have a dense one added
+
+
+def _sweep(context_id: int, sweep_id: _SweepId) -> Sweep:
+    found = contexts.find(context_id)
+    return found.sweeps.setdefault(sweep_id, Sweep(found, sweep_id))
+
+
+def _existing(context_id: int, sweep_id: _SweepId) -> Sweep | None:
+    found = state.agent().contexts.get(context_id)
+    return found.sweeps.get(sweep_id) if found else None
+
+
+def _ask(rank: int, fn: Any, *args: Any) -> Future:
+    agent = state.agent()
+    return agent.begin(*agent.prepare(rank, fn, args, None, 0, "backward", nested=True))
+
+
+def _reach(context_id: int, sweep_id: _SweepId, serials: list[int]) -> list[tuple[int, int]]:
+    return _sweep(context_id, sweep_id).reach(serials)
+
+
+def _run(context_id: int, sweep_id: _SweepId, retain_graph: bool) -> None:
+    if sweep := _existing(context_id, sweep_id):
+        try:
+            sweep.run(retain_graph)
+        finally:
+            sweep.forget()
+
+
+def _deliver(context_id: int, sweep_id: _SweepId, serial: int, gradient: torch.Tensor | None) -> None:
+    # If the pass has failed here, its leader hears why from this worker, and a second error would only hide that.
+    if sweep := _existing(context_id, sweep_id):
+        sweep.deliver(serial, gradient)
+
+
+def _abandon(context_id: int, sweep_id: _SweepId) -> None:
+    if sweep := _existing(context_id, sweep_id):
+        sweep.forget()

@@ -1,0 +1,79 @@
+"""A `torch.futures.Future` that keeps the type of its error and never stalls the pool."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from oarlock.rpc import state
+from oarlock.rpc.errors import fresh
+
+
+class Future(torch.futures.Future):
+    """The result of a call. Its callbacks run in the autograd context in which they were added."""
+
+    _error: BaseException | None = None
+
+    def wait(self) -> Any:
+        if not self.done():
+            state.about_to_block()
+        try:
+            return super().wait()
+        except Exception as error:
+            if error is not self._error:
+                raise
+            error.__traceback__ = error.__context__ = None
+        raise fresh(self._error)
+
+    def value(self) -> Any:
+        if self._error is not None:
+            return self.wait()
+        return super().value()
+
+    def set_exception(self, result: Any) -> None:
+        self._error = result
+        super().set_exception(result)
+
+    def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
+        context = state.thread.context
+
+        def run(done: Any) -> None:
+            outer, state.thread.context = state.thread.context, context
+            try:
+                callback(done)
+            finally:
+                state.thread.context = outer
+
+        super().add_done_callback(run)
+
+    def then(self, callback: Callable[[Any], Any]) -> "Future":
+        # PyTorch's own turns whatever the callback raises into a RuntimeError.
+        chained = Future()
+
+        def run(done: Any) -> None:
+            try:
+                result = callback(done)
+            except Exception as error:
+                chained.set_exception(with_traceback_note(error, "in a callback"))
+            else:
+                chained.set_result(result)
+
+        self.add_done_callback(run)
+        return chained
+
+
+class Later:
+    """What a served function returns to say that its answer is the value of `future`."""
+
+    def __init__(self, future: torch.futures.Future) -> None:
+        self.future = future
+
+
+def with_traceback_note(error: BaseException, where: str) -> BaseException:
+    """A copy of `error` that holds its traceback as text, and so holds no frames."""
+    report = traceback.TracebackException.from_exception(error)
+    report.__notes__ = None  # the copy has them already
+    copy = fresh(error)
+    copy.add_note(f"\nRaised {where}:\n{''.join(report.format()).rstrip()}")
+    return copy

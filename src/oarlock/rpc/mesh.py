@@ -1,0 +1,66 @@
+"""Join a job, and link this worker to every worker in it."""
+
+import contextlib
+import os
+from typing import TYPE_CHECKING
+
+from oarlock.rpc import local
+from oarlock.rpc.codec import this_script
+from oarlock.rpc.errors import RpcValueError
+from oarlock.rpc.link import Link
+from oarlock.rpc.options import RpcBackendOptions, WorkerInfo
+from oarlock.rpc.pool import Pool
+from oarlock.rpc.rendezvous import Card, Job, host_identity
+
+if TYPE_CHECKING:
+    from oarlock.rpc.network import Network
+
+
+class Mesh:
+    """`links[rank]` carries this worker's calls to `rank`. Calls to itself come out of `own_end`."""
+
+    def __init__(self, name: str, job: Job, pool: Pool, options: RpcBackendOptions) -> None:
+        self.network: Network | None = None
+        self.links: list[Link] = []
+        with contextlib.closing(local.Door()) as door:
+            limit = int(min(options.max_message_bytes, 1 << 62))
+            job.meet(Card(job.rank, job.world_size, name, _host(job), door.address, job.ip, *this_script(), limit))
+            self.cards, self.store = job.cards, job.store
+            near = [card.rank for card in self.cards if card.host == self.cards[job.rank].host]
+            ends = door.connect_all(job, near)
+        limits = [min(limit, card.limit) for card in self.cards]
+        links: dict[int, Link] = {}
+        if len(near) == job.world_size:
+            self.workers = [WorkerInfo(card.name, card.rank) for card in self.cards]
+        else:
+            links |= self._connect_hosts(job, pool, options, near, limits)
+        ends[job.rank], own_end = local.own_ends()
+        links |= {rank: local.LocalLink(self.workers[rank], limits[rank], pool, *end) for rank, end in ends.items()}
+        self.links = [links[rank] for rank in range(job.world_size)]
+        self.own_end = local.LocalLink(self.workers[job.rank], limit, pool, *own_end)
+
+    def _connect_hosts(
+        self, job: Job, pool: Pool, options: RpcBackendOptions, near: list[int], limits: list[int]
+    ) -> dict[int, Link]:
+        from oarlock.rpc.network import Network
+
+        network = self.network = Network(job, pool, options.heartbeat_timeout)
+        try:
+            ports = job.share_port(network.port)
+            self.workers = [WorkerInfo(card.name, card.rank, card.ip, ports[card.rank]) for card in self.cards]
+            return dict(network.connect_all({w: limits[w.rank] for w in self.workers if w.rank not in near}))
+        except BaseException:
+            network.close()
+            raise
+
+    def all_links(self) -> list[Link]:
+        return [*self.links, self.own_end]
+
+
+def _host(job: Job) -> str:
+    transport = os.environ.get("OARLOCK_RPC_TRANSPORT") or "auto"
+    if transport not in ("auto", "zmq"):
+        raise RpcValueError(f"OARLOCK_RPC_TRANSPORT must be 'auto' or 'zmq'; got {transport!r}.")
+    if transport == "zmq" and not job.has_secret:
+        raise RpcValueError("OARLOCK_RPC_TRANSPORT=zmq opens a TCP port, and so needs OARLOCK_SECRET to be set.")
+    return f"{host_identity()}/{job.rank}" if transport == "zmq" else host_identity()

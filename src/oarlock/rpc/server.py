@@ -1,0 +1,162 @@
+"""Serve calls: run the function, and send its result or its exception back."""
+
+import math
+import time
+import traceback
+from typing import Any
+
+from oarlock.rpc import functions, state
+from oarlock.rpc.codec import Codec, Packet
+from oarlock.rpc.contexts import Context
+from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError, reduce_error
+from oarlock.rpc.futures import Later, with_traceback_note
+from oarlock.rpc.link import FAILURE, HAS_HANDLES, KEEP, RESULT, Link, Message
+from oarlock.rpc.options import WorkerInfo
+from oarlock.rpc.pool import REPLIES
+from oarlock.rpc.refs import Owned
+
+# A function that took longer than this is next run with another thread at the sockets.
+_SLOW = 300e-6
+_MOST_SLOW_NAMES = 4096
+
+# The names of functions that were slow when they last ran.
+_slow: set[str] = set()
+
+
+def pack(codec: Codec, link: Link, value: Any, context: Context | None, what: str, label: str) -> Packet:
+    """`value` ready for `link`, or an error that says why `what` ("The result", say) of `label` cannot go."""
+    try:
+        packet = codec.pack(value, context)
+    except Exception as error:
+        reason = str(error).rstrip(".") if isinstance(error, RpcTypeError) else f"pickling failed with {error!r}"
+        raise RpcTypeError(f"{what} of {label} cannot be sent to worker {link.peer.name!r}: {reason}.") from error
+    if packet.nbytes > link.limit:
+        raise RpcValueError(
+            f"{what} of {label} cannot be sent to worker {link.peer.name!r}: {packet.nbytes:,} bytes is past the "
+            f"limit of {link.limit:,}. Send it in pieces, or raise max_message_bytes on both workers."
+        )
+    return packet
+
+
+def read_reply(codec: Codec, link: Link, message: Message, label: str) -> tuple[Any, BaseException | None]:
+    """The result or the exception that `message` carries."""
+    handles = codec.claim_handles(message.parts) if message.flags & HAS_HANDLES else None
+    report = bytes(message.parts.pop(0)).decode() if message.kind == FAILURE else None
+    try:
+        value = codec.unpack(message.body, message.parts, handles)
+    except Exception as error:
+        source = f"of {label} from worker {link.peer.name!r}"
+        if report:
+            return None, RpcError(f"The exception {source} cannot be rebuilt here ({error!r}). It was:\n{report}")
+        return None, with_traceback_note(error, f"while unpickling the result {source}")
+    return (None, value) if report else (value, None)
+
+
+class Request:
+    """One call from another worker, from its arrival until it has been answered."""
+
+    __slots__ = ("call", "codec", "context", "kept", "label", "link", "me")
+
+    def __init__(self, me: WorkerInfo, link: Link, codec: Codec, call: int, context: Context | None) -> None:
+        self.me, self.link, self.codec, self.call, self.context = me, link, codec, call, context
+        self.label = "a call"
+        self.kept: Owned | None = None
+
+    def serve(self, lane: int, message: Message) -> None:
+        self.link.credit(lane, message.nbytes)
+        state.thread.context = self.context
+        try:
+            result = self._run(message)
+        except BaseException as error:
+            self._fail(error)
+        else:
+            if type(result) is Later:
+                result.future.add_done_callback(self._on_done)
+            else:
+                self._answer(result)
+        finally:
+            state.thread.context = None
+
+    def _run(self, message: Message) -> Any:
+        handles = self.codec.claim_handles(message.parts) if message.flags & HAS_HANDLES else None
+        if handles and message.flags & KEEP:
+            self.kept = self.codec.ledger.entry(handles[0].key)
+            self.kept.is_begun = True
+        _, label, fn, args, kwargs = self.codec.unpack(message.body, message.parts, handles)
+        self.label = label
+        if (was_slow := label in _slow) and (runner := state.thread.runner):
+            runner.hand_over()
+        start = time.perf_counter()
+        result = functions.run(fn, args, kwargs)
+        if time.perf_counter() - start < _SLOW:
+            if was_slow:
+                _slow.discard(label)
+        elif len(_slow) < _MOST_SLOW_NAMES:
+            _slow.add(label)
+        return result
+
+    def _on_done(self, future: Any) -> None:
+        try:
+            result = future.wait()
+        except Exception as error:
+            self._fail(error)
+            error.__traceback__ = None  # the future stores it, out of the collector's sight
+        else:
+            self._answer(result)
+
+    def _answer(self, result: Any) -> None:
+        if self.kept:
+            self.kept.set(result)
+            result = None
+        context = self.context if self.context and self.context.is_open else None
+        try:
+            packet = pack(self.codec, self.link, result, context, "The result", self.label)
+        except RpcError as error:
+            self._fail(error)
+        else:
+            self._send(RESULT, packet)
+
+    def _fail(self, error: BaseException) -> None:
+        where = f"by {self.label} on worker {self.me.name!r}"
+        if not isinstance(error, Exception):
+            # SystemExit and its like would end the caller, which did nothing to deserve it.
+            cause, error = error, RpcError(f"{error!r} was raised {where}.")
+            error.__cause__ = cause
+        error = with_traceback_note(error, where)
+        if self.kept:
+            self.kept.set(None, error)
+        report = "".join(traceback.format_exception_only(error))[-self.link.limit // 16 :]
+        text = memoryview(report.encode(errors="replace"))
+        for form in (error, _Reduced(error, self.codec), RpcError(report)):
+            try:
+                packet = self.codec.pack(form)
+            except Exception:
+                continue
+            if packet.nbytes + text.nbytes <= self.link.limit:
+                packet.parts.insert(0, text)
+                packet.nbytes += text.nbytes
+                self._send(FAILURE, packet)
+                return
+
+    def _send(self, kind: int, packet: Packet) -> None:
+        self.link.admit(REPLIES, packet.nbytes, math.inf)
+        if packet.handles and not self.link.lost:
+            self.codec.ledger.count_sent(packet.handles)
+        self.link.send(kind, HAS_HANDLES if packet.handles else 0, self.call, 0, packet.body, packet.parts)
+
+
+class _Reduced:
+    """Pickles as `error`, with the repr of each value in it that cannot be pickled."""
+
+    def __init__(self, error: BaseException, codec: Codec) -> None:
+        self._error, self._codec = error, codec
+
+    def _keep(self, value: Any) -> Any:
+        try:
+            self._codec.pack(value)
+        except Exception:
+            return repr(value)
+        return value
+
+    def __reduce__(self) -> tuple:
+        return reduce_error(self._error, self._keep)
