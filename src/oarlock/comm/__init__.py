@@ -1,20 +1,33 @@
-"""Ranks, groups and collectives: through shared memory on one host, and through Gloo or NCCL beyond it."""
+"""Ranks, groups and collectives: through shared memory on one host, and through Gloo or NCCL beyond it.
 
-from oarlock.comm.group import Group
-from oarlock.comm.recording import note_fallback, record, unrecorded
-from oarlock.comm.work import Work
-from oarlock.comm.world import checking, group_of, init, rank, set_checking, world_size
+Names load on first use, because every `import torch` passes through here on its way to `registration`.
+"""
 
-__all__ = [
-    "Group",
-    "Work",
-    "checking",
-    "group_of",
-    "init",
-    "note_fallback",
-    "rank",
-    "record",
-    "set_checking",
-    "unrecorded",
-    "world_size",
-]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oarlock.comm.collectives import *  # noqa: F403
+    from oarlock.comm.group import Group  # noqa: F401
+    from oarlock.comm.recording import *  # noqa: F403
+    from oarlock.comm.work import Work  # noqa: F401
+    from oarlock.comm.world import *  # noqa: F403
+
+_EXPORTS = {
+    "collectives": (
+        "ReduceOp new_group broadcast all_reduce all_gather reduce_scatter all_to_all reduce gather scatter send recv"
+        " barrier"
+    ),
+    "group": "Group",
+    "recording": "record unrecorded note_fallback",
+    "work": "Work",
+    "world": "init rank world_size checking set_checking group_of",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value

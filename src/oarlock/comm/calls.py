@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from oarlock.errors import CommError
+
 # (collective, reduction or other detail, dtype, shape or shapes): what all members must pass alike.
 Call = tuple[str, str, torch.dtype | None, Any]
 
@@ -24,6 +26,10 @@ _LIBRARIES = (
 
 class Disagreement(Exception):
     """Members made different calls. All of them find out at once, before any data is written."""
+
+
+class Refusal(CommError):
+    """A tensor of this rank's was unfit. The group is still in step."""
 
 
 class _Origin(threading.local):
@@ -54,6 +60,11 @@ def describe(call: Call) -> str:
     name, detail, dtype, shape = call
     tensor = str(dtype or "").removeprefix("torch.") + ("" if shape is None else _shapes(shape))
     return f"{name}({', '.join(part for part in (tensor, detail) if part)})"
+
+
+def outline(shape: Sequence[int]) -> tuple[int, ...]:
+    """What two shapes must share for the elements of one to land in their places in the other."""
+    return (0,) if 0 in shape else tuple([size for size in shape if size != 1])
 
 
 def digest(text: str) -> int:

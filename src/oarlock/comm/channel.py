@@ -34,6 +34,6 @@ class Channel:
                 self.job.meet(self.others, wait)
                 self._met = True
             for rank in self.others:
-                wire.post(rank, topic, value, on_delay=lambda rank=rank: wait.check([rank]))
+                wire.post(rank, topic, value, b"", lambda: wait.check(missing))
             wait.until(collect, missing)
         return [values[rank] for rank in self.ranks]

@@ -1,13 +1,15 @@
 """A set of ranks that communicate, and the collectives among them.
 
 Methods take tensors of any strides and dtype, in any grad mode, and are invisible to autograd. Members are addressed by
-their index in `ranks`. With `async_op=True` a method returns a `Work`, and never blocks on another rank.
+their index in `ranks`. With `async_op=True` a method returns a `Work`, and never blocks on another rank. A piece
+and the place that receives it must have as many elements, and with `exact=True` the same shape.
 """
 
 import json
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +17,10 @@ import torch
 from torch import Tensor
 
 from oarlock.comm import calls, operations, shared
-from oarlock.comm.calls import Call, Disagreement
+from oarlock.comm.calls import Call, Disagreement, Refusal
 from oarlock.comm.channel import Channel
 from oarlock.comm.job import Job
+from oarlock.comm.mail import Mail
 from oarlock.comm.network import NetworkLink
 from oarlock.comm.operations import Link
 from oarlock.comm.protocol import BALANCE_MASK
@@ -30,7 +33,6 @@ from oarlock.errors import CommError
 _ARRIVAL = 200_000  # nanoseconds for which an asynchronous call waits to see if it can spare itself a thread
 _JSON: Call = ("gather_json", "", None, None)
 _BARRIER: Call = ("barrier", "", None, None)
-_numel = Tensor.numel
 
 
 class Group:
@@ -46,7 +48,8 @@ class Group:
         if job is not None and self.index >= 0:
             self.channel = Channel(job, ranks, f"{name}:{calls.digest(str(ranks)):x}", timeout)
             self._backlog = Backlog(job.unfinished)
-            # Sizes that differ by member are checked through one number: see `_balance`.
+            self._mail = Mail(self.channel)
+            _groups.add(self)
             self._weights = [calls.digest(f"{rank}>{other}") | 1 for other in ranks]
             self._weights += [-(calls.digest(f"{other}>{rank}") | 1) for other in ranks]
 
@@ -90,42 +93,60 @@ class Group:
         return self._start(operations.all_reduce_many, call, tensors[0], (self.size, list(tensors), op), async_op)
 
     def all_gather_into(
-        self, outs: Sequence[Tensor], tensor: Tensor, async_op: bool = False, shapes: Any = None
+        self, outs: Sequence[Tensor], tensor: Tensor, async_op: bool = False, exact: bool = False
     ) -> Work | None:
-        """`outs[i]` receives member i's `tensor`. Element counts must match, and `shapes` be equal on all members."""
-        call = ("all_gather", "", self._dtype("all_gather", [tensor, *outs]), shapes)
-        sizes = [tensor.numel()] * self.size, [*map(_numel, outs)]
-        return self._pieces(operations.all_gather, call, sizes, outs, [tensor], (list(outs), tensor), async_op)
+        """`outs[i]` receives member i's `tensor`."""
+        call = ("all_gather", "", self._dtype("all_gather", [tensor, *outs]), None)
+        return self._pieces(operations.all_gather, call, outs, [tensor], (list(outs), tensor), async_op, exact)
 
     def reduce_scatter_into(
-        self,
-        out: Tensor,
-        ins: Sequence[Tensor],
-        op: str = "sum",
-        async_op: bool = False,
-        shapes: Any = None,
-        name: str = "reduce_scatter",
-        detail: str = "",
+        self, out: Tensor, ins: Sequence[Tensor], op: str = "sum", async_op: bool = False, exact: bool = False
     ) -> Work | None:
         """Member i's `out` receives the reduction of every member's `ins[i]`."""
-        call = (name, op + detail, self._dtype(name, [out, *ins]), shapes)
-        check_reduction(name, out.dtype, op)
-        sizes = [*map(_numel, ins)], [out.numel()] * self.size
-        return self._pieces(operations.reduce_scatter, call, sizes, [out], ins, (out, list(ins), op), async_op)
+        call = ("reduce_scatter", op, self._dtype("reduce_scatter", [out, *ins]), None)
+        check_reduction("reduce_scatter", out.dtype, op)
+        return self._pieces(operations.reduce_scatter, call, [out], ins, (out, list(ins), op), async_op, exact)
 
     def all_to_all_into(
-        self,
-        outs: Sequence[Tensor],
-        ins: Sequence[Tensor],
-        async_op: bool = False,
-        shapes: Any = None,
-        name: str = "all_to_all",
-        detail: str = "",
+        self, outs: Sequence[Tensor], ins: Sequence[Tensor], async_op: bool = False, exact: bool = False
     ) -> Work | None:
-        """`ins[i]` goes to member i, and `outs[i]` comes from it. Element counts must match."""
-        call = (name, detail, self._dtype(name, [*ins, *outs]), shapes)
-        sizes = [*map(_numel, ins)], [*map(_numel, outs)]
-        return self._pieces(operations.all_to_all, call, sizes, outs, ins, (list(outs), list(ins)), async_op)
+        """`ins[i]` goes to member i, and `outs[i]` comes from it."""
+        call = ("all_to_all", "", self._dtype("all_to_all", [*ins, *outs]), None)
+        return self._pieces(operations.all_to_all, call, outs, ins, (list(outs), list(ins)), async_op, exact)
+
+    def reduce_(self, tensor: Tensor, dst_index: int, op: str = "sum", async_op: bool = False) -> Work | None:
+        check_reduction("reduce", tensor.dtype, op)
+        call = ("reduce", f"{op}, dst={self.ranks[dst_index]}", tensor.dtype, tensor.shape)
+        ins = self._only(dst_index, tensor)
+        out = ins[self.index]
+        return self._pieces(operations.reduce_scatter, call, [out], ins, (out, ins, op), async_op, True)
+
+    def gather_into(
+        self, outs: Sequence[Tensor], tensor: Tensor, dst_index: int, async_op: bool = False
+    ) -> Work | None:
+        """`outs` is read on the destination alone."""
+        ins = self._only(dst_index, tensor)
+        outs = list(outs) if dst_index == self.index else self._only(-1, tensor)
+        call = ("gather", f"dst={self.ranks[dst_index]}", self._dtype("gather", [tensor, *outs]), None)
+        return self._pieces(operations.all_to_all, call, outs, ins, (outs, ins), async_op, True)
+
+    def scatter_into(self, out: Tensor, ins: Sequence[Tensor], src_index: int, async_op: bool = False) -> Work | None:
+        """`ins` is read on the source alone."""
+        outs = self._only(src_index, out)
+        ins = list(ins) if src_index == self.index else self._only(-1, out)
+        call = ("scatter", f"src={self.ranks[src_index]}", self._dtype("scatter", [out, *ins]), None)
+        return self._pieces(operations.all_to_all, call, outs, ins, (outs, ins), async_op, True)
+
+    def send(self, tensor: Tensor, dst_index: int, tag: int = 0, async_op: bool = False) -> Work | None:
+        self._check_partner("send", tensor, dst_index)
+        return self._mail.send(tensor, self.ranks[dst_index], tag, async_op)
+
+    def recv_(
+        self, tensor: Tensor, src_index: int | None, tag: int = 0, async_op: bool = False, exact: bool = False
+    ) -> Any:
+        """Returns the sender's global rank, or a `Work` whose value that is. With no index, any member may send."""
+        self._check_partner("recv", tensor, src_index)
+        return self._mail.recv(tensor, None if src_index is None else self.ranks[src_index], tag, async_op, exact)
 
     def broadcast_(self, tensor: Tensor, src_index: int, async_op: bool = False) -> Work | None:
         if self.size == 1:
@@ -164,31 +185,48 @@ class Group:
                 write(out, blank(tensor).copy_(tensor.detach()))
         return Work() if async_op else None
 
+    def _only(self, index: int, tensor: Tensor) -> list[Tensor]:
+        """A piece for each member, all empty but one."""
+        nothing = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return [tensor if member == index else nothing for member in range(self.size)]
+
+    def _check_partner(self, name: str, tensor: Tensor, index: int | None) -> None:
+        if index == self.index or self.size == 1:
+            raise CommError(f"{name}: rank {self.ranks[self.index]} cannot exchange with itself. Use tensor.copy_().")
+        self._check_process(name)
+        if active:
+            note_collective(name, tensor.nbytes, self.ranks)
+
+    def _check_process(self, name: str) -> None:
+        if os.getpid() != self.channel.job.pid:
+            raise Refusal(f"{name} was called in a forked child of a rank. Only the rank itself can communicate.")
+
     def _pieces(
         self,
         function: Callable[..., None],
         call: Call,
-        sizes: tuple[list[int], list[int]],
         outs: Sequence[Tensor],
         ins: Sequence[Tensor],
         arguments: tuple[Any, ...],
         async_op: bool,
+        exact: bool,
     ) -> Work | None:
-        """Start a collective in which this member sends `sizes[0][i]` elements to member i, and gets `sizes[1][i]`."""
-        for counts in sizes:
-            if len(counts) != self.size:
-                raise CommError(f"{call[0]}: the list has {len(counts)} tensors. Give one for each rank of {self}.")
+        """Start a collective whose pieces differ by member. Where it has one input or output, that serves for all."""
+        sent = [*ins] * self.size if function is operations.all_gather else [*ins]
+        expected = [*outs] * self.size if function is operations.reduce_scatter else [*outs]
+        if not len(sent) == len(expected) == self.size:
+            raise CommError(f"{call[0]}: got {len(ins)} inputs and {len(outs)} outputs for the ranks of {self}.")
+        pieces = sent + expected
+        sizes = [hash(calls.outline(piece.shape)) if exact else piece.numel() for piece in pieces]
         if self.size == 1:
             if sizes[0] != sizes[1]:
-                raise CommError(f"{call[0]}: the input has {sizes[0][0]} elements, and the output {sizes[1][0]}.")
+                raise CommError(f"{call[0]}: the input is {list(ins[0].shape)}, and the output {list(outs[0].shape)}.")
             return self._alone(outs, ins, async_op)
         if active:
             note_collective(call[0], sum(t.nbytes for t in ins) or sum(t.nbytes for t in outs), self.ranks)
-        return self._start(function, call, ins[0], (self._balance(sizes), *arguments), async_op, sizes)
-
-    def _balance(self, sizes: tuple[list[int], list[int]]) -> int:
-        """What is sent less what is expected, with a random weight for each pair: members' balances add up to zero."""
-        return sum(map(operator.mul, self._weights, sizes[0] + sizes[1])) & BALANCE_MASK
+        # What is sent less what is expected, with a random weight for each pair: over all members, that adds up to 0.
+        balance = sum(map(operator.mul, self._weights, sizes)) & BALANCE_MASK
+        return self._start(function, call, ins[0], (balance, *arguments), async_op, pieces)
 
     def _start(
         self,
@@ -197,15 +235,15 @@ class Group:
         sample: Tensor | None,
         arguments: tuple[Any, ...],
         async_op: bool,
-        sizes: Any = None,
+        pieces: Sequence[Tensor] = (),
     ) -> Any:
         device = "cpu" if sample is None or sample.is_cpu else sample.device.type
         earlier = self._backlog.last
         if async_op and (earlier is not None or not self._cannot_block(device)):
-            return self._backlog.submit(lambda: self._run(function, call, device, arguments, sizes))
+            return self._backlog.submit(lambda: self._run(function, call, device, arguments, pieces))
         if earlier is not None:
             earlier.settle()
-        result = self._run(function, call, device, arguments, sizes)
+        result = self._run(function, call, device, arguments, pieces)
         return Work() if async_op else result
 
     def _cannot_block(self, device: str) -> bool:
@@ -215,39 +253,55 @@ class Group:
         with self._lock:
             return device in self._links and self._links[device].all_arrive(_ARRIVAL)
 
-    def _run(self, function: Callable[..., Any], call: Call, device: str, arguments: Any, sizes: Any) -> Any:
+    def _run(self, function: Callable[..., Any], call: Call, device: str, arguments: Any, pieces: Any) -> Any:
         with self._lock:
             link = self._links.get(device)
             try:
                 return function(link or self._connect(device, call), call, *arguments)
             except Disagreement:
                 pass
+            except Refusal:
+                raise
             except BaseException as error:
                 self._give_up(error)
                 raise
             own = f"{calls.describe(call)} at {calls.site()}"
-            if sizes:
-                own += f", sending {sizes[0]} elements and expecting {sizes[1]}"
+            if pieces:
+                shapes = [str(list(piece.shape)) for piece in pieces]
+                own += f", sending {' '.join(shapes[: self.size])} and expecting {' '.join(shapes[self.size :])}"
             # All members stopped at the same point, so the group stays usable.
             raise CommError(calls.disagreement_report(self.ranks, self.channel.gather(own, call)))
 
     def _connect(self, device: str, call: Call) -> Link:
         if self._broken:
             raise CommError(f"{self} cannot be used after its earlier failure: {self._broken}")
-        if os.getpid() != self.channel.job.pid:
-            raise CommError(f"{call[0]} was called in a forked child of a rank. Only the rank itself can communicate.")
+        self._check_process(call[0])
         if device == "cpu":
             link: Link = shared.connect(self.channel, call) or NetworkLink(self.channel)
         elif device == "cuda":
             link = NetworkLink(self.channel, "nccl" if settings.nccl else "gloo")
         else:
-            raise CommError(f"{call[0]}: the tensor is on the {device} device. Move it to the CPU or to CUDA.")
+            raise Refusal(f"{call[0]}: the tensor is on the {device} device. Move it to the CPU or to CUDA.")
         self._links[device] = link
         return link
 
     def _give_up(self, error: BaseException) -> None:
         """This member is out of step with the others for good: stop it from going on, and them from waiting."""
-        if not self._broken and os.getpid() == self.channel.job.pid:
+        if not self._broken:
             self._broken = str(error) if isinstance(error, CommError) else f"{type(error).__name__}: {error}"
             self._links.clear()
             self.channel.job.wire.announce(f"left {self.channel.name}", self._broken)
+
+
+_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+
+def _disconnect_child() -> None:
+    """A forked child that used its parent's segment would corrupt the parent's calls."""
+    for group in _groups:
+        group._links.clear()
+        group._lock, group._backlog = threading.Lock(), Backlog(set())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disconnect_child)

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -22,11 +23,17 @@ if TYPE_CHECKING:
 
 EXITED = "exited"
 _SIOCGIFADDR = 0x8915
-_LATE_START = 30.0  # seconds for which the store's host, having finished, waits for ranks that never joined
+_UNFINISHED = 30.0  # seconds for which an exiting rank sees its asynchronous calls through
+_LAST_NEWS = 2.0
+_LATE_START = 30.0  # seconds for which rank 0, having finished, waits for ranks that never joined
 
 
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+def check_reachable(rank: int, card: dict[str, Any]) -> None:
+    if ipaddress.ip_address(card["address"]).is_loopback and card["host"] != host_identity():
+        raise CommError(
+            f"rank {rank} is on another host, and listens on {card['address']}, which only that host can reach."
+            " Give the master's address as a number, or set GLOO_SOCKET_IFNAME to the network interface to use."
+        )
 
 
 def _route_to(host: str) -> str:
@@ -50,7 +57,7 @@ def own_address(master: str | None, size: int) -> str:
     return "127.0.0.1"
 
 
-def _host_identity() -> str:
+def host_identity() -> str:
     """Equal for processes that can open each other's memory. Containers and network namespaces count as hosts."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
@@ -60,18 +67,19 @@ def _host_identity() -> str:
 
 
 class Job:
-    def __init__(self, store: dist.Store, rank: int, size: int, address: str, hosts_store: bool = False) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, address: str, outlives_others: bool = False) -> None:
+        """A rank `outlives_others` if they need it in order to find each other."""
         self.store, self.rank, self.size, self.address = store, rank, size, address
-        self.host = _host_identity()
+        self.host = host_identity()
         self.wire = Wire(rank, size, address)
         self.pid = os.getpid()
         self.unfinished: set[Any] = set()  # asynchronous calls
-        self._hosts_store = hosts_store
+        self._outlives_others = outlives_others
         self._left = False
         store.set(f"card/{rank}", json.dumps({**self.wire.card, "host": self.host}))
         atexit.register(self.leave)
         # A process that multiprocessing forked skips atexit.
-        multiprocessing.util.Finalize(None, self.leave, exitpriority=0)
+        self._finalizer = multiprocessing.util.Finalize(None, self.leave, exitpriority=0)
 
     def meet(self, ranks: Iterable[int], wait: "Wait") -> None:
         """Connect to `ranks`, which need only have started oarlock."""
@@ -88,11 +96,7 @@ class Job:
             return bool(peer.sockets)
         card = self._look_up(f"card/{rank}")
         if card is not None:
-            if card["host"] != self.host and is_loopback(card["address"]):
-                raise CommError(
-                    f"rank {rank} is on another host, and listens on {card['address']}, which only that host can reach."
-                    " Give the master's address as a number, or set GLOO_SOCKET_IFNAME to the network interface to use."
-                )
+            check_reachable(rank, card)
             try:
                 self.wire.dial(rank, card, timeout=2.0)
                 return True
@@ -101,6 +105,8 @@ class Job:
             except OSError:
                 return False
         ending = self._look_up(f"ended/{rank}")
+        if not (card or ending) and _launched_and_gone(rank):
+            ending = "ended before it started oarlock"
         if (card or ending) and not peer.sockets:
             peer.facts["ended"], peer.gone = ending, True
         return bool(peer.sockets)
@@ -119,22 +125,25 @@ class Job:
         peer = self.wire.peers[rank]
         return peer.facts.get("ended") or ("died (killed, crashed or out of memory)" if peer.gone else None)
 
-    def leave(self) -> None:
+    def leave(self, linger: bool = True) -> None:
+        """Tell the others how this rank ended, and disconnect."""
         if self._left or os.getpid() != self.pid:
             return
         self._left = True
         atexit.unregister(self.leave)
-        error = getattr(sys, "last_value", None)
-        if error is None:
-            for work in list(self.unfinished):
-                work.settle()
+        self._finalizer.cancel()
+        # An interactive session keeps its last error there too, and has survived it.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        deadline = time.monotonic() + (_UNFINISHED if error is None else 0)
+        for work in list(self.unfinished):
+            work.settle(max(deadline - time.monotonic(), 0))
         ending = EXITED if error is None else f"raised {type(error).__name__}: {str(error)[:2000]}"
         self.wire.announce("ended", ending)
         with contextlib.suppress(dist.DistError, CommError):
             # Only a rank without a connection reads this, and a store that has gone complains loudly.
             if sum(bool(peer.sockets) for peer in self.wire.peers) < self.size - 1 and not self.ending(0):
                 self.store.set(f"ended/{self.rank}", json.dumps(ending))
-            if self._hosts_store:
+            if self._outlives_others and linger:
                 self._outlive_the_others(ending)
         self.wire.close()
 
@@ -142,8 +151,24 @@ class Job:
         """They may still need the store to form a group; after a failure, only to learn of it."""
         start = time.monotonic()
         running = [rank for rank in range(self.size) if rank != self.rank]
-        while running and (ending == EXITED or time.monotonic() < start + 2):
+        told = set()
+        while running and (ending == EXITED or time.monotonic() < start + _LAST_NEWS):
+            time.sleep(0.02)
+            for rank in running:
+                if rank not in told and self.reach(rank):
+                    self.wire.tell(rank, "ended", ending)
+                    told.add(rank)
             late = time.monotonic() > start + _LATE_START
-            running = [rank for rank in running if (self.reach(rank) or not late) and not self.ending(rank)]
-            self.wire.announce("ended", ending) if running and not late else None
-            time.sleep(0.05 if running else 0)
+            running = [rank for rank in running if not self.ending(rank) and (rank in told or not late)]
+
+
+def _launched_and_gone(rank: int) -> bool:
+    """`oarlock run` keeps each local rank's process id, which reveals one that ended before it started oarlock."""
+    try:
+        folder = Path(os.environ["OARLOCK_RUN_FOLDER"])
+        os.kill(int((folder / f"rank-{rank}").read_text()), 0)
+    except ProcessLookupError:
+        return True
+    except (KeyError, OSError, ValueError):
+        pass
+    return False

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -45,6 +46,12 @@ class Settings:
         self.checking = _choice("OARLOCK_CHECK", "0", "1", "false", "true") in ("1", "true")
         self.shared_memory = _choice("OARLOCK_TRANSPORT", "auto", "shm", "gloo") != "gloo"
         self.loaded = True
+
+    @staticmethod
+    def say(notice: str) -> None:
+        # One write, so that the lines of different ranks do not mix.
+        sys.stderr.write(f"oarlock: {notice}\n")
+        sys.stderr.flush()
 
 
 settings = Settings()

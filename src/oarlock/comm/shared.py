@@ -21,7 +21,7 @@ from torch import Tensor
 
 from oarlock.comm import native
 from oarlock.comm import protocol as p
-from oarlock.comm.calls import Call, Disagreement, name_ranks, signature
+from oarlock.comm.calls import Call, Disagreement, Refusal, name_ranks, signature
 from oarlock.comm.channel import Channel
 from oarlock.comm.settings import settings
 from oarlock.errors import CommError
@@ -108,9 +108,9 @@ def connect(channel: Channel, call: Call) -> "SharedLink | None":
 def _tell_once(channel: Channel, problem: str) -> None:
     global _told
     if not _told and channel.job.rank == min(channel.ranks):
-        sys.stderr.write(
-            f"oarlock: {name_ranks(channel.ranks)} cannot use shared memory ({problem}), so they use Gloo, which is"
-            " slower. Set OARLOCK_TRANSPORT=gloo to choose that without this notice.\n"
+        settings.say(
+            f"{name_ranks(channel.ranks)} cannot use shared memory ({problem}), so they use Gloo, which is"
+            " slower. Set OARLOCK_TRANSPORT=gloo to choose that without this notice."
         )
     _told = True
 
@@ -236,7 +236,7 @@ class SharedLink:
         if result == p.MISMATCH:
             raise Disagreement
         if result == p.NO_STORAGE:
-            raise CommError(f"{call[0]}: a tensor has a shape but no memory. Its storage was freed, or it is a fake.")
+            raise Refusal(f"{call[0]}: a tensor has a shape but no memory. Its storage was freed, or it is a fake.")
 
     def _missing(self) -> list[int]:
         stamp, lane = self._order[p.FINISHED] + 1, self._order[p.LANE]

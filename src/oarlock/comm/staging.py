@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.comm.calls import Refusal
 from oarlock.errors import CommError
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -48,7 +49,7 @@ def write(target: Tensor, value: Tensor) -> None:
             if stride == 0 and size > 1 and value.numel():
                 first = value.narrow(dim, 0, 1)
                 if not ((value == first) | ((value != value) & (first != first))).all():
-                    raise CommError(
+                    raise Refusal(
                         f"the result differs along dimension {dim}, where the output is expanded and has room for one"
                         " value. Pass tensor.contiguous() as the output."
                     )

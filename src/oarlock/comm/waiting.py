@@ -1,7 +1,6 @@
 """Watch a wait for other ranks: report it when it is long, and end it when it cannot succeed."""
 
 import itertools
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -48,6 +47,10 @@ class Wait:
                 # A rank's last letter comes before the news of its end, so judge both under one lock.
                 self._check_ends(awaited, any_one)
                 woken = changed.wait(POLL)
+            if not woken:
+                # Only an awaited rank that is connected can be seen to end.
+                for rank in awaited:
+                    self._job.reach(rank)
             if not woken or time.monotonic() - self._start > _PUBLISH:
                 self._check_time(awaited, any_one)
 
@@ -97,8 +100,7 @@ class Wait:
         if waited > self._next_notice:
             self._next_notice *= 4
             notice = f"rank {self._job.rank} has waited {waited:.0f} s in {self._where()} for {self._whom(awaited)}"
-            sys.stderr.write(f"oarlock: {notice}\n")
-            sys.stderr.flush()
+            settings.say(notice)
         if any_one is not None and waited > _PUBLISH and threading.current_thread() is threading.main_thread():
             self._publish(awaited, any_one)
             self._check_circle()
@@ -136,12 +138,12 @@ class Wait:
         if circle != self._circle[0]:
             self._circle = (circle, time.monotonic())
         elif circle and time.monotonic() - self._circle[1] > _DEADLOCK:
-            lines = [f"  rank {rank}: {state['where']}" for rank, state in sorted(circle) if state]
-            raise CommError(
-                "\n".join([f"{calls.name_ranks(rank for rank, _ in circle)} wait for each other in different calls:"])
-                + "".join(f"\n{line}" for line in lines)
-                + "\nRanks must make the calls that they share in the same order, and on the same group."
-            )
+            lines = [
+                f"{calls.name_ranks(rank for rank, _ in circle)} wait for each other in different calls:",
+                *(f"  rank {rank}: {state['where']}" for rank, state in sorted(circle) if state),
+                "Ranks must make the calls that they share in the same order, and on the same group.",
+            ]
+            raise CommError("\n".join(lines))
 
 
 def _is_idle_kind(thread: threading.Thread) -> bool:

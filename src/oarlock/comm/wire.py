@@ -16,6 +16,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ _LENGTHS = struct.Struct("<IQ")
 _HELLO = struct.Struct("<8s32sI")
 _VERSION = b"oarlock1"
 _POLL = 0.05
+_PATIENCE = 10.0  # seconds for which a fact waits for room in a socket
 
 Letter = tuple[Any, bytearray]
 
@@ -38,6 +40,13 @@ class Peer:
     letters: dict[str, deque[Letter]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     gone: bool = False
+    bytes_sent: int = 0
+    bytes_taken: int = 0
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
 def _fill(connection: socket.socket, size: int) -> bytearray:
@@ -61,8 +70,7 @@ class Wire:
         self.rank = rank
         self.peers = [Peer() for _ in range(size)]
         self.changed = threading.Condition(threading.RLock())
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family, backlog=max(size, 128))
+        self._listener = listen(address)
         self.card = {"address": address, "port": self._listener.getsockname()[1], "token": secrets.token_hex(16)}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -75,14 +83,12 @@ class Wire:
         connection.sendall(_HELLO.pack(_VERSION, card["token"].encode(), self.rank))
         self._adopt(connection, rank)
 
-    def post(self, rank: int, topic: str, note: Any, data: Any = b"", on_delay: Any = None) -> None:
+    def post(self, rank: int, topic: str, note: Any, data: Any, on_delay: Callable[[], None]) -> None:
         """Send a letter, calling `on_delay` while the socket is full. A rank that has gone is passed over."""
         peer = self.peers[rank]
         head = json.dumps([topic, note]).encode()
         head = _LENGTHS.pack(len(head), len(data)) + head
         while not peer.writing.acquire(timeout=_POLL):
-            if on_delay is None:
-                return
             on_delay()
         try:
             for part in [head + data] if len(data) < 16384 else [head, data]:
@@ -91,8 +97,6 @@ class Wire:
                     try:
                         rest = rest[peer.sockets[0].send(rest) :]
                     except TimeoutError:
-                        if on_delay is None:
-                            raise
                         on_delay()
         except BaseException as error:
             # Half a frame would be read as the start of the next.
@@ -103,11 +107,22 @@ class Wire:
         finally:
             peer.writing.release()
 
+    def tell(self, rank: int, name: str, value: Any) -> None:
+        """Give `rank` a fact, behind any letter that is being written to it."""
+        deadline = time.monotonic() + _PATIENCE
+
+        def give_up_in_time() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        with contextlib.suppress(TimeoutError):
+            self.post(rank, "", [name, value], b"", give_up_in_time)
+
     def announce(self, name: str, value: Any) -> None:
         """Tell every connected rank a fact about this one."""
         for rank, peer in enumerate(self.peers):
             if peer.sockets and not peer.gone:
-                self.post(rank, "", [name, value])
+                self.tell(rank, name, value)
 
     def take(self, rank: int, topic: str) -> Letter | None:
         with self.changed:

@@ -18,9 +18,9 @@ _IDLE = 5.0  # seconds for which a thread waits for more work
 class Work:
     """The handle that `async_op=True` returns. Leave the call's tensors alone until `wait` returns."""
 
-    def __init__(self, pending: bool = False) -> None:
+    def __init__(self, value: Any = None, pending: bool = False) -> None:
         self.error: BaseException | None = None
-        self.value: Any = None
+        self.value = value
         self._done = threading.Event() if pending else None
         self._callbacks: list[Callable[[], None]] = []
 
@@ -48,9 +48,9 @@ class Work:
                 return
         callback()
 
-    def settle(self) -> None:
+    def settle(self, timeout: float | None = None) -> None:
         if self._done is not None:
-            self._done.wait()
+            self._done.wait(timeout)
 
     def finish(self) -> None:
         with _finishing:

@@ -1,0 +1,268 @@
+"""The public collectives, with the arguments of `torch.distributed`. `src` and `dst` are global ranks."""
+
+import enum
+import operator
+import warnings
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock.comm.group import Group
+from oarlock.comm.settings import to_seconds
+from oarlock.comm.work import Work
+from oarlock.comm.world import check_ranks, current, group_of
+from oarlock.errors import CommError
+
+AnyGroup = Group | dist.ProcessGroup | None
+
+
+class ReduceOp(enum.StrEnum):
+    SUM = "sum"
+    AVG = "avg"
+    PRODUCT = PROD = "prod"
+    MAX = "max"
+    MIN = "min"
+    BAND = "band"
+    BOR = "bor"
+    BXOR = "bxor"
+
+
+_NAMES: dict[Any, str] = {op.value: op.value for op in ReduceOp}
+_TORCH_NAMES = {getattr(dist.ReduceOp, op.name): op.value for op in ReduceOp}
+
+
+def reduction_name(op: Any) -> str:
+    """Accepts ours, torch's, and the names in lower case."""
+    if isinstance(op, str):
+        name = _NAMES.get(op)
+    else:
+        kind = op.op if isinstance(op, dist.ReduceOp) else op  # type: ignore[attr-defined]
+        name = _TORCH_NAMES.get(kind) if isinstance(kind, dist.ReduceOp.RedOpType) else None
+    if name is None:
+        raise CommError(f"{op!r} is not a supported reduction. Use ol.ReduceOp.{', '.join(o.name for o in ReduceOp)}.")
+    return name
+
+
+def new_group(ranks: Iterable[int] | None = None, timeout: float | timedelta | None = None) -> Group:
+    """A group of `ranks` (by default all), in ascending order. Only its members need to call this."""
+    world = current()
+    members = tuple(range(world.size) if ranks is None else sorted(map(operator.index, ranks)))
+    check_ranks("new_group", members, world.size)
+    # Two groups of the same ranks keep their calls apart, as in torch.
+    world.made[members] += 1
+    seconds = None if timeout is None else to_seconds(timeout, "new_group: timeout")
+    return Group(world.job, world.rank, members, f"new{world.made[members]}", seconds)
+
+
+def _members(name: str, group: AnyGroup) -> Group | None:
+    """None, with a warning as from torch, on a rank outside the group."""
+    if group is None:
+        return current().everyone
+    if isinstance(group, Group):
+        if group.index >= 0:
+            return group
+    elif isinstance(group, dist.ProcessGroup):
+        return group_of(tuple(dist.get_process_group_ranks(group)))
+    elif group != dist.GroupMember.NON_GROUP_MEMBER:
+        raise CommError(f"{name}: group is {group!r}. Pass the result of ol.new_group(ranks), or None for all ranks.")
+    warnings.warn(f"{name} does nothing on rank {current().rank}, which is not in the group.", stacklevel=3)
+    return None
+
+
+def _check(name: str, tensor: Any) -> None:
+    if type(tensor) is not Tensor:
+        if not isinstance(tensor, Tensor):
+            raise CommError(
+                f"{name}: got a {type(tensor).__name__} where a tensor belongs. Use torch.as_tensor(value)."
+            )
+        if callable(is_dist := getattr(tensor, "is_dist", None)) and is_dist():
+            raise CommError(
+                f"{name}: got a DistTensor, which stands for one value across all its ranks. Pass x.to_local() to work"
+                " on this rank's shard, or change its layout with ol.reshard(x, mesh, placements)."
+            )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise CommError(f"{name}: got a sparse, nested or quantized tensor. Pass a dense one, such as x.to_dense().")
+
+
+def _check_list(name: str, argument: str, tensors: Any, group: Group) -> list[Tensor]:
+    if not isinstance(tensors, list | tuple) or len(tensors) != group.size:
+        found = f"has {len(tensors)} items" if isinstance(tensors, list | tuple) else f"is a {type(tensors).__name__}"
+        raise CommError(
+            f"{name}: {argument} {found}. Pass a list of {group.size} tensors, one for each rank of {group}."
+        )
+    for tensor in tensors:
+        _check(name, tensor)
+    return list(tensors)
+
+
+def _index(name: str, argument: str, group: Group, rank: int | None, index: int | None, default: Any = None) -> int:
+    """The member that is given as a global `rank` or as an `index` in the group."""
+    if rank is None and index is None:
+        rank = default
+    if (rank is None) == (index is None):
+        raise CommError(f"{name}: give either {argument} or group_{argument}.")
+    if index is not None and index in range(group.size):
+        return int(index)
+    if rank in group.ranks:
+        return group.ranks.index(rank)
+    given = f"{argument}={rank!r}" if index is None else f"group_{argument}={index!r}"
+    raise CommError(f"{name}: {given} is not in {group}. {argument} is a global rank, and group_{argument} an index.")
+
+
+# Links write behind autograd's back. A backward that needed the old value must fail, not use the new one.
+_mark_written = torch.autograd.graph.increment_version
+
+
+def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, async_op: bool = False) -> Work | None:
+    """Replace `tensor` on every rank by the reduction over all."""
+    if (members := _members("all_reduce", group)) is None:
+        return None
+    _check("all_reduce", tensor)
+    _mark_written(tensor)
+    return members.all_reduce_(tensor, reduction_name(op), async_op)
+
+
+def broadcast(
+    tensor: Tensor, src: int | None = None, group: AnyGroup = None, async_op: bool = False, group_src: int | None = None
+) -> Work | None:
+    """Replace `tensor` on every rank by that of `src`."""
+    if (members := _members("broadcast", group)) is None:
+        return None
+    _check("broadcast", tensor)
+    if (root := _index("broadcast", "src", members, src, group_src)) != members.index:
+        _mark_written(tensor)
+    return members.broadcast_(tensor, root, async_op)
+
+
+def all_gather(
+    tensor_list: Sequence[Tensor], tensor: Tensor, group: AnyGroup = None, async_op: bool = False
+) -> Work | None:
+    """Fill `tensor_list[i]` with the `tensor` of the group's i-th rank. Shapes may differ by rank."""
+    if (members := _members("all_gather", group)) is None:
+        return None
+    _check("all_gather", tensor)
+    _mark_written(outs := _check_list("all_gather", "tensor_list", tensor_list, members))
+    return members.all_gather_into(outs, tensor, async_op, exact=True)
+
+
+def reduce_scatter(
+    output: Tensor, input_list: Sequence[Tensor], op: Any = ReduceOp.SUM, group: AnyGroup = None, async_op: bool = False
+) -> Work | None:
+    """Fill `output` on the group's i-th rank with the reduction of everyone's `input_list[i]`."""
+    if (members := _members("reduce_scatter", group)) is None:
+        return None
+    _check("reduce_scatter", output)
+    ins = _check_list("reduce_scatter", "input_list", input_list, members)
+    _mark_written(output)
+    return members.reduce_scatter_into(output, ins, reduction_name(op), async_op, exact=True)
+
+
+def all_to_all(
+    output_tensor_list: Sequence[Tensor],
+    input_tensor_list: Sequence[Tensor],
+    group: AnyGroup = None,
+    async_op: bool = False,
+) -> Work | None:
+    """Send `input_tensor_list[i]` to the group's i-th rank, and fill `output_tensor_list[i]` from it."""
+    if (members := _members("all_to_all", group)) is None:
+        return None
+    ins = _check_list("all_to_all", "input_tensor_list", input_tensor_list, members)
+    _mark_written(outs := _check_list("all_to_all", "output_tensor_list", output_tensor_list, members))
+    return members.all_to_all_into(outs, ins, async_op, exact=True)
+
+
+def reduce(
+    tensor: Tensor,
+    dst: int | None = None,
+    op: Any = ReduceOp.SUM,
+    group: AnyGroup = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+) -> Work | None:
+    """Replace `tensor` on `dst` by the reduction over all ranks. The others keep theirs."""
+    if (members := _members("reduce", group)) is None:
+        return None
+    _check("reduce", tensor)
+    if (root := _index("reduce", "dst", members, dst, group_dst)) == members.index:
+        _mark_written(tensor)
+    return members.reduce_(tensor, root, reduction_name(op), async_op)
+
+
+def gather(
+    tensor: Tensor,
+    gather_list: Sequence[Tensor] | None = None,
+    dst: int | None = None,
+    group: AnyGroup = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+) -> Work | None:
+    """Fill `gather_list[i]` on `dst` (by default rank 0) with the `tensor` of the group's i-th rank."""
+    if (members := _members("gather", group)) is None:
+        return None
+    _check("gather", tensor)
+    root, outs = _index("gather", "dst", members, dst, group_dst, 0), []
+    if root == members.index:
+        _mark_written(outs := _check_list("gather", "gather_list", gather_list, members))
+    return members.gather_into(outs, tensor, root, async_op)
+
+
+def scatter(
+    tensor: Tensor,
+    scatter_list: Sequence[Tensor] | None = None,
+    src: int | None = None,
+    group: AnyGroup = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+) -> Work | None:
+    """Fill `tensor` on the group's i-th rank with `scatter_list[i]` of `src` (by default rank 0)."""
+    if (members := _members("scatter", group)) is None:
+        return None
+    _check("scatter", tensor)
+    root = _index("scatter", "src", members, src, group_src, 0)
+    ins = _check_list("scatter", "scatter_list", scatter_list, members) if root == members.index else []
+    _mark_written(tensor)
+    return members.scatter_into(tensor, ins, root, async_op)
+
+
+def barrier(group: AnyGroup = None, async_op: bool = False, device_ids: Any = None) -> Work | None:
+    """Wait until every rank of the group has called this. `device_ids` is ignored: no device takes part."""
+    members = _members("barrier", group)
+    return None if members is None else members.barrier(async_op)
+
+
+def send(
+    tensor: Tensor,
+    dst: int | None = None,
+    group: AnyGroup = None,
+    tag: int = 0,
+    group_dst: int | None = None,
+    *,
+    async_op: bool = False,
+) -> Work | None:
+    """Send `tensor` to the `recv` of `dst` that has the same tag. With `async_op`, this is torch's `isend`."""
+    if (members := _members("send", group)) is None:
+        return None
+    _check("send", tensor)
+    return members.send(tensor, _index("send", "dst", members, dst, group_dst), tag, async_op)
+
+
+def recv(
+    tensor: Tensor,
+    src: int | None = None,
+    group: AnyGroup = None,
+    tag: int = 0,
+    group_src: int | None = None,
+    *,
+    async_op: bool = False,
+) -> Any:
+    """Fill `tensor` from `src` (by default any rank), and return the sender. With `async_op`, this is `irecv`."""
+    if (members := _members("recv", group)) is None:
+        return None if async_op else -1
+    _check("recv", tensor)
+    sender = None if src is None and group_src is None else _index("recv", "src", members, src, group_src)
+    _mark_written(tensor)
+    return members.recv_(tensor, sender, tag, async_op, exact=True)
