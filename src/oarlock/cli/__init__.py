@@ -2,7 +2,10 @@
 
 import typer
 
+from oarlock.cli import run
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("run", help=run.HELP, context_settings=run.SETTINGS, add_help_option=False)(run.run)
 
 
 @app.callback()
