@@ -110,8 +110,10 @@ class OarlockProcessGroup(dist.ProcessGroup):
         return self._store
 
     def shutdown(self) -> None:
+        global _job
         if self._owned_job is not None:
             self._owned_job.leave(linger=False)
+            self._owned_job = _job = None
 
     def _split(self, whole: Tensor, sizes: Sequence[int] = ()) -> Any:
         """Views of `whole`, one for each member: `sizes` rows each, or equal parts."""

@@ -14,8 +14,8 @@ class Channel:
         self.others = [rank for rank in ranks if rank != job.rank]
         self._met = False
 
-    def wait(self, call: Call) -> Wait:
-        return Wait(self.job, self.name, call, self.timeout)
+    def wait(self, call: Call, collective: bool = True) -> Wait:
+        return Wait(self.job, self.name, call, self.timeout, self.others if collective else ())
 
     def gather(self, value: Any, call: Call) -> list[Any]:
         """Every member's `value`, which is JSON."""

@@ -31,6 +31,7 @@ class ReduceOp(enum.StrEnum):
     BXOR = "bxor"
 
 
+_SUM, _STRIDED = ReduceOp.SUM, torch.strided
 _NAMES: dict[Any, str] = {op.value: op.value for op in ReduceOp}
 _TORCH_NAMES = {getattr(dist.ReduceOp, op.name): op.value for op in ReduceOp}
 
@@ -84,7 +85,7 @@ def _check(name: str, tensor: Any) -> None:
                 f"{name}: got a DistTensor, which stands for one value across all its ranks. Pass x.to_local() to work"
                 " on this rank's shard, or change its layout with ol.reshard(x, mesh, placements)."
             )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_quantized:
         raise CommError(f"{name}: got a sparse, nested or quantized tensor. Pass a dense one, such as x.to_dense().")
 
 
@@ -114,16 +115,17 @@ def _index(name: str, argument: str, group: Group, rank: int | None, index: int 
 
 
 # Links write behind autograd's back. A backward that needed the old value must fail, not use the new one.
-_mark_written = torch.autograd.graph.increment_version
+_mark_written = torch._C._increment_version
 
 
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, async_op: bool = False) -> Work | None:
     """Replace `tensor` on every rank by the reduction over all."""
-    if (members := _members("all_reduce", group)) is None:
+    members = current().everyone if group is None else _members("all_reduce", group)
+    if members is None:
         return None
     _check("all_reduce", tensor)
-    _mark_written(tensor)
-    return members.all_reduce_(tensor, reduction_name(op), async_op)
+    _mark_written((tensor,))
+    return members.all_reduce_(tensor, "sum" if op is _SUM else reduction_name(op), async_op)
 
 
 def broadcast(
@@ -134,7 +136,7 @@ def broadcast(
         return None
     _check("broadcast", tensor)
     if (root := _index("broadcast", "src", members, src, group_src)) != members.index:
-        _mark_written(tensor)
+        _mark_written((tensor,))
     return members.broadcast_(tensor, root, async_op)
 
 
@@ -157,7 +159,7 @@ def reduce_scatter(
         return None
     _check("reduce_scatter", output)
     ins = _check_list("reduce_scatter", "input_list", input_list, members)
-    _mark_written(output)
+    _mark_written((output,))
     return members.reduce_scatter_into(output, ins, reduction_name(op), async_op, exact=True)
 
 
@@ -188,7 +190,7 @@ def reduce(
         return None
     _check("reduce", tensor)
     if (root := _index("reduce", "dst", members, dst, group_dst)) == members.index:
-        _mark_written(tensor)
+        _mark_written((tensor,))
     return members.reduce_(tensor, root, reduction_name(op), async_op)
 
 
@@ -224,7 +226,7 @@ def scatter(
     _check("scatter", tensor)
     root = _index("scatter", "src", members, src, group_src, 0)
     ins = _check_list("scatter", "scatter_list", scatter_list, members) if root == members.index else []
-    _mark_written(tensor)
+    _mark_written((tensor,))
     return members.scatter_into(tensor, ins, root, async_op)
 
 
@@ -264,5 +266,5 @@ def recv(
         return None if async_op else -1
     _check("recv", tensor)
     sender = None if src is None and group_src is None else _index("recv", "src", members, src, group_src)
-    _mark_written(tensor)
+    _mark_written((tensor,))
     return members.recv_(tensor, sender, tag, async_op, exact=True)

@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from oarlock.comm.operations import Link
 from oarlock.comm.protocol import BALANCE_MASK
 from oarlock.comm.recording import active, note_collective
 from oarlock.comm.settings import settings
-from oarlock.comm.staging import blank, check_reduction, write
+from oarlock.comm.staging import PLAIN, blank, check_reduction, write
 from oarlock.comm.work import Backlog, Work
 from oarlock.errors import CommError
 
@@ -43,6 +43,7 @@ class Group:
         self.ranks, self.size = ranks, len(ranks)
         self.index = ranks.index(rank) if rank in ranks else -1
         self._links: dict[str, Link] = {}
+        self._shared: shared.SharedLink | None = None
         self._lock = threading.Lock()
         self._broken: str | None = None
         if job is not None and self.index >= 0:
@@ -63,14 +64,26 @@ class Group:
 
     def summed(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """The reduction of every member's `tensor`, as a new contiguous tensor with the same bits on each."""
-        result = torch.empty_like(tensor, memory_format=torch.contiguous_format)
-        self._all_reduce(tensor, result, op, False)
+        if type(tensor) is Tensor and tensor.is_contiguous():
+            result = torch.empty_like(tensor)
+        else:
+            result = blank(tensor)
+        self.all_reduce_(tensor, op, False, result)
         return result
 
-    def all_reduce_(self, tensor: Tensor, op: str = "sum", async_op: bool = False) -> Work | None:
-        return self._all_reduce(tensor, tensor, op, async_op)
-
-    def _all_reduce(self, source: Tensor, target: Tensor, op: str, async_op: bool) -> Work | None:
+    def all_reduce_(
+        self, tensor: Tensor, op: str = "sum", async_op: bool = False, into: Tensor | None = None
+    ) -> Work | None:
+        """In place, unless `into` is a new contiguous tensor for the result."""
+        source, target, link = tensor, tensor if into is None else into, self._shared
+        # A training step makes dozens of small ones, whose cost is all in Python.
+        if link and not (async_op or active or self._backlog.last) and type(source) in PLAIN and source.is_contiguous():
+            with self._lock:
+                try:
+                    if link.all_reduce_again(source, target, op):
+                        return None
+                except BaseException as error:
+                    self._fail(error, ("all_reduce", op, source.dtype, source.shape), ())
         dtype = source.dtype
         if op != "sum":
             check_reduction("all_reduce", dtype, op)
@@ -258,26 +271,28 @@ class Group:
             link = self._links.get(device)
             try:
                 return function(link or self._connect(device, call), call, *arguments)
-            except Disagreement:
-                pass
-            except Refusal:
-                raise
             except BaseException as error:
+                self._fail(error, call, pieces)
+
+    def _fail(self, error: BaseException, call: Call, pieces: Sequence[Tensor]) -> NoReturn:
+        if not isinstance(error, Disagreement):
+            if not isinstance(error, Refusal):
                 self._give_up(error)
-                raise
-            own = f"{calls.describe(call)} at {calls.site()}"
-            if pieces:
-                shapes = [str(list(piece.shape)) for piece in pieces]
-                own += f", sending {' '.join(shapes[: self.size])} and expecting {' '.join(shapes[self.size :])}"
-            # All members stopped at the same point, so the group stays usable.
-            raise CommError(calls.disagreement_report(self.ranks, self.channel.gather(own, call)))
+            raise error
+        own = f"{calls.describe(call)} at {calls.site()}"
+        if pieces:
+            shapes = [str(list(piece.shape)) for piece in pieces]
+            own += f", sending {' '.join(shapes[: self.size])} and expecting {' '.join(shapes[self.size :])}"
+        # All members stopped at the same point, so the group stays usable.
+        raise CommError(calls.disagreement_report(self.ranks, self.channel.gather(own, call))) from None
 
     def _connect(self, device: str, call: Call) -> Link:
         if self._broken:
             raise CommError(f"{self} cannot be used after its earlier failure: {self._broken}")
         self._check_process(call[0])
         if device == "cpu":
-            link: Link = shared.connect(self.channel, call) or NetworkLink(self.channel)
+            self._shared = shared.connect(self.channel, call)
+            link: Link = self._shared or NetworkLink(self.channel)
         elif device == "cuda":
             link = NetworkLink(self.channel, "nccl" if settings.nccl else "gloo")
         else:
@@ -289,7 +304,8 @@ class Group:
         """This member is out of step with the others for good: stop it from going on, and them from waiting."""
         if not self._broken:
             self._broken = str(error) if isinstance(error, CommError) else f"{type(error).__name__}: {error}"
-            self._links.clear()
+            self._links, self._shared = {}, None
+            self.channel.job.has_failed = True
             self.channel.job.wire.announce(f"left {self.channel.name}", self._broken)
 
 
@@ -299,7 +315,7 @@ _groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 def _disconnect_child() -> None:
     """A forked child that used its parent's segment would corrupt the parent's calls."""
     for group in _groups:
-        group._links.clear()
+        group._links, group._shared = {}, None
         group._lock, group._backlog = threading.Lock(), Backlog(set())
 
 

@@ -9,12 +9,14 @@ import os
 import socket
 import sys
 import time
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from oarlock.comm.settings import settings
 from oarlock.comm.wire import Wire
 from oarlock.errors import CommError
 
@@ -74,6 +76,8 @@ class Job:
         self.wire = Wire(rank, size, address)
         self.pid = os.getpid()
         self.unfinished: set[Any] = set()  # asynchronous calls
+        self.links: weakref.WeakSet[Any] = weakref.WeakSet()  # those with threads to end
+        self.has_failed = False
         self._outlives_others = outlives_others
         self._left = False
         store.set(f"card/{rank}", json.dumps({**self.wire.card, "host": self.host}))
@@ -134,6 +138,8 @@ class Job:
         self._finalizer.cancel()
         # An interactive session keeps its last error there too, and has survived it.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if isinstance(sys.exception(), Exception) and linger:
+            error = sys.exception()  # multiprocessing's exit handlers run while the error is on its way out
         deadline = time.monotonic() + (_UNFINISHED if error is None else 0)
         for work in list(self.unfinished):
             work.settle(max(deadline - time.monotonic(), 0))
@@ -146,13 +152,16 @@ class Job:
             if self._outlives_others and linger:
                 self._outlive_the_others(ending)
         self.wire.close()
+        for link in list(self.links):
+            link.close()
 
     def _outlive_the_others(self, ending: str) -> None:
         """They may still need the store to form a group; after a failure, only to learn of it."""
         start = time.monotonic()
         running = [rank for rank in range(self.size) if rank != self.rank]
         told = set()
-        while running and (ending == EXITED or time.monotonic() < start + _LAST_NEWS):
+        patience = settings.timeout if ending == EXITED and not self.has_failed else _LAST_NEWS
+        while running and time.monotonic() < start + patience:
             time.sleep(0.02)
             for rank in running:
                 if rank not in told and self.reach(rank):
@@ -163,7 +172,9 @@ class Job:
 
 
 def _launched_and_gone(rank: int) -> bool:
-    """`oarlock run` keeps each local rank's process id, which reveals one that ended before it started oarlock."""
+    """`oarlock run` keeps each rank's process id, which reveals one that ended before it started oarlock."""
+    if "OARLOCK_RUN_ATTEMPT" not in os.environ:
+        return False  # on several hosts, a rank may be elsewhere after a restart
     try:
         folder = Path(os.environ["OARLOCK_RUN_FOLDER"])
         os.kill(int((folder / f"rank-{rank}").read_text()), 0)

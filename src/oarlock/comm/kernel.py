@@ -89,18 +89,54 @@ def _post(order: Any, stamp: int, more: bool) -> None:
 
 
 @_compiled
-def _fold(address: int, target: int, source: int, size: int) -> None:
-    """Reduce `size` bytes at `source` in the first lane with the same bytes of every other lane."""
+def _data(order: Any, member: int, stamp: int) -> int:
+    """Where `member` puts what is meant for everyone."""
+    traded = stamp >> 1 & 1 if order[p.MEMBERS] == 2 else 0
+    return _slot(order, member ^ traded, stamp) + p.HEADER
+
+
+@_compiled
+def _share(order: Any) -> int:
+    """The bytes of a slot that are meant for one member."""
+    if order[p.MODE] == p.ALL_GATHER:
+        return order[p.CAPACITY]
+    return order[p.CAPACITY] // order[p.MEMBERS] & -p.VECTOR
+
+
+@_compiled
+def _piece(order: Any, sender: int, receiver: int, stamp: int) -> int:
+    """Where `sender` puts what is meant for `receiver`."""
+    if order[p.MODE] == p.ALL_GATHER:
+        return _data(order, sender, stamp)
+    lane, place = (receiver, sender) if stamp & 2 else (sender, receiver)
+    return _slot(order, lane, stamp) + p.HEADER + place * _share(order)
+
+
+@_compiled
+def _fold(address: int, target: int, source: int, stride: int, size: int) -> None:
+    """Reduce the members' runs of `size` bytes, the first at `source` and the others `stride` apart."""
     order = words_at((address,))
     whole = size & -p.VECTOR
     while size > 0:
         # Slots are padded, so the last vector may be read whole. The target is not.
         into = target if whole else address + 8 * p.SCRATCH
-        fold_vectors((order[p.KIND], into, source, order[p.LANE], order[p.MEMBERS], max(whole // p.VECTOR, 1)))
+        fold_vectors((order[p.KIND], into, source, stride, order[p.MEMBERS], max(whole // p.VECTOR, 1)))
         if not whole:
             memmove((target, into, size))
             return
         target, source, size, whole = target + whole, source + whole, size - whole, 0
+
+
+@_compiled
+def _fold_row(address: int, target: int, own: int, shared: int, size: int) -> None:
+    """Reduce a stretch of a tensor, which lies at `own` for this member and at `shared` for the first."""
+    order = words_at((address,))
+    stride = _data(order, numba.int64(1), order[p.FINISHED]) - _data(order, numba.int64(0), order[p.FINISHED])
+    # A pair leaves its slot to the other member, and reads its own values where they came from.
+    whole = size & -p.VECTOR if order[p.MEMBERS] == 2 else 0
+    first, second = (own, shared + stride) if order[p.ME] == 0 else (shared, own)
+    _fold(address, target, first, second - first, whole)
+    _fold(address, target + whole, shared + whole, stride, size - whole)
 
 
 @_compiled
@@ -116,7 +152,7 @@ def _walk(address: int, data: int, start: int, stop: int, column: int, fold: boo
             if column == p.SOURCE:
                 memmove((shared, private, high - low))
             elif fold:
-                _fold(address, private, shared, high - low)
+                _fold_row(address, private, order[row + p.SOURCE] + low - position, shared, high - low)
             else:
                 memmove((private, shared, high - low))
         position += order[row + p.SOURCE_BYTES]
@@ -124,15 +160,7 @@ def _walk(address: int, data: int, start: int, stop: int, column: int, fold: boo
 
 
 @_compiled
-def _share(order: Any) -> int:
-    """The bytes of a slot that are meant for one member."""
-    if order[p.MODE] == p.ALL_GATHER:
-        return order[p.CAPACITY]
-    return order[p.CAPACITY] // order[p.MEMBERS] & -p.VECTOR
-
-
-@_compiled
-def _fill(address: int, data: int, step: int) -> bool:
+def _fill(address: int, stamp: int, step: int) -> bool:
     """Write this step's data, and return whether this member needs another step."""
     order = words_at((address,))
     mode, capacity = order[p.MODE], order[p.CAPACITY]
@@ -141,14 +169,16 @@ def _fill(address: int, data: int, step: int) -> bool:
         start = (step >> halves) * capacity
         # In the second half of a round the slot holds the reduced part already.
         stop = start if step & halves else start + capacity
-        total = _walk(address, data, start, stop, numba.int64(p.SOURCE), numba.boolean(False))
+        total = _walk(
+            address, _data(order, order[p.ME], stamp), start, stop, numba.int64(p.SOURCE), numba.boolean(False)
+        )
         return total > start + capacity or step & halves != halves
     share, more = _share(order), False
     for member in range(1 if mode == p.ALL_GATHER else order[p.ROWS]):
         row = p.TABLE + member * p.ROW
         left = order[row + p.SOURCE_BYTES] - step * share
         if left > 0:
-            memmove((data + member * share, order[row + p.SOURCE] + step * share, min(left, share)))
+            memmove((_piece(order, order[p.ME], member, stamp), order[row + p.SOURCE] + step * share, min(left, share)))
         more |= left > share
     return more
 
@@ -157,7 +187,7 @@ def _fill(address: int, data: int, step: int) -> bool:
 def _drain_reduced(address: int, stamp: int, step: int) -> None:
     order = words_at((address,))
     capacity, target = order[p.CAPACITY], numba.int64(p.TARGET)
-    data = _slot(order, numba.int64(0), stamp) + p.HEADER
+    data = _data(order, numba.int64(0), stamp)
     if order[p.MODE] == p.ALL_REDUCE:
         _walk(address, data, step * capacity, (step + 1) * capacity, target, numba.boolean(True))
         return
@@ -166,7 +196,7 @@ def _drain_reduced(address: int, stamp: int, step: int) -> None:
     part = (size // order[p.MEMBERS] + p.VECTOR) & -p.VECTOR
     if step & 1 == 0:
         low = order[p.ME] * part
-        _fold(address, _slot(order, order[p.ME], stamp + 1) + p.HEADER, data + low, min(part, size - low))
+        _fold(address, _data(order, order[p.ME], stamp + 1), data + low, order[p.LANE], min(part, size - low))
         return
     for member in range(order[p.MEMBERS]):
         low, high = start + member * part, start + min((member + 1) * part, size)
@@ -176,16 +206,21 @@ def _drain_reduced(address: int, stamp: int, step: int) -> None:
 @_compiled
 def _drain_pieces(address: int, stamp: int, step: int) -> None:
     order = words_at((address,))
-    mode, share = order[p.MODE], _share(order)
-    offset = p.HEADER + (0 if mode == p.ALL_GATHER else order[p.ME] * share)
-    for member in range(1 if mode == p.REDUCE_SCATTER else order[p.ROWS]):
-        row = p.TABLE + member * p.ROW
-        target, source = order[row + p.TARGET] + step * share, _slot(order, member, stamp) + offset
+    mode, share, me = order[p.MODE], _share(order), order[p.ME]
+    if mode == p.REDUCE_SCATTER:
+        first, second = _piece(order, numba.int64(0), me, stamp), _piece(order, numba.int64(1), me, stamp)
+        size = min(order[p.TABLE + p.TARGET_BYTES] - step * share, share)
+        _fold(address, order[p.TABLE + p.TARGET] + step * share, first, second - first, size)
+        return
+    # This member comes first: a gather copies from its source, which another member's target may overlap.
+    for turn in range(me, me + order[p.MEMBERS]):
+        member = turn if turn < order[p.MEMBERS] else turn - order[p.MEMBERS]
+        row, source = p.TABLE + member * p.ROW, _piece(order, member, me, stamp)
+        if mode == p.ALL_GATHER and member == me:
+            source = order[p.TABLE + p.SOURCE] + step * share
         size = min(order[row + p.TARGET_BYTES] - step * share, share)
-        if mode == p.REDUCE_SCATTER:
-            _fold(address, target, source, size)
-        elif size > 0:
-            memmove((target, source, size))
+        if size > 0:
+            memmove((order[row + p.TARGET] + step * share, source, size))
 
 
 def run(address: int) -> int:
@@ -207,7 +242,7 @@ def run(address: int) -> int:
     while more:
         stamp, step = order[p.FINISHED] + 1, order[p.STEP]
         if order[p.POSTED] < stamp:
-            _post(order, stamp, _fill(address, _slot(order, order[p.ME], stamp) + p.HEADER, step))
+            _post(order, stamp, _fill(address, stamp, step))
         if not _await(address, stamp):
             return p.WAITING
         order[p.FINISHED], order[p.STEP] = stamp, step + 1

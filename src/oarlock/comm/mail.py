@@ -35,7 +35,7 @@ class Mail:
         peer = self._wire.peers[dst]
 
         def post() -> None:
-            with self._channel.wait(call) as wait:
+            with self._channel.wait(call, collective=False) as wait:
                 self._job.meet([dst], wait)
                 wait.check([dst])
                 self._wire.post(dst, self._topic(tag), note, data, lambda: wait.check([dst]))
@@ -43,7 +43,7 @@ class Mail:
                 peer.bytes_sent += len(data) + _ENVELOPE
 
         def await_room() -> None:
-            with self._channel.wait(call) as wait:
+            with self._channel.wait(call, collective=False) as wait:
                 wait.until(lambda: peer.bytes_sent - peer.facts.get("taken", 0) <= _WINDOW or None, [dst])
 
         posted = self._in_turn(dst, post, async_op, not peer.sockets)
@@ -62,7 +62,7 @@ class Mail:
             return next(((rank, *letter) for rank in senders if (letter := self._wire.take(rank, topic))), None)
 
         def receive() -> int:
-            with self._channel.wait(call) as wait:
+            with self._channel.wait(call, collective=False) as wait:
                 if src is not None:
                     self._job.meet(senders, wait)
                 rank, note, data = wait.until(take, senders, any_one=src is None)

@@ -5,11 +5,12 @@ the wire, which also tells a rank whom it is waiting for. NCCL calls only queue 
 other hosts, so they are compared under OARLOCK_CHECK=1 alone.
 """
 
+import ctypes
 import os
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -20,11 +21,10 @@ from oarlock.comm.channel import Channel
 from oarlock.comm.job import EXITED
 from oarlock.comm.protocol import BALANCE_MASK
 from oarlock.comm.settings import settings
-from oarlock.comm.waiting import POLL
+from oarlock.comm.waiting import GRACE, POLL, Wait
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _SLICE = timedelta(seconds=POLL)
-_GRACE = 2.0  # seconds for the news of a rank's end, and Gloo's own view of it, to catch up with each other
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def _timeout(channel: Channel) -> timedelta:
     # Later than our own limit, whose message is the better one.
-    return timedelta(seconds=(channel.timeout or settings.timeout) + _GRACE)
+    return timedelta(seconds=(channel.timeout or settings.timeout) + 2 * GRACE)
 
 
 class NetworkLink:
@@ -48,6 +48,8 @@ class NetworkLink:
     def __init__(self, channel: Channel, name: str = "gloo") -> None:
         self.name, self._channel, self._members = name, channel, len(channel.ranks)
         self._engine: Any = None
+        self._work: Any = None
+        channel.job.links.add(self)
 
     @torch.inference_mode()
     def all_reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
@@ -150,33 +152,43 @@ class NetworkLink:
             self._engine = self._engine or self._connect()
             getattr(self._engine, method)(*arguments, options).wait()
             return
-        others, job = self._channel.others, self._channel.job
+        others = self._channel.others
         with self._channel.wait(call) as wait:
             if self._engine is None:
                 wait.check(others)  # connecting cannot be interrupted
             try:
                 self._engine = self._engine or self._connect()
-                work = getattr(self._engine, method)(*arguments, options)
+                self._work = getattr(self._engine, method)(*arguments, options)
             except RuntimeError as error:
-                raise self._explain(wait, error) from error
-            while True:
-                try:
-                    work.wait(_SLICE)
-                    return
-                except RuntimeError:
-                    if work.is_completed():
-                        break
-                # A member that exited had started this call, and so has done its part.
-                wait.check_transfer([rank for rank in others if job.ending(rank) != EXITED], _GRACE)
+                self._explain(wait, error)
+            while not self._finishes_soon():
+                wait.check_time(others, blocked=False)
             try:
-                work.wait()
+                self._work.wait()
             except RuntimeError as error:
-                raise self._explain(wait, error) from error
+                self._explain(wait, error)
+            self._work = None
 
-    def _explain(self, wait: Any, error: Exception) -> Exception:
-        deadline = time.monotonic() + _GRACE
-        while not (reasons := [reason for rank in self._channel.others if (reason := wait.failure(rank))]):
-            if time.monotonic() > deadline:
-                return wait.error(f"the connection to {name_ranks(self._channel.others)} failed: {error}")
+    def _finishes_soon(self) -> bool:
+        try:
+            return self._work.wait(_SLICE)
+        except RuntimeError:
+            return self._work.is_completed()
+
+    def _explain(self, wait: Wait, error: Exception) -> NoReturn:
+        """Gloo knows an address at most. The wire will have the rank and the reason in a moment."""
+        deadline = time.monotonic() + 2 * GRACE
+        while time.monotonic() < deadline:
             time.sleep(POLL)
-        return wait.error(min(reasons, key=len))
+            wait.blame([rank for rank in wait.failed(self._channel.others) if self._channel.job.ending(rank) != EXITED])
+        wait.blame(wait.failed(self._channel.others))
+        raise wait.error(f"the connection to {name_ranks(self._channel.others)} failed: {error}")
+
+    def close(self) -> None:
+        """End the engine's threads now: one that frees a tensor while Python shuts down aborts the process."""
+        if os.getpid() != self._channel.job.pid or (self._work is not None and not self._work.is_completed()):
+            # The destructor would wait for threads that a forked child lacks, or for the timeout. Never run it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        self._engine = self._work = None
+
+    __del__ = close

@@ -1,14 +1,17 @@
 """The words that the shared-memory kernel and its Python caller agree on.
 
-A segment holds one *lane* for each member, written by that member alone. A lane is a preamble and two *slots*, used in
-turn; a slot is a header and data. In one *step* every member fills its slot, stamps it with the step's number, waits
+A segment holds one *lane* for each member. A lane is a preamble and two *slots*, used in turn;
+a slot is a header and data. In one *step* every member fills its slot, stamps it with the step's number, waits
 for everyone's stamp, and reads. Nobody can be two steps ahead, so a slot is never refilled while it is being read.
+
+Where data goes from one member to one other, the two trade places every second step, so that each writes to the cache
+lines that it has just read and already holds. That halves the traffic between cores.
 """
 
 # Bytes. What different ranks write stays on different pairs of cache lines, which x86 fetches together.
 LINE = 128
 PREAMBLE = 2 * LINE
-HEADER = 64
+HEADER = LINE
 VECTOR = 64
 
 # Words of a lane's preamble, and of a slot's header.

@@ -24,7 +24,6 @@ from oarlock.comm import protocol as p
 from oarlock.comm.calls import Call, Disagreement, Refusal, name_ranks, signature
 from oarlock.comm.channel import Channel
 from oarlock.comm.settings import settings
-from oarlock.errors import CommError
 
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _SLOT = 256 << 10  # two of them stay in a core's own cache
@@ -33,10 +32,10 @@ _IN_PARTS = 32 << 10  # bytes from which a second step costs less than every mem
 # Nanoseconds of yielding before a sleep: with a core for each rank, and without.
 _PATIENCE, _CROWDED_PATIENCE = 3_000_000, 50_000
 _KINDS = {(getattr(torch, dtype), op): number for number, (dtype, op) in enumerate(p.KINDS)}
-_SHORT = 504
+_SHORT = 504  # bytes
+_REMEMBERED = 256
 _ARGUMENTS = 8 * p.STEP
-_pack_one_row = struct.Struct(f"{p.TABLE - p.STEP + p.ROW}q").pack_into
-_told = False
+_pack_one_row = struct.Struct(f"{8 * (p.TABLE - p.STEP)}s{p.ROW}q").pack_into
 
 
 @functools.lru_cache(maxsize=64)
@@ -106,13 +105,11 @@ def connect(channel: Channel, call: Call) -> "SharedLink | None":
 
 
 def _tell_once(channel: Channel, problem: str) -> None:
-    global _told
-    if not _told and channel.job.rank == min(channel.ranks):
+    if channel.index == 0 and channel.job.store.add("no shared memory", 1) == 1:
         settings.say(
-            f"{name_ranks(channel.ranks)} cannot use shared memory ({problem}), so they use Gloo, which is"
-            " slower. Set OARLOCK_TRANSPORT=gloo to choose that without this notice."
+            f"{name_ranks(channel.ranks)} cannot use shared memory ({problem}), so they use Gloo, which is slower."
+            " Set OARLOCK_TRANSPORT=gloo to choose that without this notice."
         )
-    _told = True
 
 
 class SharedLink:
@@ -123,6 +120,7 @@ class SharedLink:
 
     def __init__(self, channel: Channel, memory: mmap.mmap) -> None:
         self._channel, self._memory, self._kernel = channel, memory, native.load()
+        self._seen: dict[tuple[Any, ...], tuple[bytes, int]] = {}
         self._members = members = len(channel.ranks)
         self._in_parts = _IN_PARTS if members > 2 else sys.maxsize
         local_ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE", 0)), members)
@@ -137,13 +135,26 @@ class SharedLink:
         self._order[p.FUTEX], self._order[p.PATIENCE] = _FUTEX[platform.machine()], self._patience
 
     def all_reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
-        size, order = source.nbytes, self._order
+        size = source.nbytes
         mode = p.ALL_REDUCE if size < self._in_parts else p.ALL_REDUCE_IN_PARTS
-        kind, start = _KINDS[source.dtype, op], source.data_ptr()
+        self._run(call, mode, 0, _KINDS[source.dtype, op], [source.data_ptr(), size, target.data_ptr(), size])
+        if call[1:] == (op, source.dtype, source.shape):
+            if len(self._seen) >= _REMEMBERED:
+                self._seen.clear()
+            self._seen[call[1:]] = struct.pack("6q", 0, *self._order[p.MODE : p.TABLE]), size
+
+    def all_reduce_again(self, source: Tensor, target: Tensor, op: str) -> bool:
+        """Reduce a contiguous tensor if one like it was reduced before, in the fewest steps that Python allows."""
+        key = op, source.dtype, source.shape
+        seen = self._seen.get(key)
+        if seen is None or not source.is_cpu or source.is_neg() or not (start := source.data_ptr()):
+            return False
+        arguments, size = seen
         end = start if target is source else target.data_ptr()
-        _pack_one_row(order, _ARGUMENTS, 0, mode, signature(call), 0, kind, 1, start, size, end, size)
-        if result := self._kernel(order):
-            self._persist(call, result)
+        _pack_one_row(self._order, _ARGUMENTS, arguments, start, size, end, size)
+        if result := self._kernel(self._order):
+            self._persist(("all_reduce", *key), result)
+        return True
 
     def all_reduce_many(self, call: Call, tensors: Sequence[Tensor], op: str) -> None:
         table = [word for tensor in tensors for word in (tensor.data_ptr(), tensor.nbytes) * 2]
@@ -224,11 +235,10 @@ class SharedLink:
         order = self._order
         with self._channel.wait(call) as wait:
             while result == p.WAITING:
-                try:
-                    wait.check(self._missing())
-                except CommError:
-                    # A member may have stamped its slot, finished and left since we looked.
-                    wait.check(self._missing())
+                # In this order: a member may stamp its slot, finish and leave at any moment.
+                failed, missing = wait.failed(self._channel.others), self._missing()
+                wait.blame(failed if missing else [])
+                wait.check_time(missing, blocked=True)
                 # Having slept in vain once, linger only as long as a step takes.
                 order[p.PATIENCE] = _CROWDED_PATIENCE
                 result = self._kernel(order)

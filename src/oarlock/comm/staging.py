@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock.comm.calls import Refusal
 from oarlock.errors import CommError
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _BITWISE: dict[str, Callable[..., Tensor]] = {
     "band": torch.bitwise_and,
     "bor": torch.bitwise_or,
@@ -22,7 +22,12 @@ _TOP_BIT = -(1 << 63)
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor's memory, read in order, is its value."""
-    return type(tensor) in _PLAIN and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    # Autograd's all-zero gradients have no memory at all.
+    return (
+        type(tensor) in PLAIN
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    )
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -13,83 +13,84 @@ from oarlock.errors import CommError
 
 _T = TypeVar("_T")
 POLL = 0.05
-_PUBLISH = 1.0  # seconds before a wait is made known to the other ranks
-_DEADLOCK = 3.0  # seconds for which a circle of waits must stand unchanged
+GRACE = 1.0  # seconds for data that a rank sent before it ended to arrive
+_BEAT = 0.5  # seconds between the reports that a waiting rank makes to the others
+_DEADLOCK = 4  # reports that every rank in a circle of waits must make from the same wait
+_HARMLESS_THREADS = ("oarlock-wire", "oarlock-backlog", "QueueFeederThread")  # and tqdm's TMonitor
 _numbers = itertools.count()
 
 
 class Wait:
-    """One call's time spent waiting in the group named `channel`. Use it as a context manager."""
+    """One call's time spent waiting in the group named `channel`. Use it as a context manager.
 
-    def __init__(self, job: Job, channel: str, call: calls.Call, timeout: float | None) -> None:
-        self._job, self._channel, self._call = job, channel, call
+    `partners` are the ranks without which the call fails, whether or not they are the ones being waited for.
+    """
+
+    def __init__(
+        self, job: Job, channel: str, call: calls.Call, timeout: float | None, partners: Sequence[int]
+    ) -> None:
+        self._job, self._channel, self._call, self._partners = job, channel, call, partners
         self._timeout = timeout or settings.timeout
         self._start = time.monotonic()
-        self._next_notice = settings.notice
+        self._next_notice, self._next_beat = settings.notice, _BEAT
         self._failed_at = 0.0
-        self._published: dict[str, Any] | None = None
-        self._circle: tuple[Any, float] = (None, 0.0)
+        self._report: dict[str, Any] | None = None
+        self._circle: dict[tuple[int, int], int] = {}  # (rank, number of its wait): its beat when the circle closed
 
     def __enter__(self) -> "Wait":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._published:
+        if self._report:
             self._job.wire.announce("waiting", None)
 
     def until(self, attempt: Callable[[], _T | None], awaited: Sequence[int], any_one: bool = False) -> _T:
         """Call `attempt` whenever something arrives on the wire, until it gives a result."""
-        changed = self._job.wire.changed
+        changed, checked = self._job.wire.changed, self._start
         while True:
             with changed:
                 if (result := attempt()) is not None:
                     return result
                 # A rank's last letter comes before the news of its end, so judge both under one lock.
-                self._check_ends(awaited, any_one)
-                woken = changed.wait(POLL)
-            if not woken:
-                # Only an awaited rank that is connected can be seen to end.
-                for rank in awaited:
-                    self._job.reach(rank)
-            if not woken or time.monotonic() - self._start > _PUBLISH:
-                self._check_time(awaited, any_one)
+                failed = self.failed(awaited)
+                if any_one and len(failed) < len(awaited):
+                    failed = [rank for rank in failed if self._job.ending(rank) != EXITED]
+                self.blame(failed)
+                if time.monotonic() < checked + POLL:
+                    changed.wait(POLL)
+                    continue
+            # Only a rank that is connected can be seen to end.
+            for rank in awaited:
+                self._job.reach(rank)
+            self.check_time(awaited, blocked=not any_one or len(awaited) == 1)
+            checked = time.monotonic()
 
     def check(self, awaited: Sequence[int]) -> None:
-        self._check_ends(awaited, False)
-        self._check_time(awaited, False)
+        self.blame(self.failed(awaited))
+        self.check_time(awaited, blocked=True)
 
-    def check_transfer(self, partners: Sequence[int], grace: float) -> None:
-        """For a call that every member has entered: it is no deadlock, and may outlast a partner that did its part."""
-        if any(map(self.failure, partners)):
-            self._failed_at = self._failed_at or time.monotonic()
-            if time.monotonic() > self._failed_at + grace:
-                self._check_ends(partners, False)
-        self._check_time(partners, None)
+    def failed(self, ranks: Sequence[int]) -> list[int]:
+        """Those of `ranks` that will do no more in this group."""
+        return [rank for rank in ranks if self._failure(rank)]
 
-    def failure(self, rank: int) -> str | None:
-        """Why `rank` will never finish this call."""
-        if ending := self._job.ending(rank):
-            return f"rank {rank} {ending}" + (" without making this call" if ending == EXITED else "")
-        if reason := self._job.wire.peers[rank].facts.get(f"left {self._channel}"):
-            return f"rank {rank} gave up: {reason}"
-        return None
+    def blame(self, failed: Sequence[int]) -> None:
+        if failed:
+            # A rank that gave up or raised because of another quotes its reason, so prefer the others.
+            reasons = [self._failure(rank) for rank in failed]
+            raise self.error(min(reasons, key=lambda reason: (reason.count(" was waiting in "), "exited" in reason)))
 
     def error(self, reason: str) -> CommError:
         return CommError(f"{reason}\nRank {self._job.rank} was waiting in {self._where()}.")
 
-    def _where(self) -> str:
-        return f"{calls.describe(self._call)} at {calls.site()}"
-
-    def _check_ends(self, awaited: Sequence[int], any_one: bool) -> None:
-        reasons = [reason for rank in awaited if (reason := self.failure(rank))]
-        if any_one and len(reasons) < len(awaited):
-            reasons = [self.failure(rank) or "" for rank in awaited if self._job.ending(rank) not in (None, EXITED)]
-        if reasons:
-            # The shortest is the cause: the others quote it.
-            raise self.error(min(reasons, key=len))
-
-    def _check_time(self, awaited: Sequence[int], any_one: bool | None) -> None:
-        waited = time.monotonic() - self._start
+    def check_time(self, awaited: Sequence[int], blocked: bool) -> None:
+        """`blocked` says that this rank cannot go on until each of `awaited` makes the call."""
+        now = time.monotonic()
+        waited = now - self._start
+        # A partner that exited has done its part, or it would be among the awaited.
+        if failed := [rank for rank in self.failed(self._partners) if self._job.ending(rank) != EXITED]:
+            self._failed_at = self._failed_at or now
+            if now > self._failed_at + GRACE:
+                self.blame(failed)
         if not awaited:
             return
         if waited > self._timeout:
@@ -99,53 +100,72 @@ class Wait:
             )
         if waited > self._next_notice:
             self._next_notice *= 4
-            notice = f"rank {self._job.rank} has waited {waited:.0f} s in {self._where()} for {self._whom(awaited)}"
-            settings.say(notice)
-        if any_one is not None and waited > _PUBLISH and threading.current_thread() is threading.main_thread():
-            self._publish(awaited, any_one)
-            self._check_circle()
+            settings.say(
+                f"rank {self._job.rank} has waited {waited:.0f} s in {self._where()} for {self._whom(awaited)}"
+            )
+        if waited > self._next_beat and threading.current_thread() is threading.main_thread():
+            self._next_beat = waited + _BEAT
+            self._check_circle(self._publish(list(awaited) if blocked and self._is_alone() else []))
+
+    def _failure(self, rank: int) -> str:
+        ending = self._job.ending(rank)
+        if ending and ending != EXITED:
+            return f"rank {rank} {ending}"
+        if reason := self._job.wire.peers[rank].facts.get(f"left {self._channel}"):
+            return f"rank {rank} gave up: {reason}"
+        return f"rank {rank} exited without making this call" if ending else ""
+
+    def _where(self) -> str:
+        return f"{calls.describe(self._call)} at {calls.site()}"
 
     def _whom(self, awaited: Sequence[int]) -> str:
-        states = [(rank, self._job.wire.peers[rank].facts.get("waiting")) for rank in awaited]
-        busy = [f"rank {rank} waits in {state['where']}" for rank, state in states if state]
+        reports = [(rank, self._job.wire.peers[rank].facts.get("waiting")) for rank in awaited]
+        busy = [f"rank {rank} waits in {report['where']}" for rank, report in reports if report]
         return calls.name_ranks(awaited) + (f" ({'; '.join(busy)})" if busy else "")
 
-    def _publish(self, awaited: Sequence[int], any_one: bool) -> None:
-        # Another thread of this rank may yet make the call that the others wait for.
-        alone = not self._job.unfinished and all(
-            thread is threading.main_thread() or thread.name.startswith("oarlock") or _is_idle_kind(thread)
-            for thread in threading.enumerate()
+    def _is_alone(self) -> bool:
+        """Another thread of this rank may yet make the call that the others wait for."""
+        others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+        return not self._job.unfinished and all(
+            thread.name in _HARMLESS_THREADS or type(thread).__name__ == "TMonitor" for thread in others
         )
-        blockers = list(awaited) if alone and not (any_one and len(awaited) > 1) else []
-        if self._published is None or self._published["blockers"] != blockers:
-            self._published = {"number": next(_numbers), "where": self._where(), "blockers": blockers}
-            self._job.wire.announce("waiting", self._published)
 
-    def _check_circle(self) -> None:
-        """Ranks in different groups, or in a collective and a `recv`, never see each other's headers."""
-        me = self._job.rank
-        states = {rank: peer.facts.get("waiting") for rank, peer in enumerate(self._job.wire.peers)}
-        states[me] = self._published
+    def _publish(self, blockers: list[int]) -> dict[str, Any]:
+        if self._report is None or self._report["blockers"] != blockers:
+            self._report = {"number": next(_numbers), "where": self._where(), "blockers": blockers, "beat": 0}
+        self._report["beat"] += 1
+        self._job.wire.announce("waiting", self._report)
+        return self._report
+
+    def _check_circle(self, own: dict[str, Any]) -> None:
+        """Ranks in different groups, or in a collective and a `recv`, never see each other's calls."""
+        me, wire = self._job.rank, self._job.wire
+        for peer in wire.peers:
+            number, verdict = peer.facts.get("deadlock", (None, ""))
+            if number == own["number"]:
+                raise CommError(verdict)
+        reports: dict[int, Any] = {rank: peer.facts.get("waiting") for rank, peer in enumerate(wire.peers)} | {me: own}
         paths, seen, circle = [[me]], {me}, []
         for path in paths:
-            blockers = (states[path[-1]] or {}).get("blockers", [])
+            blockers = (reports[path[-1]] or {}).get("blockers", [])
             if me in blockers:
-                circle = [(rank, states[rank]) for rank in path]
+                circle = sorted(path)
                 break
+            if path != [me] and not reports[path[-1]]:
+                self._job.reach(path[-1])  # it reports only to those connected to it
             paths += [[*path, rank] for rank in blockers if rank not in seen]
             seen.update(blockers)
-        # A rank publishes only to those connected to it, and may have moved on since.
-        if circle != self._circle[0]:
-            self._circle = (circle, time.monotonic())
-        elif circle and time.monotonic() - self._circle[1] > _DEADLOCK:
+        # Counting beats, and not seconds, keeps a rank that is merely paused from looking stuck.
+        beats = {(rank, reports[rank]["number"]): reports[rank]["beat"] for rank in circle}
+        if beats.keys() != self._circle.keys():
+            self._circle = beats
+        elif beats and all(beat >= self._circle[key] + _DEADLOCK for key, beat in beats.items()):
             lines = [
-                f"{calls.name_ranks(rank for rank, _ in circle)} wait for each other in different calls:",
-                *(f"  rank {rank}: {state['where']}" for rank, state in sorted(circle) if state),
+                f"{calls.name_ranks(circle)} wait for each other in different calls:",
+                *(f"  rank {rank}: {reports[rank]['where']}" for rank in circle),
                 "Ranks must make the calls that they share in the same order, and on the same group.",
             ]
+            for rank, number in beats:
+                if rank != me:
+                    wire.tell(rank, "deadlock", [number, "\n".join(lines)])
             raise CommError("\n".join(lines))
-
-
-def _is_idle_kind(thread: threading.Thread) -> bool:
-    """Helpers of progress bars and data loaders, which call no collective."""
-    return type(thread).__module__.startswith("tqdm") or thread.name == "QueueFeederThread"

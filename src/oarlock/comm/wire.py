@@ -146,7 +146,7 @@ class Wire:
                 self.changed.wait(_POLL)
         self._closed = True
         with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
 
     def _adopt(self, connection: socket.socket, rank: int) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -159,15 +159,24 @@ class Wire:
 
     def _serve(self) -> None:
         while not self._closed:
-            for key, _ in self._selector.select(1.0):
-                if key.data is None:
-                    with contextlib.suppress(OSError):
-                        self._selector.register(self._listener.accept()[0], selectors.EVENT_READ, bytearray())
-                elif isinstance(key.data, bytearray):
-                    self._greet(key.fileobj, key.data)
-                else:
+            ready = [key for key, _ in self._selector.select(1.0)]
+            # Callers first, and all of them: a rank's letters may be on one socket when its other one closes.
+            if callers := [key for key in ready if not isinstance(key.data, Peer)]:
+                for key in callers:
+                    if key.data is None:
+                        self._accept()
+                    else:
+                        self._greet(key.fileobj, key.data)
+            else:
+                for key in ready:
                     self._receive(key.fileobj, key.data)
         self._release()
+
+    def _accept(self) -> None:
+        try:
+            self._selector.register(self._listener.accept()[0], selectors.EVENT_READ, bytearray())
+        except OSError:
+            time.sleep(_POLL)  # out of descriptors, perhaps: do not spin
 
     def _greet(self, connection: Any, hello: bytearray) -> None:
         # A caller is read a piece at a time until it is known, so that a silent one holds nobody up.

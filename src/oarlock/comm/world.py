@@ -46,7 +46,7 @@ def _start() -> World:
         if _world is None or _world.job is None:
             settings.load()
             if dist.is_initialized():
-                store = dist.distributed_c10d._get_default_store()
+                store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
                 _world = World(join_through(store, dist.get_rank(), dist.get_world_size(), "adopted"))
             else:
                 _world = World(join_from_environment())
