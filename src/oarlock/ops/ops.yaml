@@ -20,7 +20,7 @@ ops:
     provider: oarlock.comm.operators
 
   - op: all_reduce
-    doc: The elementwise `reduction` (sum, avg, max, min or product) of every rank's `x`.
+    doc: The elementwise `reduction` (sum, avg, max, min, prod, band, bor or bxor) of every rank's `x`.
     args: (Tensor x, int[] group, str reduction="sum")
     returns: (Tensor out)
     effects: [communicates]
@@ -32,7 +32,7 @@ ops:
       - {name: c_allreduce_avg, inputs: {x: X}, outputs: {out: Out}, attrs: {group: ring_id}, fixed: {reduction: avg}}
       - {name: c_allreduce_max, inputs: {x: X}, outputs: {out: Out}, attrs: {group: ring_id}, fixed: {reduction: max}}
       - {name: c_allreduce_min, inputs: {x: X}, outputs: {out: Out}, attrs: {group: ring_id}, fixed: {reduction: min}}
-      - {name: c_allreduce_prod, inputs: {x: X}, outputs: {out: Out}, attrs: {group: ring_id}, fixed: {reduction: product}}
+      - {name: c_allreduce_prod, inputs: {x: X}, outputs: {out: Out}, attrs: {group: ring_id}, fixed: {reduction: prod}}
       - {name: all_reduce, inputs: {x: x}, outputs: {out: out}, attrs: {group: ring_id, reduction: reduce_type}}
 
   - op: all_reduce_
