@@ -112,7 +112,7 @@ class OarlockProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         global _job
         if self._owned_job is not None:
-            self._owned_job.leave(linger=False)
+            self._owned_job.leave(at_exit=False)
             self._owned_job = _job = None
 
     def _split(self, whole: Tensor, sizes: Sequence[int] = ()) -> Any:

@@ -41,7 +41,7 @@ def reduction_name(op: Any) -> str:
     if isinstance(op, str):
         name = _NAMES.get(op)
     else:
-        kind = op.op if isinstance(op, dist.ReduceOp) else op  # type: ignore[attr-defined]
+        kind = getattr(op, "op", op)  # torch has both an enum and a class that wraps it
         name = _TORCH_NAMES.get(kind) if isinstance(kind, dist.ReduceOp.RedOpType) else None
     if name is None:
         raise CommError(f"{op!r} is not a supported reduction. Use ol.ReduceOp.{', '.join(o.name for o in ReduceOp)}.")

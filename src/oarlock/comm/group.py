@@ -64,10 +64,7 @@ class Group:
 
     def summed(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """The reduction of every member's `tensor`, as a new contiguous tensor with the same bits on each."""
-        if type(tensor) is Tensor and tensor.is_contiguous():
-            result = torch.empty_like(tensor)
-        else:
-            result = blank(tensor)
+        result = torch.empty_like(tensor) if type(tensor) is Tensor and tensor.is_contiguous() else blank(tensor)
         self.all_reduce_(tensor, op, False, result)
         return result
 

@@ -27,7 +27,6 @@ EXITED = "exited"
 _SIOCGIFADDR = 0x8915
 _UNFINISHED = 30.0  # seconds for which an exiting rank sees its asynchronous calls through
 _LAST_NEWS = 2.0
-_LATE_START = 30.0  # seconds for which rank 0, having finished, waits for ranks that never joined
 
 
 def check_reachable(rank: int, card: dict[str, Any]) -> None:
@@ -69,8 +68,8 @@ def host_identity() -> str:
 
 
 class Job:
-    def __init__(self, store: dist.Store, rank: int, size: int, address: str, outlives_others: bool = False) -> None:
-        """A rank `outlives_others` if they need it in order to find each other."""
+    def __init__(self, store: dist.Store, rank: int, size: int, address: str, linger: float = 0.0) -> None:
+        """A rank that the others need in order to meet outlives them, waiting `linger` seconds for any yet to join."""
         self.store, self.rank, self.size, self.address = store, rank, size, address
         self.host = host_identity()
         self.wire = Wire(rank, size, address)
@@ -78,7 +77,7 @@ class Job:
         self.unfinished: set[Any] = set()  # asynchronous calls
         self.links: weakref.WeakSet[Any] = weakref.WeakSet()  # those with threads to end
         self.has_failed = False
-        self._outlives_others = outlives_others
+        self._linger = linger
         self._left = False
         store.set(f"card/{rank}", json.dumps({**self.wire.card, "host": self.host}))
         atexit.register(self.leave)
@@ -129,7 +128,7 @@ class Job:
         peer = self.wire.peers[rank]
         return peer.facts.get("ended") or ("died (killed, crashed or out of memory)" if peer.gone else None)
 
-    def leave(self, linger: bool = True) -> None:
+    def leave(self, at_exit: bool = True) -> None:
         """Tell the others how this rank ended, and disconnect."""
         if self._left or os.getpid() != self.pid:
             return
@@ -138,7 +137,7 @@ class Job:
         self._finalizer.cancel()
         # An interactive session keeps its last error there too, and has survived it.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        if isinstance(sys.exception(), Exception) and linger:
+        if at_exit and isinstance(sys.exception(), Exception | KeyboardInterrupt):
             error = sys.exception()  # multiprocessing's exit handlers run while the error is on its way out
         deadline = time.monotonic() + (_UNFINISHED if error is None else 0)
         for work in list(self.unfinished):
@@ -149,7 +148,7 @@ class Job:
             # Only a rank without a connection reads this, and a store that has gone complains loudly.
             if sum(bool(peer.sockets) for peer in self.wire.peers) < self.size - 1 and not self.ending(0):
                 self.store.set(f"ended/{self.rank}", json.dumps(ending))
-            if self._outlives_others and linger:
+            if self._linger and at_exit:
                 self._outlive_the_others(ending)
         self.wire.close()
         for link in list(self.links):
@@ -167,7 +166,7 @@ class Job:
                 if rank not in told and self.reach(rank):
                     self.wire.tell(rank, "ended", ending)
                     told.add(rank)
-            late = time.monotonic() > start + _LATE_START
+            late = time.monotonic() > start + self._linger
             running = [rank for rank in running if not self.ending(rank) and (rank in told or not late)]
 
 

@@ -17,6 +17,9 @@ from oarlock.comm.wire import listen
 from oarlock.errors import CommError
 
 _LAUNCH = "Start the script with `oarlock run` or torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
+# Seconds for which a finished rank 0 waits for ranks that have not joined: those that may still be starting, and
+# those that torch has met already.
+_LATE_START, _LATE_USE = 30.0, 2.0
 _beacons: list[socket.socket] = []
 
 
@@ -96,7 +99,8 @@ def join_through(store: dist.Store, rank: int, size: int, purpose: str) -> Job |
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     # It also outlives a destroy_process_group.
     start = store.add(f"{attempt}/starts/{rank}", 1)
-    return Job(dist.PrefixStore(f"{attempt}/{start}", store), rank, size, address, outlives_others=needed)
+    linger = (_LATE_START if purpose == "world" else _LATE_USE) if needed else 0.0
+    return Job(dist.PrefixStore(f"{attempt}/{start}", store), rank, size, address, linger)
 
 
 def _attempt_of_rank_zero(store: dist.Store, rank: int, address: str) -> str:

@@ -74,6 +74,11 @@ class Wait:
         return [rank for rank in ranks if self._failure(rank)]
 
     def blame(self, failed: Sequence[int]) -> None:
+        # A rank that finds a circle of waits tells the others in it, before it fails.
+        for peer in self._job.wire.peers if self._report else ():
+            number, verdict = peer.facts.get("deadlock", (None, ""))
+            if self._report and number == self._report["number"]:
+                raise CommError(verdict)
         if failed:
             # A rank that gave up or raised because of another quotes its reason, so prefer the others.
             reasons = [self._failure(rank) for rank in failed]
@@ -89,8 +94,7 @@ class Wait:
         # A partner that exited has done its part, or it would be among the awaited.
         if failed := [rank for rank in self.failed(self._partners) if self._job.ending(rank) != EXITED]:
             self._failed_at = self._failed_at or now
-            if now > self._failed_at + GRACE:
-                self.blame(failed)
+        self.blame(failed if now > self._failed_at + GRACE else ())
         if not awaited:
             return
         if waited > self._timeout:
@@ -140,10 +144,6 @@ class Wait:
     def _check_circle(self, own: dict[str, Any]) -> None:
         """Ranks in different groups, or in a collective and a `recv`, never see each other's calls."""
         me, wire = self._job.rank, self._job.wire
-        for peer in wire.peers:
-            number, verdict = peer.facts.get("deadlock", (None, ""))
-            if number == own["number"]:
-                raise CommError(verdict)
         reports: dict[int, Any] = {rank: peer.facts.get("waiting") for rank, peer in enumerate(wire.peers)} | {me: own}
         paths, seen, circle = [[me]], {me}, []
         for path in paths:

@@ -1,0 +1,58 @@
+"""The job of test_hosts: four ranks, two on each host. Rank 0 cuts the link at the end."""
+
+import os
+import subprocess
+import time
+
+import pytest
+import torch
+
+import oarlock as ol
+from oarlock import comm
+
+TIMEOUT = 3
+
+
+def check_collectives(ranks, transport):
+    group = comm.group_of(ranks)
+    values = [torch.arange(100_000.0) % 97 * (rank + 1) for rank in ranks]
+    mine, outs = values[group.index], [torch.empty(100_000) for _ in ranks]
+    assert torch.equal(group.summed(mine), sum(values))
+    ol.all_gather(outs, mine, group)
+    assert all(map(torch.equal, outs, values))
+    assert group.transport == transport
+    return group
+
+
+def check_training():
+    pass
+
+
+def main():
+    rank = ol.rank()
+    assert ol.world_size() == 4 and "OARLOCK_SECRET" not in os.environ
+    within = check_collectives((0, 1) if rank < 2 else (2, 3), "shared memory")
+    across = check_collectives((rank % 2, rank % 2 + 2), "gloo")
+    check_collectives((0, 1, 2, 3), "gloo")
+    check_training()
+    ol.barrier()
+    ol.init(timeout=TIMEOUT)
+    # One pair is between calls when the link goes, and the other is likely in the middle of one.
+    with pytest.raises(ol.CommError, match=rf"(timed out after {TIMEOUT} s waiting for|connection to) rank {rank ^ 2}"):
+        for step in range(10**6):
+            if rank == 0 and step == 3:
+                subprocess.run(["ip", "link", "set", "near", "down"], check=True)
+            ol.all_reduce(torch.zeros(1 << 20), group=across)
+    ol.init(timeout=100)
+    assert within.summed(torch.ones(1)) == 2
+    print(f"rank {rank} passed")
+    # The launchers need the link in order to finish.
+    if rank == 0:
+        while not all(os.path.exists(name) for name in ("2", "3")):
+            time.sleep(0.05)
+        subprocess.run(["ip", "link", "set", "near", "up"], check=True)
+    open(str(rank), "w").close()
+
+
+if __name__ == "__main__":
+    main()
