@@ -10,12 +10,12 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "errors": "OarlockError MeshError LayoutError UnsupportedError CommError FallbackWarning",
-    "layout": "ProcessMesh Replicate Shard Partial DistAttr",
+    "layout": "Replicate Shard Partial DistAttr",
     "comm": (
         "init rank world_size new_group record ReduceOp broadcast all_reduce all_gather reduce_scatter all_to_all"
         " reduce gather scatter send recv barrier"
     ),
-    "tensor": "DistTensor init_mesh shard_tensor from_local reshard is_dist exact_rng add_rule check_rule",
+    "tensor": "ProcessMesh DistTensor init_mesh shard_tensor from_local reshard is_dist exact_rng add_rule check_rule",
     "parallel": "shard_layer shard_dataloader",
 }
 _SUBPACKAGES: tuple[str, ...] = ("ops", "paddle", "rpc")

@@ -1,0 +1,27 @@
+"""DistTensor: one value spread over a mesh, on which every PyTorch call gives its one-process answer."""
+
+from oarlock.tensor import (  # noqa: F401  (each registers the calls that it handles)
+    composites,
+    foreach,
+    functions,
+    gradients,
+    queries,
+)
+from oarlock.tensor.creation import from_local, reshard, shard_tensor
+from oarlock.tensor.dist_tensor import DistTensor, is_dist
+from oarlock.tensor.extension import add_rule, check_rule
+from oarlock.tensor.mesh import ProcessMesh, init_mesh
+from oarlock.tensor.random import exact_rng
+
+__all__ = [
+    "DistTensor",
+    "ProcessMesh",
+    "add_rule",
+    "check_rule",
+    "exact_rng",
+    "from_local",
+    "init_mesh",
+    "is_dist",
+    "reshard",
+    "shard_tensor",
+]

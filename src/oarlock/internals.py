@@ -1,0 +1,144 @@
+"""Every private name of torch that the tensor packages rely on, so that a new torch release means reading one file."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.autograd.function
+import torch.utils._foreach_utils
+import torch.utils._python_dispatch
+import torch.utils._pytree
+from torch import Tensor
+from torch.optim.optimizer import _foreach_supported_types
+
+_C: Any = torch._C
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+TensorBase = _C.TensorBase
+make_subclass: Callable[..., Any] = Tensor._make_subclass
+no_dispatch = _C.DisableTorchFunctionSubclass
+no_function_modes = _C.DisableTorchFunction
+shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
+is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+parse_to: Callable[..., tuple] = _C._nn._parse_to
+backward_id: Callable[[], int] = _C._current_graph_task_id
+"""Which backward pass this thread is running, or -1."""
+safe_softmax = torch._safe_softmax
+"""Gives zeros, not NaN, for a row that is masked throughout."""
+foreach_norm = torch._foreach_norm
+tree_map = torch.utils._pytree.tree_map
+tree_leaves = torch.utils._pytree.tree_leaves
+
+
+def schemas(func: Any) -> list[Any]:
+    if isinstance(func, OpOverloadPacket):
+        return [getattr(func, overload)._schema for overload in func.overloads()]
+    return [func._schema] if isinstance(func, OpOverload) else []
+
+
+def qualified_name(op: Any) -> str:
+    """Such as "aten::add", for an operator or any overload of it."""
+    return op._qualified_op_name if isinstance(op, OpOverloadPacket) else op._schema.name
+
+
+def operator_of(func: Any) -> Any:
+    """What reaches `__torch_function__` when `func` is called, which differs for a `torch.library.custom_op`."""
+    return getattr(func, "_opoverload", func)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def accumulates(node: Any) -> bool:
+    """Whether the running backward pass adds to `.grad` at this leaf's node: `autograd.grad` does not."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:
+        return False
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hollow(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor with metadata and no data, for shells to be made from.
+
+    Two calls pass both dispatch layers. `to_dlpack` fails because the data pointer throws, and `plain.data = shell`
+    because the dispatch keys are those of another backend.
+    """
+    with torch.inference_mode(False), unobserved():
+        tensor = torch.empty((), dtype=dtype, device=device).expand(shape).data
+        _C._set_throw_on_mutable_data_ptr(tensor)
+        return make_subclass(Tensor, tensor, device_for_backend_keys=torch.device("meta"))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide bookkeeping from whatever is tracing or counting the user's operations."""
+    with no_function_modes(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Undo, inside `__torch_dispatch__`, what the dispatcher switched off on its way down."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, torch.is_inference_mode_enabled()),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
+        _C._EnableTorchFunction(),
+    ):
+        yield
+
+
+def allow_foreach(cls: type) -> None:
+    """Let optimizers and gradient clipping choose their list operations for this tensor subclass."""
+    _foreach_supported_types.append(cls)
+    torch.utils._foreach_utils._foreach_supported_types.append(cls)
+
+
+def native_apply(function: type) -> Callable[..., Any]:
+    """An autograd Function's `apply`, without the Python layers above it."""
+    return _C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def intercept_apply(apply: Callable[..., Any]) -> None:
+    """Send every autograd Function's calls to `apply(cls, *args)`, aliases that are bound already included."""
+    setattr(torch.autograd.function._SingleLevelFunction, "apply", classmethod(apply))  # noqa: B010
+
+
+def has_setup_context(function: Any) -> bool:
+    return torch.autograd.function._is_setup_context_defined(function.setup_context)
+
+
+def node_class(function: Any) -> Any:
+    """The class of the graph nodes that an autograd Function makes."""
+    return function._backward_cls
+
+
+def tracks_tangents() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def mark_parameter(tensor: Any) -> None:
+    """How `nn.Parameter` makes an instance of a tensor subclass count as one."""
+    tensor._is_param = True
+
+
+def hooks_of(leaf: Tensor) -> tuple[list[Any], list[Any]]:
+    """A plain leaf's gradient hooks, and those that run after accumulation."""
+    if type(leaf).__torch_function__ is not torch.nn.Parameter.__torch_function__:
+        return [], []
+    return [*(leaf._backward_hooks or {}).values()], [*(leaf._post_accumulate_grad_hooks or {}).values()]

@@ -1,0 +1,134 @@
+"""Turn a model's parameters into DistTensors by a plan, leaving its code as it is."""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from oarlock import comm, internals
+from oarlock.errors import LayoutError, OarlockError
+from oarlock.layout import Layout, Mesh, Placements
+from oarlock.tensor import DistTensor, reshard
+from oarlock.tensor.agreement import fingerprint, require_same, share_random_state
+from oarlock.tensor.mesh import require_in_job
+
+Model = TypeVar("Model", bound=nn.Module)
+Plan = Mapping[str, Placements] | Callable[[str, nn.Parameter], Placements | None]
+
+CHECKED_CALLS = 3
+
+
+def shard_layer(model: Model, mesh: Mesh, plan: Plan | None = None) -> Model:
+    """Shard `model` in place, and return it. Every rank gets the first rank's weights, buffers and random state.
+
+    `plan` maps `fnmatch` patterns over parameter names to placements, the first match winning, or is a function
+    `(name, parameter) -> placements or None`. Other parameters are replicated, and tied ones stay tied.
+    """
+    if not isinstance(model, nn.Module):
+        raise LayoutError(f"shard_layer takes an nn.Module, not a {type(model).__name__}. For a tensor, shard_tensor.")
+    layouts = _layouts(model, mesh, {} if plan is None else plan)
+    require_in_job(mesh)
+    state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    summary = {f"shard_layer: {name}": f"{t.dtype}{list(t.shape)} {layouts.get(t, '')}" for name, t in state.items()}
+    require_same(mesh, summary, "Build the same model, and give the same plan, on every rank.")
+    if comm.rank() in mesh.ranks:
+        for tensor in state.values():
+            if not isinstance(tensor, DistTensor) and not tensor.is_meta:
+                comm.group_of(mesh.ranks).broadcast_(tensor.detach(), 0)
+    share_random_state(mesh)
+    for parameter, layout in layouts.items():
+        _become(parameter, reshard(parameter.detach(), mesh, layout.placements))
+    if len(mesh.ranks) > 1:
+        model.register_forward_pre_hook(_InputCheck(mesh), with_kwargs=True)
+    return model
+
+
+def _layouts(model: nn.Module, mesh: Mesh, plan: Plan) -> dict[Tensor, Layout]:
+    """Everything is checked here, before the model is touched."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if isinstance(plan, Mapping):
+        _require_matches(plan, list(parameters))
+    elif not callable(plan):
+        raise LayoutError(f"shard_layer: the plan is {plan!r}. Give a dict from name patterns to placements.")
+    asked: dict[Tensor, tuple[str, Layout]] = {}
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise LayoutError(f"shard_layer: {name} has no shape yet. Run the model once before sharding it.")
+        if isinstance(plan, Mapping):
+            placements = next((plan[pattern] for pattern in plan if fnmatch.fnmatchcase(name, pattern)), None)
+        else:
+            placements = plan(name, parameter)
+        if placements is None:
+            continue
+        try:
+            layout = Layout.parse(mesh, parameter.shape, placements)
+        except OarlockError as error:
+            raise type(error)(f"shard_layer: {name}: {error}") from None
+        first, other = asked.setdefault(parameter, (name, layout))
+        if other != layout:
+            raise LayoutError(
+                f"shard_layer: {first} and {name} are one tied parameter, but the plan places them as "
+                f"{list(other.placements)} and {list(layout.placements)}. Give both the same placements."
+            )
+    # What was sharded earlier, with a submodule, stays as it is unless the plan names it.
+    rest = {p: Layout.parse(mesh, p.shape, {}) for p in parameters.values() if not isinstance(p, DistTensor)}
+    return rest | {parameter: layout for parameter, (_, layout) in asked.items()}
+
+
+def _require_matches(plan: Mapping[str, Placements], names: list[str]) -> None:
+    for pattern in plan:
+        if not isinstance(pattern, str):
+            raise LayoutError(f"shard_layer: the plan has the key {pattern!r}. Give patterns over parameter names.")
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            parts = len(re.findall(r"[^.*]+", pattern))
+
+            def likeness(name: str, pattern: str = pattern, parts: int = parts) -> float:
+                words = name.split(".")
+                windows = (".".join(words[i : i + parts]) for i in range(max(len(words) - parts, 0) + 1))
+                return max(difflib.SequenceMatcher(None, pattern.strip("*."), w).ratio() for w in (name, *windows))
+
+            near = sorted(names, key=likeness, reverse=True)[:3]
+            raise LayoutError(f"shard_layer: the pattern {pattern!r} matches no parameter. The nearest are {near}.")
+
+
+def _become(parameter: Any, value: DistTensor) -> None:
+    """Change the object itself, so that ties, and an optimizer made earlier, see the sharded parameter."""
+    value.requires_grad_(parameter.requires_grad)
+    value.grad = parameter.grad
+    hooks, accumulate_hooks = internals.hooks_of(parameter)
+    attributes = parameter._attributes() if isinstance(parameter, DistTensor) else dict(vars(parameter))
+    internals.swap_contents(parameter, value)
+    parameter.__class__, parameter.__dict__ = DistTensor, {**attributes, **vars(value)}
+    internals.mark_parameter(parameter)
+    for hook in hooks:
+        parameter.register_hook(hook)
+    for hook in accumulate_hooks:
+        parameter.register_post_accumulate_grad_hook(hook)
+
+
+class _InputCheck:
+    """Catches the commonest mistake, a data loader that gives each rank its own batch, on a model's first calls."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.calls = mesh, 0
+
+    def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if self.calls >= CHECKED_CALLS:
+            return
+        self.calls += 1
+        own = {
+            f"{type(model).__name__}: the plain input {name!r}{f' (tensor {i})' * bool(i)}": fingerprint(tensor)
+            for name, value in (*enumerate(args), *kwargs.items())
+            for i, tensor in enumerate(internals.tree_leaves(dict(value) if isinstance(value, Mapping) else value))
+            if isinstance(tensor, Tensor)
+            and not isinstance(tensor, DistTensor)
+            and not internals.is_transformed(tensor)
+        }
+        fix = (
+            "A plain tensor counts as replicated, so every rank must pass the same one. To split batches, load the same "
+            "data on every rank, with no DistributedSampler, and wrap the loader with ol.shard_dataloader."
+        )
+        require_same(self.mesh, own, fix)

@@ -1,0 +1,155 @@
+"""Keep views, their bases and remembered moves consistent when one of them is written to.
+
+A view that needed no move shares its base's shard, and PyTorch does the rest. One that needed a move is a copy with a
+`Link`: it is taken again when its base has changed, and a write to it is carried back to the base.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from oarlock import internals
+from oarlock.errors import UnsupportedError
+from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
+from oarlock.tensor.moves import Move, move
+from oarlock.tensor.spec import Spec
+
+
+class Family:
+    """Shared by a tensor and its views. Torch's own version counter misses `.data` and the fused optimizers."""
+
+    writes = 0
+
+
+class Link:
+    def __init__(self, base: DistTensor, take: Callable[[Tensor], Tensor], local: Tensor, writable: bool) -> None:
+        # A shell of its own, since `t_` or a new `.data` would change the base's under us.
+        self.base = wrap(local, base._spec)
+        del self.base._local
+        vars(self.base).update(vars(base), _moved=None, _grad_shell=None)
+        self.take, self.local = take, local
+        self.writable: bool = writable and (base._link is None or base._link.writable)
+        self.root: DistTensor = self.base if base._link is None else base._link.root
+        self.grad_enabled = torch.is_grad_enabled()
+        self.stamp = _stamp(self.root)
+
+    def is_stale(self) -> bool:
+        return self.stamp != _stamp(self.root)
+
+    def current(self) -> Tensor:
+        if self.is_stale():
+            with torch.set_grad_enabled(self.grad_enabled):
+                fresh = self.take(self.base)._local  # type: ignore[attr-defined]
+            if self.local.is_leaf and self.local.requires_grad and not fresh.requires_grad:
+                self.local.data = fresh  # it was made a parameter, and must stay the same leaf
+            else:
+                self.local = fresh
+            self.stamp = _stamp(self.root)
+        return self.local
+
+
+def _stamp(tensor: DistTensor) -> tuple[int, int]:
+    return tensor._family.writes if tensor._family else 0, internals.version(tensor._local)
+
+
+def note_write(tensor: DistTensor) -> None:
+    if tensor._family is None:
+        tensor._moved = None
+    else:
+        tensor._family.writes += 1
+
+
+def adopt(view: DistTensor, base: DistTensor) -> None:
+    """Record that the two stand for the same memory."""
+    if base._family is None:
+        base._family = Family()
+    view._family = base._family
+    view._partial_view = base._partial_view or view._spec is not base._spec
+
+
+def link(view: DistTensor, base: DistTensor, take: Callable[[Tensor], Tensor], writable: bool = True) -> None:
+    """Tie a copy to the base that it should be a view of. `take(base)` takes the view, of a plain tensor too."""
+    view._link = Link(base, take, vars(view).pop("_local"), writable)
+
+
+def rebind(tensor: DistTensor, other: DistTensor) -> None:
+    """Make `tensor` stand for what `other` does, keeping its identity and its user's attributes."""
+    vars(tensor).pop("_local", None)
+    vars(tensor).update({"_family": None, "_link": None, "_partial_view": False}, **vars(other))
+    tensor._moved = tensor._grad_shell = None
+    internals.swap_contents(tensor, internals.make_subclass(DistTensor, other._spec.template))
+
+
+def full_copy(tensor: DistTensor) -> Tensor:
+    """The whole value in memory of its own, with the strides that it would have in one process."""
+    full, spec = tensor._local if tensor._spec.coordinate is None else tensor.full_tensor(), tensor._spec
+    if full.stride() == spec.strides or _overlaps(spec):
+        return full.clone() if full is tensor._local else full
+    return full.new_empty_strided(spec.shape, spec.strides).copy_(full)
+
+
+def _overlaps(spec: Spec) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def assign(target: DistTensor, full: Tensor) -> None:
+    """Write a whole value, which every rank has, into `target` and so into its base."""
+    if (tie := target._link) is None:
+        layout = target._spec.layout
+        target._local.copy_(move(whole_of(layout), layout)(full))
+        note_write(target)
+        return
+    whole = full_copy(tie.base)
+    view = tie.take(whole).copy_(full)
+    # A write through a detached view changes the base's data, and not its graph.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and view.requires_grad):
+        assign(tie.base, whole)
+
+
+def require_writable(name: str, tensor: DistTensor) -> None:
+    if tensor._link is not None and not tensor._link.writable:
+        raise UnsupportedError(
+            f"{name}: this view could not share memory with its base, whose shard has other strides, so the write "
+            "would be lost. Write to the base, or clone() the view first."
+        )
+
+
+_fanned_plain = WeakIdKeyDictionary()
+
+
+def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
+    """`how(local)`, remembered so that three projections of one input cost one collective each way.
+
+    Whether it is remembered depends only on what all ranks share, and lasts exactly as long as the operand.
+    """
+    tracked = local.requires_grad
+    if not how.steps and not tracked:
+        return local
+    if tracked and local.is_leaf:
+        return how(local)  # a gathered parameter is too large to keep, and its sums are bucketed anyway
+    if type(operand) is DistTensor:
+        stamp: tuple = _stamp(operand)
+        if operand._moved is None:
+            operand._moved = {}
+        memory = operand._moved
+    elif how.steps:
+        return how(local)
+    else:
+        # Nobody counts a plain tensor's writes, but its fan-out shares its memory, so only the graph can go stale.
+        stamp = (local.grad_fn,)
+        memory = _fanned_plain.setdefault(operand, {})
+    key = (how.target, tracked and torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+    entry = memory.get(key)
+    if entry is None or entry[0] != stamp or entry[1] != internals.version(entry[2]):
+        result = how(local)
+        if result is local:
+            return result
+        entry = memory[key] = (stamp, internals.version(result), result)
+    return entry[2]

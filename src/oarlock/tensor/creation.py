@@ -1,0 +1,198 @@
+"""Make distributed tensors, from a full value or from local parts, and change their layout."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock import comm, internals
+from oarlock.errors import CommError, LayoutError
+from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placements, Shard
+from oarlock.layout.layout import read_placements
+from oarlock.tensor.agreement import differences, fingerprint, require_same
+from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
+from oarlock.tensor.mesh import require_in_job
+from oarlock.tensor.moves import move
+from oarlock.tensor.operands import placeholder, user_stacklevel
+from oarlock.tensor.spec import spec_of
+from oarlock.tensor.transfer import Transfer
+
+_FROM_LOCAL = "For parts that differ by rank, use ol.from_local."
+
+
+def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(data, Tensor):
+        if data.layout != torch.strided or data.is_quantized or data.is_nested:
+            raise LayoutError("only dense tensors can be distributed. Call to_dense() or dequantize() first.")
+        return data if dtype is None else data.to(dtype)
+    if isinstance(data, np.ndarray):
+        # Torch refuses negative strides and the other byte order.
+        data = np.array(data, dtype=data.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.as_tensor(data, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LayoutError(
+            f"cannot make a tensor of this {type(data).__name__}: {error}. "
+            "Give a tensor, a numeric array, a rectangular list of numbers, or a number."
+        ) from None
+
+
+def shard_tensor(
+    data: Any, mesh: Mesh, placements: Placements, dtype: torch.dtype | None = None, requires_grad: bool | None = None
+) -> DistTensor:
+    """Spread a copy of the full value `data`, which every rank of the mesh passes.
+
+    A leaf gives a new leaf, and a Parameter a Parameter. Gradients flow back to a tensor that was computed from others,
+    unless `requires_grad` is given.
+    """
+    tensor = as_tensor(data, dtype)
+    in_graph = isinstance(data, Tensor) and not data.is_leaf and requires_grad is None
+    tracked = tensor.requires_grad or (isinstance(data, Tensor) and data.requires_grad and tensor.is_floating_point())
+    if not in_graph:
+        tensor = tensor.detach()
+    if not isinstance(tensor, DistTensor):
+        read_placements(mesh, placements)
+        require_in_job(mesh)
+        tensor = _first_ranks(tensor, mesh)
+    result = reshard(tensor, mesh, placements)
+    if in_graph:
+        return result
+    result.requires_grad_(tracked if requires_grad is None else requires_grad)
+    if isinstance(data, torch.nn.Parameter):
+        internals.mark_parameter(result)
+    return result
+
+
+def _first_ranks(tensor: Tensor, mesh: Mesh) -> Tensor:
+    """Shards cut from different values would make up a tensor that no rank has."""
+    own = fingerprint(tensor)
+    if (problem := differences(mesh, {"shard_tensor: the data": own})) is None:
+        return tensor
+    mismatched = differences(mesh, {"": own.partition(" with ")[0]})
+    if mismatched or comm.checking() or tensor.requires_grad:
+        raise CommError(f"{problem}. Pass the same full value on every rank. {_FROM_LOCAL}")
+    warnings.warn(
+        f"shard_tensor: the data differs between ranks, so rank {mesh.ranks[0]}'s is used. {_FROM_LOCAL}",
+        stacklevel=user_stacklevel(),
+    )
+    tensor = tensor.clone()
+    comm.group_of(mesh.ranks).broadcast_(tensor, 0)
+    return tensor
+
+
+def reshard(x: Tensor, mesh: Mesh, placements: Placements) -> DistTensor:
+    """The same value in another layout, as a new tensor. Differentiable. A plain `x` counts as replicated."""
+    x = as_tensor(x)
+    target = Layout.parse(mesh, x.shape, placements)
+    require_in_job(mesh)
+    if Partial("avg") in target.placements and not (x.is_floating_point() or x.is_complex()):
+        raise LayoutError(f"an average of {x.dtype} terms is not defined. Use Partial('sum'), or a float dtype.")
+    if isinstance(x, DistTensor):
+        spec, original = x._spec.placed(target), x._local
+        local = _carry(original, x._spec.layout, target, x.device)
+    else:
+        with internals.unobserved():
+            strides = torch.empty_like(x, device="meta").stride()
+        spec, original = spec_of(target, x.dtype, x.device, strides), x
+        local = placeholder(x) if spec.coordinate is None else move(whole_of(target), target)(x)
+    # A view of a larger tensor would keep all of it alive.
+    result = wrap(_own_memory(local, original, spec.strides), spec)
+    dense = isinstance(x, DistTensor) or (x.stride() == spec.strides and x.storage_offset() == 0)
+    result._partial_view = not dense or getattr(x, "_partial_view", False)
+    return result
+
+
+def _own_memory(local: Tensor, original: Tensor, global_strides: tuple[int, ...]) -> Tensor:
+    """A shard that shares nothing with `original`, its dimensions ordered in memory as the global tensor's are."""
+    order = sorted(range(local.ndim), key=lambda dim: -global_strides[dim])
+    if not internals.shares_storage(local, original) and local.permute(order).is_contiguous():
+        return local
+    return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
+
+
+def _carry(local: Tensor, source: Layout, target: Layout, device: torch.device) -> Tensor:
+    if not source.mesh.same_grid(target.mesh) or source.mesh.parent != target.mesh.parent:
+        source, target = _on_parent(source), _on_parent(target)
+    if source.mesh.same_grid(target.mesh):
+        return move(Layout(target.mesh, source.shape, source.placements, source.order), target)(local)
+    local = move(source, source.settled())(local)
+    local = Transfer(source.settled(), target.settled(), comm.rank(), device)(local)
+    return move(target.settled(), target)(local)
+
+
+def _on_parent(layout: Layout) -> Layout:
+    """Ranks disagree about what a sub-mesh holds, but all can call its tensor replicated over the rest of the parent."""
+    mesh, parent = layout.mesh, layout.mesh.parent
+    if parent is None:
+        return layout
+    placements = tuple(layout.placements[mesh.axis(name)] if name in mesh.names else REPLICATE for name in parent.names)
+    return Layout(parent, layout.shape, placements, tuple(parent.axis(mesh.names[axis]) for axis in layout.order))
+
+
+def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None) -> DistTensor:
+    """Join the ranks' parts, sharing their memory and their graph. Every rank of the mesh must call it."""
+    if isinstance(local, DistTensor):
+        raise LayoutError("from_local takes this rank's plain part, not a DistTensor. Use ol.reshard.")
+    local, placed = as_tensor(local), read_placements(mesh, placements)
+    require_in_job(mesh)
+    if comm.rank() not in mesh.ranks:
+        if shape is None:
+            raise LayoutError(f"from_local: rank {comm.rank()} is outside {mesh}, and cannot learn the shape. Give it.")
+        meta = torch.empty(tuple(shape), dtype=local.dtype, device="meta", requires_grad=local.requires_grad)
+        return wrap(meta, spec_of(Layout.parse(mesh, shape, placed), local.dtype, local.device))
+    layout = _joined_layout(local, mesh, placed, None if shape is None else list(shape))
+    if comm.checking():
+        name, fix = "from_local: the replicated part", "Use Shard or Partial for parts that differ."
+        require_same(mesh, {name: fingerprint(local)}, fix, {name: layout})
+    for axis, placement in enumerate(placed):
+        if isinstance(placement, Partial) and placement.op != "sum" and local.requires_grad:
+            line = comm.group_of(mesh.line(axis, mesh.coordinate(comm.rank()) or ()))
+            local = internals.native_apply(_Term)(local, placement.op, line)
+    return wrap(local, spec_of(layout, local.dtype, local.device))
+
+
+def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int] | None) -> Layout:
+    """Decided from what all ranks report, so that all raise the same error."""
+    kind = f"{local.dtype}, {local.ndim} dimensions, requires_grad={local.requires_grad}, {list(placements)}, {shape=}"
+    reports = comm.group_of(mesh.ranks).gather_json([kind, list(local.shape)])
+    for rank, (theirs, _) in zip(mesh.ranks, reports, strict=True):
+        if theirs != reports[0][0]:
+            raise LayoutError(
+                f"from_local: rank {mesh.ranks[0]} has {reports[0][0]}, but rank {rank} has {theirs}. Make them agree."
+            )
+    shapes = {mesh.coordinate(rank) or (): tuple(sizes) for rank, (_, sizes) in zip(mesh.ranks, reports, strict=True)}
+    if shape is None:
+        shape = []
+        for dim in range(local.ndim):
+            splits = [isinstance(p, Shard) and p.dim in (dim, dim - local.ndim) for p in placements]
+            distinct = [at for at in shapes if not any(i and not split for i, split in zip(at, splits, strict=True))]
+            shape.append(sum(shapes[at][dim] for at in distinct))
+    layout = Layout.parse(mesh, shape, placements)
+    expected = [layout.local_shape(at) for at in shapes]
+    if expected != list(shapes.values()):
+        raise LayoutError(
+            f"from_local: ranks {mesh.process_ids} have parts of shapes {[list(s) for s in shapes.values()]}, but "
+            f"{list(placements)} of shape {shape} needs {[list(s) for s in expected]}. Split as torch.chunk does, "
+            "with equal sizes along the other dimensions."
+        )
+    return layout
+
+
+class _Term(torch.autograd.Function):
+    """Gives a term of an average, a maximum or a minimum its share of the value's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, op: str, line: comm.Group) -> Tensor:
+        ctx.op, ctx.line = op, line
+        ctx.save_for_backward(local)
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        if ctx.op == "avg":
+            return grad / ctx.line.size, None, None
+        local = ctx.saved_tensors[0].detach()
+        wins = (local == ctx.line.summed(local, ctx.op)).to(grad.dtype)
+        return grad * wins / ctx.line.summed(wins).clamp(min=1), None, None

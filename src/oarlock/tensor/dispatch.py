@@ -1,0 +1,227 @@
+"""Where every call on a DistTensor arrives: find its plan, move the operands, call the function on the shards, wrap.
+
+This runs once for each operation of a model, so the usual cases are written out in one function.
+"""
+
+import operator
+import types
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock import internals
+from oarlock.comm.settings import settings
+from oarlock.tensor import aliasing
+from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.fallback import fallback, run_whole
+from oarlock.tensor.op import HANDLERS, Handler, Op
+from oarlock.tensor.operands import check_agreement, refuse_transformed, tensors_in
+from oarlock.tensor.plans import Plan, make_plan
+
+MAX_PLANS = 4096
+"""A plan is a pure function of its key, so ranks need not agree on which they still hold."""
+
+_plans: dict[tuple, Any] = {}
+_ops: dict[Any, Op] = {}
+_make_shell, _shares_storage, _moved = internals.make_subclass, internals.shares_storage, aliasing.moved
+_BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_NO_KEYWORDS: dict[str, Any] = {}
+_UNPLANNED = object()
+
+
+class _Opaque(Exception):
+    """An argument that cannot be part of a key."""
+
+
+def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
+    """Add what matters of an argument to the key, and return it with shards in place of DistTensors."""
+    kind = type(value)
+    if kind is DistTensor:
+        key.append(value._spec)
+        operands.append(value)
+        return value._local
+    if kind is float or kind is int:
+        if op.ignores_numbers and 0 < abs(value) < inf:
+            key.append(kind)
+        else:
+            key.append(value if kind is int else value.hex())  # 1 == 1.0, and nan != nan
+    elif kind in _BY_VALUE:
+        key.append(value)
+    elif isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+            raise _Opaque
+        refuse_transformed(op.name, value)
+        key.append((value.shape, value.stride(), value.dtype))
+        operands.append(value)
+    elif isinstance(value, list | tuple):
+        key.append((kind, len(value)))
+        items = [_scan(item, key, operands, op) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    elif kind is slice:
+        bounds = [b if b is None else operator.index(b) for b in (value.start, value.stop, value.step)]
+        key.append((slice, *bounds))
+    elif isinstance(value, bool | complex | np.generic):
+        key.append((kind, repr(value)))
+    else:
+        raise _Opaque
+    return value
+
+
+def dispatch(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Run an operation by its rule."""
+    key: list[Any] = [op]
+    operands: list[Any] = []
+    local_args, local_kwargs = [], _NO_KEYWORDS
+    try:
+        for value in args:
+            kind = type(value)
+            if kind is DistTensor:
+                key.append(value._spec)
+                operands.append(value)
+                local_args.append(value._local)
+            elif kind is int and not op.ignores_numbers:
+                key.append(value)
+                local_args.append(value)
+            else:
+                local_args.append(_scan(value, key, operands, op))
+        if kwargs:
+            if "out" in kwargs:
+                return _into_out(op, args, kwargs)
+            local_kwargs = {}
+            for name, value in kwargs.items():
+                key.append((name,))
+                local_kwargs[name] = _scan(value, key, operands, op)
+    except _Opaque:
+        return fallback(op, args, kwargs)
+
+    plan = _plans.get(tuple(key), _UNPLANNED)
+    if type(plan) is not Plan:
+        if plan is _UNPLANNED:
+            plan = _remember(tuple(key), op, args, kwargs, operands)
+        if type(plan) is not Plan:
+            return plan(operands) if plan else _without_plan(op, args, kwargs)
+    if op.inplace and operands[0]._link is not None:
+        return fallback(op, args, kwargs)
+    if settings.checking:
+        check_agreement(op.name, args, kwargs)
+    if not plan.simple:
+        return plan.run(args, kwargs, operands)
+    for position, slot, how in plan.moves:
+        local_args[slot] = _moved(operands[position], local_args[slot], how)
+    result = plan.func(*local_args, **local_kwargs)
+
+    if (spec := plan.fresh) is not None and result.dtype is spec.dtype:
+        tensor = _make_shell(DistTensor, spec.template)
+        tensor._local = result
+        tensor._spec = spec
+        return tensor
+    base = operands[0]
+    if op.inplace:
+        aliasing.note_write(base)
+        return result if result is None else base
+    if (spec := plan.view) is not None and base._link is None and _shares_storage(result, base._local):
+        tensor = _make_shell(DistTensor, spec.template)
+        tensor._local = result
+        tensor._spec = spec
+        aliasing.adopt(tensor, base)
+        return tensor
+    return plan.finish(result, args, kwargs, operands)
+
+
+def _remember(key: tuple, op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
+    spread = any(isinstance(t, DistTensor) for t in operands)
+    if not spread or (op.inplace and not (args and isinstance(args[0], DistTensor))):
+        return None
+    plan = make_plan(op, args, kwargs, operands)
+    # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
+    if plan is not None or len({t.dtype for t in operands if t.is_floating_point()}) < 2:
+        if len(_plans) >= MAX_PLANS:
+            del _plans[next(iter(_plans))]
+        _plans[key] = plan
+    return plan
+
+
+def _without_plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    # A plain tensor is whole, so writing into one needs the whole value: no rule could do better.
+    into_plain = op.inplace and args and not isinstance(args[0], DistTensor)
+    return (run_whole if into_plain else fallback)(op, args, kwargs)
+
+
+def _into_out(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Compute the result as usual and copy it, if `out` has its shape and dtype. Otherwise they affect the result."""
+    out, rest = kwargs["out"], {name: value for name, value in kwargs.items() if name != "out"}
+    operands, targets = tensors_in((args, rest)), tensors_in([out])
+    if out is None:
+        return dispatch(op, args, rest)
+    tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (*operands, *targets))
+    if tracked or not any(isinstance(t, DistTensor) for t in operands):
+        return fallback(op, args, kwargs)
+    result = dispatch(op, args, rest)
+    values = tensors_in([result])
+    if [(t.shape, t.dtype) for t in values] != [(t.shape, t.dtype) for t in targets]:
+        return fallback(op, args, kwargs)
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+    return out if isinstance(result, Tensor) else type(result)(targets)
+
+
+def _decompose(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return torch.overrides.redispatch_function(op.func, (DistTensor,), args, kwargs)
+
+
+def by_rule(op: Op) -> Handler:
+    """What runs the operation if no handler does."""
+    return _decompose if op.composite else dispatch if op.rule else fallback
+
+
+def op_for(func: Any) -> Op:
+    op = _ops.get(func)
+    if op is None:
+        op = Op(func)
+        named = None if op.composite or op.user_rule else HANDLERS.get(op.name)
+        op.run = HANDLERS.get(func) or named or by_rule(op)
+        _ops[func] = op
+    return op
+
+
+def forget_plans() -> None:
+    _ops.clear()
+    _plans.clear()
+
+
+def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+    op = _ops.get(func) or op_for(func)
+    return op.run(op, args, kwargs or _NO_KEYWORDS)
+
+
+def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+    """The safety net, for calls that skip `__torch_function__`: they get the full value, never a bare shard."""
+    with internals.above_autograd():
+        return run_whole(op_for(func), args, kwargs or {}, plain_results=True)
+
+
+def _method(func: Any) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        op = _ops.get(func) or op_for(func)
+        return op.run(op, args, kwargs)
+
+    method.__name__, method.__doc__ = func.__name__, func.__doc__
+    return method
+
+
+def _install() -> None:
+    DistTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+    DistTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
+    # Methods go straight to dispatch, which saves torch's search for an override.
+    for name in vars(internals.TensorBase):
+        func = getattr(Tensor, name)
+        is_method = isinstance(func, types.MethodDescriptorType | types.WrapperDescriptorType)
+        if is_method and name not in vars(DistTensor) and name.startswith("_") == name.endswith("__"):
+            setattr(DistTensor, name, _method(func))
+
+
+_install()

@@ -1,0 +1,216 @@
+"""The DistTensor class: a shell with the global shape and no data, around this rank's shard.
+
+The shard is a plain tensor that carries the autograd graph. `dispatch` gives the class its operations.
+"""
+
+import copy
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from oarlock import comm, internals
+from oarlock.errors import LayoutError, UnsupportedError
+from oarlock.layout import FANNED, SUM, DistAttr, Layout, Mesh, Partial, Placement, Placements, Replicate, Shard
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.moves import move
+from oarlock.tensor.spec import Spec, spec_of
+
+if TYPE_CHECKING:
+    from oarlock.tensor.aliasing import Family, Link
+
+_PICKLE_VERSION = 1
+_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_partial_view", "_grad_shell")
+
+
+class _ThroughLink:
+    """Stands in for `_local` on a view that does not share its base's memory. Other tensors' attribute hides it."""
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        return self if tensor is None else tensor._link.current()
+
+
+class DistTensor(Tensor):
+    """One value spread over a mesh. `DistTensor(data, dist_attr=attr)` makes one from the full value."""
+
+    _spec: Spec
+    _local: Any = _ThroughLink()
+    _family: "Family | None" = None
+    _link: "Link | None" = None
+    _moved: dict | None = None
+    _partial_view = False
+    """Whether, in one process, its storage might hold more than its own elements."""
+    _grad_shell: "DistTensor | None" = None
+
+    def __new__(cls, data: Any, dist_attr: DistAttr) -> "DistTensor":
+        from oarlock.tensor.creation import as_tensor, shard_tensor
+
+        if not isinstance(dist_attr, DistAttr):
+            raise LayoutError(f"dist_attr is {dist_attr!r}. Give an ol.DistAttr, or use ol.shard_tensor.")
+        data = as_tensor(data)
+        if len(dist_attr.dims_mapping) != data.ndim:
+            raise LayoutError(
+                f"sharding_specs {dist_attr.sharding_specs} does not fit a tensor of shape {list(data.shape)}. "
+                f"Give {data.ndim} entries, with None for a dimension that is not split."
+            )
+        return shard_tensor(data, dist_attr.process_mesh, dist_attr.placements)
+
+    def __init__(self, data: Any, dist_attr: DistAttr) -> None:
+        pass
+
+    def is_dist(self) -> bool:
+        return True
+
+    @property
+    def process_mesh(self) -> Mesh:
+        return self._spec.layout.mesh
+
+    @property
+    def placements(self) -> list[Placement]:
+        return list(self._spec.layout.placements)
+
+    @property
+    def dist_attr(self) -> DistAttr:
+        return DistAttr.of(self._spec.layout)
+
+    def to_local(self, grad_placements: Placements | None = None) -> Tensor:
+        """This rank's part, sharing its memory and its graph. Empty on a rank outside the mesh.
+
+        The gradient of a replicated tensor is taken to be the same on every rank. If each rank uses its copy
+        differently, say so with `Partial()` in `grad_placements`, and backward adds the ranks' gradients up.
+        """
+        layout, local = self._spec.layout, self._local
+        if self._spec.coordinate is None:
+            return internals.native_apply(_Nothing)(local, self.device)
+        if local.requires_grad and torch.is_grad_enabled() and set(layout.placements) & _NONLINEAR:
+            raise UnsupportedError(f"to_local: the terms of {self.placements} have no gradient. Use detach() first.")
+        if grad_placements is None:
+            return local
+        asked = Layout.parse(layout.mesh, layout.shape, grad_placements).placements
+        used = layout
+        for axis, (own, grad) in enumerate(zip(layout.placements, asked, strict=True)):
+            if isinstance(own, Replicate) and grad == SUM:
+                used = used.with_placement(axis, FANNED)
+            elif grad != layout.settled().placements[axis] and (grad != own or isinstance(own, Shard)):
+                raise LayoutError(
+                    f"to_local: the gradient of {own} cannot be {grad}. Only Replicate() takes Partial()."
+                )
+        return move(layout, used)(local)
+
+    def full_tensor(self) -> Tensor:
+        """The whole value as a new plain tensor, differentiable. Every rank of the mesh must call it.
+
+        A rank outside the mesh has no value to return, and gets this placeholder back.
+        """
+        if self._spec.coordinate is None:
+            return self
+        layout = self._spec.layout
+        return self._local.clone() if layout.is_whole else move(layout, whole_of(layout))(self._local)
+
+    # The commonest questions are answered here, since `__torch_function__` takes several times as long.
+    shape = property(lambda self: self._spec.shape)
+    dtype = property(lambda self: self._spec.dtype)
+    device = property(lambda self: self._spec.device)
+    ndim = property(lambda self: len(self._spec.shape))
+    is_sparse = property(lambda self: False)
+
+    def size(self, dim: Any = None) -> Any:
+        return self._spec.shape if dim is None else self._spec.shape[dim]
+
+    def dim(self) -> int:
+        return len(self._spec.shape)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Never communicates, so one rank alone may print."""
+        if self._spec.coordinate is None:
+            held = "none on this rank"
+        elif self._link is not None and self._link.is_stale():
+            held = "to be fetched from its base"
+        else:
+            held = repr(self._local).replace("\n", "\n" + " " * len("    local="))
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"DistTensor({dtype}{list(self.shape)}, {self.placements} on {self.process_mesh},\n    local={held})"
+
+    def __format__(self, format_spec: str) -> str:
+        readable = self._spec.layout.is_whole and self._spec.coordinate is not None
+        if self.ndim == 0 and (format_spec or readable):
+            return format(self.item(), format_spec)
+        return object.__format__(self, format_spec)
+
+    def __deepcopy__(self, memo: dict) -> "DistTensor":
+        local = self._local
+        twin = memo[id(self)] = wrap(copy.deepcopy(local, memo), self._spec)
+        if self._family is not None and self._link is None:
+            twin._family = copy.deepcopy(self._family, memo)
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        """Holds this rank's part alone, so that it never communicates."""
+        layout = self._spec.layout
+        if not layout.is_whole:
+            warnings.warn(
+                "pickling a DistTensor saves this rank's part alone, and only this rank can load it. "
+                "To save the value, call full_tensor() on every rank and save the result.",
+                stacklevel=2,
+            )
+        placements = [(type(p).__name__, *vars(p).values()) for p in layout.placements]
+        where = (layout.mesh.tolist(), layout.mesh.dim_names, layout.shape, placements, layout.order, comm.rank())
+        return _unpickle, (_PICKLE_VERSION, self._local, *where, self._attributes())
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _STATE}
+
+
+_NONLINEAR = {Partial("avg"), Partial("max"), Partial("min")}
+
+
+class _Nothing(torch.autograd.Function):
+    """An outside rank's empty part, from which backward still reaches the rest of the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, device: torch.device) -> Tensor:
+        ctx.shape = placeholder.shape
+        return torch.empty(0, dtype=placeholder.dtype, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad.new_empty(ctx.shape, device="meta"), None
+
+
+def wrap(local: Tensor, spec: Spec) -> DistTensor:
+    tensor = internals.make_subclass(DistTensor, spec.template)
+    tensor._local = local
+    tensor._spec = spec
+    return tensor
+
+
+def is_dist(value: object) -> bool:
+    """Whether `value`, which may be any object, is a DistTensor."""
+    return isinstance(value, DistTensor)
+
+
+def whole_of(layout: Layout) -> Layout:
+    return Layout.replicated(layout.mesh, layout.shape)
+
+
+def _unpickle(version: int, *fields: Any) -> DistTensor:
+    if version != _PICKLE_VERSION:
+        raise UnsupportedError(f"this DistTensor was saved in format {version}, which is newer. Upgrade oarlock.")
+    local, grid, names, shape, placements, order, rank, attributes = fields
+    kinds: dict[str, Any] = {kind.__name__: kind for kind in (Replicate, Shard, Partial)}
+    placed = tuple(kinds[name](*values) for name, *values in placements)
+    layout = Layout(ProcessMesh(grid, names), tuple(shape), placed, tuple(order))
+    if rank != comm.rank() and not (layout.is_whole and {rank, comm.rank()} <= set(layout.mesh.ranks)):
+        raise LayoutError(
+            f"rank {comm.rank()} cannot load the part of a DistTensor that rank {rank} saved. "
+            "Let each rank load its own file, or save full_tensor()."
+        )
+    tensor = wrap(local, spec_of(layout, local.dtype, local.device))
+    vars(tensor).update({name: value for name, value in attributes.items() if name not in _STATE})
+    return tensor
+
+
+torch.serialization.add_safe_globals([_unpickle])
+internals.allow_foreach(DistTensor)

@@ -1,0 +1,139 @@
+"""Operations on lists of tensors, as optimizers and gradient clipping call them: one call on all the shards."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import comm, internals, rules
+from oarlock.comm.settings import settings
+from oarlock.layout import Layout
+from oarlock.tensor import aliasing
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.fallback import fallback
+from oarlock.tensor.gradients import local_of
+from oarlock.tensor.op import Op, handles
+from oarlock.tensor.operands import check_agreement, map_tensors
+from oarlock.tensor.spec import spec_of
+
+
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Tensor)
+
+
+def _fits(tensor: Any, lead: Any) -> bool:
+    """Whether this operand's shard can be handed over, as it is, beside the leading operand's."""
+    if type(tensor) is not DistTensor:
+        return type(lead) is not DistTensor or (not tensor.requires_grad and tensor.ndim == 0)
+    spec = tensor._spec
+    if tensor._link is not None or spec.coordinate is None or type(lead) is not DistTensor:
+        return False
+    if spec is lead._spec or spec.layout == lead._spec.layout:
+        return not spec.layout.has_partial
+    return tensor.ndim == 0 and spec.layout.is_whole and not tensor.requires_grad
+
+
+def _aligned(args: tuple, kwargs: dict[str, Any]) -> bool:
+    leads = next((value for value in args if _is_tensor_list(value)), None)
+    if leads is None:
+        return False
+    for value in (*args, *kwargs.values()):
+        if _is_tensor_list(value):
+            if len(value) != len(leads) or not all(map(_fits, value, leads)):
+                return False
+        elif isinstance(value, Tensor):
+            spread = type(value) is DistTensor and not (value._spec.layout.is_whole and value._spec.coordinate)
+            if spread or (value.requires_grad and torch.is_grad_enabled()):
+                return False
+    return True
+
+
+def _on_shards(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def localise(value: Any) -> Any:
+        return [t._local if type(t) is DistTensor else t for t in value] if _is_tensor_list(value) else local_of(value)
+
+    if settings.checking:
+        check_agreement(op.name, args, kwargs)
+    return op.func(*map(localise, args), **{name: localise(value) for name, value in kwargs.items()})
+
+
+@handles(
+    *(
+        name
+        for name in dir(torch)
+        if name.startswith("_foreach_") and rules.is_pointwise(name[9:]) and name != "_foreach_max"
+    )
+)
+def _foreach(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not _aligned(args, kwargs):
+        return _one_by_one(op, args, kwargs)
+    results, leads = _on_shards(op, args, kwargs), next(filter(_is_tensor_list, args))
+    if op.inplace:
+        for lead in leads:
+            if type(lead) is DistTensor:
+                aliasing.note_write(lead)
+        return leads
+    return tuple(map(_like, results, leads))
+
+
+def _like(local: Tensor, lead: Any) -> Tensor:
+    if type(lead) is not DistTensor:
+        return local
+    spec = lead._spec.gradient
+    return wrap(local, spec if local.dtype is spec.dtype else spec_of(spec.layout, local.dtype, spec.device))
+
+
+def _one_by_one(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    name = op.name.removeprefix("_foreach_")
+    lengths = {len(value) for value in args if isinstance(value, list | tuple)}
+    # These take their arguments as the operation on one tensor does.
+    if len(lengths) != 1 or set(kwargs) - {"alpha", "value"} or len(args) > 3 or not _is_tensor_list(args[0]):
+        return fallback(op, args, kwargs)
+    name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name, name) + "_" * op.inplace
+    rows = [[v[i] if isinstance(v, list | tuple) else v for v in args] for i in range(lengths.pop())]
+    results = tuple(getattr(first, name)(*rest, **kwargs) for first, *rest in rows)
+    return args[0] if op.inplace else results
+
+
+@handles("_fused_adam _fused_adamw _fused_sgd _fused_adagrad")
+def _fused_step(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not _aligned(args, kwargs):
+        return fallback(op, args, kwargs)
+    result = _on_shards(op, args, kwargs)
+    map_tensors(lambda t: aliasing.note_write(t) if type(t) is DistTensor else None, args)
+    return result
+
+
+@handles("_foreach_norm")
+def _norms(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The norms of any number of sharded tensors cost one collective for each set of ranks that shares some."""
+    tensors, order = args[0], args[1] if len(args) > 1 else kwargs.get("ord", 2)
+    dtype = args[2] if len(args) > 2 else kwargs.get("dtype")
+    if (
+        not order > 0
+        or not _aligned(args[:1], {})
+        or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+    ):
+        return tuple(torch.linalg.vector_norm(t, order, dtype=dtype) for t in tensors)
+    # An empty shard has no largest element, and a zero changes no norm.
+    shards = [local if local.numel() else local.new_zeros(1) for local in map(local_of, tensors)]
+    norms = list(internals.foreach_norm(shards, order, dtype=dtype))
+    batches: dict[tuple, list[int]] = {}
+    for i, tensor in enumerate(tensors):
+        if type(tensor) is DistTensor and not tensor._spec.layout.is_whole:
+            batches.setdefault((tensor.process_mesh, tensor._spec.layout.order, norms[i].dtype), []).append(i)
+    for (mesh, axes, _), members in batches.items():
+        group, own = (
+            comm.group_of(mesh.submesh(sorted(axes), comm.rank()).ranks),
+            torch.stack([norms[i] for i in members]),
+        )
+        everyone = own.new_empty(group.size, len(members))
+        group.all_gather_into(everyone.unbind(), own)
+        for i, norm in zip(members, torch.linalg.vector_norm(everyone, order, dim=0), strict=True):
+            norms[i] = norm.clone()
+    return tuple(
+        wrap(norm, spec_of(Layout.replicated(t.process_mesh, ()), norm.dtype, t.device))
+        if type(t) is DistTensor
+        else norm
+        for norm, t in zip(norms, tensors, strict=True)
+    )

@@ -1,0 +1,75 @@
+"""Differentiable changes of layout. A move keeps the global value, and its backward is the move between the duals."""
+
+import functools
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import comm, internals
+from oarlock.layout import Layout, find_route
+from oarlock.tensor import buckets
+from oarlock.tensor.steps import bind_step
+
+
+class Move:
+    """The result may share memory with the input."""
+
+    def __init__(self, source: Layout, target: Layout, rank: int) -> None:
+        self.source, self.target, self.rank = source, target, rank
+        coordinate = source.mesh.coordinate(rank)
+        self.steps = find_route(source, target).steps
+        self._actions = [] if coordinate is None else [bind_step(step, coordinate) for step in self.steps]
+        backward = find_route(target.dual(), source.dual()).steps
+        self.is_identity = coordinate is None or not (self.steps or backward)
+        self.sum_group: comm.Group | None = None
+        """Set if backward is nothing but a sum, over these ranks."""
+        if coordinate is not None and backward and all(step.kind == "all_reduce" for step in backward):
+            self.sum_group = comm.group_of(source.mesh.submesh(sorted(s.axis for s in backward), rank).ranks)
+
+    def __call__(self, local: Tensor) -> Tensor:
+        if self.is_identity:
+            return local
+        if (local.requires_grad and torch.is_grad_enabled()) or internals.tracks_tangents():
+            return _differentiable(local, self)
+        return self.run(local)
+
+    def run(self, local: Tensor) -> Tensor:
+        for action in self._actions:
+            local = action(local)
+        return local
+
+    @cached_property
+    def transposed(self) -> "Move":
+        return Move(self.target.dual(), self.source.dual(), self.rank)
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, move: Move) -> Tensor:
+        ctx.move, ctx.of_leaf = move, local.is_leaf
+        ctx.set_materialize_grads(False)
+        # Were the result a view, autograd would forbid later writes to its base.
+        return move.run(local).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        if grad is None:
+            return None, None
+        move, grad = ctx.move, grad.to_dense() if grad.is_sparse else grad
+        if ctx.of_leaf and move.sum_group and buckets.defer(ctx.next_functions[0][0], grad, move):
+            return None, None
+        return move.transposed(grad), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+        return ctx.move.run(tangent).clone()
+
+
+_differentiable = internals.native_apply(_Moved)
+_cached_move = functools.lru_cache(maxsize=2048)(Move)
+
+
+def move(source: Layout, target: Layout) -> Move:
+    return _cached_move(source, target, comm.rank())

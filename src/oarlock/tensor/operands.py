@@ -1,0 +1,102 @@
+"""Find and replace the tensors among a call's arguments, and check that they belong together."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from oarlock import comm, internals
+from oarlock.errors import MeshError, UnsupportedError
+from oarlock.layout import Mesh
+from oarlock.tensor.agreement import fingerprint, require_same
+from oarlock.tensor.dist_tensor import DistTensor
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple | dict):
+            found += tensors_in(value.values() if isinstance(value, dict) else value)
+    return found
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
+    """Visits tensors in the order of `tensors_in`, and keeps the containers' types."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if not isinstance(value, list | tuple) or not tensors_in(value):
+        return value
+    items = [map_tensors(change, item) for item in value]
+    return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
+
+
+def replace_tensors(value: Any, tensors: Iterable[Any]) -> Any:
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), value)
+
+
+def common_mesh(name: str, operands: Sequence[Tensor]) -> Mesh:
+    (first, one), *others = [(i, t) for i, t in enumerate(operands) if isinstance(t, DistTensor)]
+    for position, other in others:
+        if not one.process_mesh.same_grid(other.process_mesh):
+            raise MeshError(
+                f"{name}: operand {first} ({_summary(one)}) lives on ranks {one.process_mesh.tolist()}, and operand "
+                f"{position} ({_summary(other)}) on ranks {other.process_mesh.tolist()}. Move one first: "
+                "y = ol.reshard(y, x.process_mesh, x.placements)"
+            )
+    return one.process_mesh
+
+
+def _summary(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def refuse_transformed(name: str, plain: Tensor) -> None:
+    if internals.is_transformed(plain):
+        raise UnsupportedError(
+            f"{name}: a DistTensor cannot be mixed with a tensor that vmap or torch.func is transforming. "
+            "Call full_tensor() on it outside the transformed function."
+        )
+
+
+def placeholder(plain: Tensor) -> Tensor:
+    """What a rank outside the mesh computes with in a plain operand's stead."""
+    return plain.detach().to("meta").requires_grad_(plain.requires_grad)
+
+
+def check_agreement(name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+    """Under OARLOCK_CHECK=1: plain and replicated operands, and numbers, must be the same wherever they are held."""
+    operands = tensors_in((args, kwargs))
+    if all(isinstance(t, DistTensor) and t.ndim == 0 for t in operands):
+        return  # one rank alone may do arithmetic on a loss that it is about to print
+    mesh = common_mesh(name, operands)
+    if comm.rank() not in mesh.ranks:
+        return
+    # What is about to be overwritten may be fresh from `torch.empty`.
+    overwritten = tensors_in([kwargs.get("out"), args[0] if name in ("copy", "__setitem__") else None])
+    numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
+    own, layouts = {"the operation": name, f"{name}: the list of numbers": str(numbers)}, {}
+    for position, operand in enumerate(operands):
+        if isinstance(operand, DistTensor):
+            label = f"{name}: replicated operand {position}"
+            own[label], layouts[label] = fingerprint(operand._local), operand._spec.layout
+        elif not any(operand is other for other in overwritten):
+            own[f"{name}: plain operand {position}"] = fingerprint(operand)
+    fix = (
+        "A plain or replicated operand must be the same on every rank. For data that each rank has its own part of, "
+        "use ol.shard_dataloader or ol.from_local."
+    )
+    require_same(mesh, own, fix, layouts)
+
+
+def user_stacklevel() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's line."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("oarlock", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,55 @@
+"""All that dispatch knows of a distributed tensor besides its data. Equal specs are one object, so they hash quickly."""
+
+import weakref
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from oarlock import comm, internals
+from oarlock.layout import Layout
+
+
+class Spec:
+    """`strides` are those that the tensor would have in one process. They decide what is a view and what a copy.
+
+    A rank outside the mesh has no `coordinate`. It holds a meta tensor of the global shape instead of a shard, so that
+    it builds the same autograd graph as the others, and reaches any move between meshes in backward.
+    """
+
+    def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...]) -> None:
+        self.layout, self.dtype, self.device, self.strides = layout, dtype, device, strides
+        self.shape = torch.Size(layout.shape)
+        self.coordinate = layout.mesh.coordinate(comm.rank())
+        self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
+        self.template = internals.hollow(layout.shape, dtype, device)
+
+    def meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+    def placed(self, layout: Layout) -> "Spec":
+        """Of a copy in another layout. Like `clone`, it keeps the order of the strides."""
+        with internals.unobserved():
+            return spec_of(layout, self.dtype, self.device, torch.empty_like(self.meta()).stride())
+
+    @cached_property
+    def gradient(self) -> "Spec":
+        return self.placed(self.layout.settled())
+
+
+_specs: weakref.WeakValueDictionary[tuple, Spec] = weakref.WeakValueDictionary()
+
+
+def spec_of(layout: Layout, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...] | None = None) -> Spec:
+    if strides is None:
+        strides = contiguous_strides(layout.shape)
+    key = (layout, layout.mesh.parent, dtype, device, strides, comm.rank())
+    return _specs.get(key) or _specs.setdefault(key, Spec(layout, dtype, device, strides))
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
