@@ -1,0 +1,18 @@
+"""The translation table's entries, one module a family. Importing a module adds them; `table` explains the notation."""
+
+from oarlock.paddle.operators import (  # noqa: F401
+    arithmetic,
+    collectives,
+    convolution,
+    creation,
+    detection,
+    indexing,
+    layers,
+    losses,
+    optimizers,
+    pointwise,
+    reductions,
+    resampling,
+    sequences,
+    shapes,
+)
