@@ -29,6 +29,7 @@ _TICK = 0.002  # how long a call that was thought quick can keep others waiting
 _DOZE = 0.05  # how late a timeout can be
 _READ_OWN_REPLY = 0.05  # how long a waiting caller reads the socket itself, which saves waking it
 _DROPS_AT_ONCE = 1000
+_BURST, _BURST_GAP = 16, 300e-6  # so many calls, each so soon after the last, are a burst
 
 
 class Call:
@@ -68,6 +69,7 @@ class Agent:
         self._links: dict[Any, Link] = {key: link for link in mesh.links for key in (link.peer.name, link.peer.rank)}
         self._codecs = [Codec(self.ledger, mesh.cards[rank], card) for card in mesh.cards]
         self._pending: dict[int, Call] = {}
+        self._burst, self._last_begun = 0, 0.0
         self._stopped = False
         self._clock = threading.Thread(target=self._keep_time, name="oarlock-rpc-clock", daemon=True)
         for link in mesh.all_links():
@@ -128,8 +130,8 @@ class Agent:
         context = state.thread.context
         call.context = context if context and context.is_open and torch.is_grad_enabled() else None
         request = keep, label, fn, args or (), kwargs or {}
-        packet = server.pack(self._codecs[link.peer.rank], link, request, call.context, "An argument", label)
-        call.flags = (HAS_HANDLES if packet.handles else 0) | (IS_NESTED if nested else 0) | (KEEP if keep else 0)
+        packet = server.pack(self._codecs[link.peer.rank].pack_call, link, request, call.context, "An argument", label)
+        call.flags = (IS_NESTED if nested else 0) | (KEEP if keep else 0)
         if not link.admit(NESTED if nested else CALLS, packet.nbytes, call.deadline):
             raise RpcTimeoutError(
                 f"The call of {label} timed out after {call.timeout:g} s without being sent: worker "
@@ -145,9 +147,12 @@ class Agent:
         if link.lost:  # looked at after the call is listed, so that either this or on_lost sees it
             self._end(call.id, None)
             return
-        if packet.handles:
-            self.ledger.count_sent(packet.handles)
-        link.send(CALL, call.flags, call.id, context.id if context else 0, packet.body, packet.parts)
+        try:
+            lane = NESTED if call.flags & IS_NESTED else CALLS
+            server.send(link, lane, packet, CALL, call.flags, call.id, context.id if context else 0)
+        except BaseException:
+            self._pending.pop(call.id, None)
+            raise
         if context:
             context.peers.add(link.peer.rank)
             if not context.is_open:  # it closed meanwhile, and its release may have gone ahead of this call
@@ -156,6 +161,12 @@ class Agent:
     def begin(self, call: Call, packet: Packet) -> Future:
         future = call.future = Future()
         self._send(call, packet)
+        if not call.flags & IS_NESTED:
+            now = time.monotonic()
+            self._burst = self._burst + 1 if now < self._last_begun + _BURST_GAP else 0
+            self._last_begun = now
+            if self._burst >= _BURST and len(self._pending) > 1:
+                self.pool.burst_until = now + _BURST_GAP
         return future
 
     def wait(self, call: Call, packet: Packet) -> Any:

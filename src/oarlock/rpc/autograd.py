@@ -189,8 +189,8 @@ class Sweep:
             self._failure.wait()  # raises what the other worker did
         if (leader := state.agent().mesh.links[self._id[0]]).lost:
             raise leader.lost_error("backward failed")
-        if self._id not in self._context.sweeps:
-            raise RpcError("backward failed on another worker.")
+        if self._id not in self._context.sweeps or not self._context.is_open:
+            raise RpcError("backward failed on another worker, or its context ended before it did.")
         state.about_to_block()
         self._news.wait(0.5)
 

@@ -1,57 +1,21 @@
-"""Turn a value into a pickle and the parts that travel beside it, and back.
+"""Turn a value into a pickle and the parts that travel beside it, and back."""
 
-Functions and classes go by name where the receiver has them, and by value, through cloudpickle, where it has not.
-"""
-
-import contextlib
-import hashlib
 import io
 import marshal
 import pickle
-import sys
 import types
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
-from oarlock.rpc import contexts
+from oarlock.rpc import contexts, flat, script
 from oarlock.rpc.errors import RpcError, RpcTypeError, reduce_error
 from oarlock.rpc.parts import DTYPE_NAMES, Part, as_tensor
 from oarlock.rpc.refs import Handle, Ledger
 from oarlock.rpc.rendezvous import Card
 
-_NAMED = (types.FunctionType, type)
 _PLACEHOLDER = bytearray(1)
-
-
-def this_script() -> tuple[str, list[str]]:
-    """What identifies the program that is running, and the functions and classes that it has defined so far."""
-    main = sys.modules["__main__"]
-    names = [name for name, value in list(vars(main).items()) if isinstance(value, _NAMED) and _in_script(value)]
-    try:
-        source = Path(main.__file__).read_bytes()  # type: ignore[arg-type]
-    except (AttributeError, OSError, TypeError):
-        source = repr(sys.orig_argv[1:3]).encode() if sys.argv[:1] == ["-c"] else b""
-    return hashlib.sha256(source).hexdigest() if source else "", names
-
-
-def _in_script(named: Any) -> bool:
-    return named.__module__ in ("__main__", "__mp_main__")
-
-
-def _from_script(qualname: str, copy: bytes | None = None) -> Any:
-    found: Any = sys.modules["__main__"]
-    try:
-        for name in qualname.split("."):
-            found = getattr(found, name)
-    except AttributeError:
-        if copy is None:
-            raise AttributeError(f"this worker has not defined {qualname}. Define it before init_rpc.") from None
-        return pickle.loads(copy)
-    return found
 
 
 def _with_grad(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,7 +24,7 @@ def _with_grad(tensor: torch.Tensor) -> torch.Tensor:
 
 def _as_subclass(tensor: torch.Tensor, kind: type, requires_grad: bool, attributes: dict) -> torch.Tensor:
     tensor = tensor.as_subclass(kind).requires_grad_(requires_grad)
-    vars(tensor).update(attributes)
+    tensor.__dict__.update(attributes)
     return tensor
 
 
@@ -68,23 +32,25 @@ def _handle_at(index: int) -> Handle:
     raise RpcError("An RRef can be unpickled only as part of a call or its result.")
 
 
-_OURS = {as_tensor, _from_script, _with_grad, _as_subclass, _handle_at, contexts.receive}
+_OURS = {as_tensor, script.look_up, _with_grad, _as_subclass, _handle_at, contexts.receive}
 
 
 class Packet:
     """A value that is ready to send. Its parts are still the sender's own memory."""
 
     __slots__ = ("body", "handles", "nbytes", "parts")
-    body: bytes
-    parts: list[Part]
-    handles: list[Handle]
-    nbytes: int
+
+    def __init__(self, body: bytes, parts: list[Part], handles: list[Handle]) -> None:
+        self.body, self.parts, self.handles = body, parts, handles
+        self.nbytes = len(body)
+        for part in parts:
+            self.nbytes += part.nbytes
 
 
-class _Packer(cloudpickle.Pickler):
+class _Packer(script.Pickler):
     def __init__(self, codec: "Codec") -> None:
         self._file = io.BytesIO()
-        super().__init__(self._file, protocol=5, buffer_callback=self._on_buffer)
+        super().__init__(self._file, codec.script_names, self._on_buffer)
         self._codec = codec
         self._parts: list[Part] = []
         self._handles: list[Handle] = []
@@ -92,23 +58,17 @@ class _Packer(cloudpickle.Pickler):
         self._context: contexts.Context | None = None
 
     def pack(self, value: Any, context: contexts.Context | None) -> Packet:
-        packet = Packet()
-        parts = packet.parts = self._parts = []
-        handles = packet.handles = self._handles = []
-        self._context = context
+        parts, handles, self._context = self._parts, self._handles, context
         pickle.Pickler.dump(self, value)
-        body = packet.body = self._file.getvalue()
+        body = self._file.getvalue()
         self._file.seek(0)
         self._file.truncate()
-        self.memo = {}  # clear_memo would keep, and so go on clearing, a table as large as the largest message
+        self.memo: Any = {}  # clear_memo would keep, and go on clearing, a table as large as the largest message
         self.globals_ref.clear()
         self._parts, self._handles, self._context = [], [], None
         if handles:
             parts.append(memoryview(marshal.dumps([(h.owner, h.key, h.generation + 1) for h in handles])))
-        packet.nbytes = len(body)
-        for part in parts:
-            packet.nbytes += part.nbytes
-        return packet
+        return Packet(body, parts, handles)
 
     def _on_buffer(self, buffer: pickle.PickleBuffer) -> None:
         # A tensor has no buffer of its own to offer, so a placeholder marks its place in the pickle.
@@ -118,7 +78,7 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is types.FunctionType or isinstance(obj, type):
-            return NotImplemented if kind is types.FunctionType and obj in _OURS else self._reduce_named(obj)
+            return NotImplemented if kind is types.FunctionType and obj in _OURS else super().reducer_override(obj)
         if isinstance(obj, torch.Tensor):
             return self._reduce_tensor(obj)
         if kind is Handle:
@@ -133,21 +93,6 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(obj, torch.Future):
             raise RpcTypeError("a Future cannot travel. Mark a function that returns one with async_execution")
         return NotImplemented
-
-    def _reduce_named(self, obj: Any) -> Any:
-        names = self._codec.script_names
-        if names is not None and _in_script(obj):
-            # By name, the function sees the receiver's globals, which is where servers keep their state.
-            qualname = obj.__qualname__
-            with contextlib.suppress(AttributeError):
-                if _from_script(qualname) is obj:
-                    if qualname.partition(".")[0] in names:
-                        return _from_script, (qualname,)
-                    # The receiver may or may not have come to its definition by now.
-                    with contextlib.suppress(Exception):
-                        return _from_script, (qualname, cloudpickle.dumps(obj))
-                    return _from_script, (qualname,)
-        return super().reducer_override(obj)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
@@ -202,6 +147,17 @@ class Codec:
         self.script_names = set(peer.script_names) if same_script else None
         self._spare: list[_Packer] = []
 
+    def pack_call(self, request: tuple, context: contexts.Context | None) -> Packet:
+        keep, label, fn, args, kwargs = request
+        parts: list[Part] = []
+        body = None if keep or kwargs else flat.pack_call(label, fn, args, self.script_names or (), parts)
+        return Packet(body, parts, []) if body else self.pack(request, context)
+
+    def pack_result(self, result: Any, context: contexts.Context | None) -> Packet:
+        parts: list[Part] = []
+        body = flat.pack_result(result, parts)
+        return Packet(body, parts, []) if body else self.pack(result, context)
+
     def pack(self, value: Any, context: contexts.Context | None = None) -> Packet:
         try:
             packer = self._spare.pop()
@@ -210,7 +166,7 @@ class Codec:
         try:
             packet = packer.pack(value, context)
         except BaseException:
-            vars(packer).clear()  # it is in a cycle, and would hold the value until the collector ran
+            packer.__dict__.clear()  # it is in a cycle, and would hold the value until the collector ran
             packer.clear_memo()
             raise
         self._spare.append(packer)
@@ -222,6 +178,8 @@ class Codec:
 
     def unpack(self, body: Any, parts: list, handles: list[Handle] | None) -> Any:
         try:
+            if body[0] == flat.FIRST_BYTE:
+                return flat.unpack(body, parts)
             if not handles:
                 return pickle.loads(body, buffers=parts)
             unpacker = _Unpacker(io.BytesIO(body), buffers=parts)

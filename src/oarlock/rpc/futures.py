@@ -1,5 +1,7 @@
 """A `torch.futures.Future` that keeps the type of its error and never stalls the pool."""
 
+import os
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +17,21 @@ class Future(torch.futures.Future):
 
     _error: BaseException | None = None
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def set_result(self, result: Any) -> None:
+        if not self.done():
+            self._unset.release()
+        super().set_result(result)
+
     def wait(self) -> Any:
         if not self.done():
             state.about_to_block()
+            with self._unset:  # Ctrl-C can end this wait, and cannot end PyTorch's
+                pass
         try:
             return super().wait()
         except Exception as error:
@@ -66,7 +80,7 @@ class Future(torch.futures.Future):
 class Later:
     """What a served function returns to say that its answer is the value of `future`."""
 
-    def __init__(self, future: torch.futures.Future) -> None:
+    def __init__(self, future: torch.Future) -> None:
         self.future = future
 
 
@@ -74,6 +88,8 @@ def with_traceback_note(error: BaseException, where: str) -> BaseException:
     """A copy of `error` that holds its traceback as text, and so holds no frames."""
     report = traceback.TracebackException.from_exception(error)
     report.__notes__ = None  # the copy has them already
+    while len(report.stack) > 1 and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
+        del report.stack[0]
     copy = fresh(error)
     copy.add_note(f"\nRaised {where}:\n{''.join(report.format()).rstrip()}")
     return copy

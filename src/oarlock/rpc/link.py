@@ -125,6 +125,11 @@ class Link:
             self._owed[lane] += nbytes + OVERHEAD
         return True
 
+    def refund(self, lane: int, amount: int) -> None:
+        with self._lock:
+            self._owed[lane] -= amount
+            self._room.notify_all()
+
     def credit(self, lane: int, nbytes: int) -> None:
         """Note that a message has been taken up, and now and then tell its sender."""
         with self._lock:
@@ -178,9 +183,7 @@ class Link:
             self._parts.append(content)
             self._nbytes += size
         elif kind == CREDIT:
-            with self._lock:
-                self._owed[flags] -= first
-                self._room.notify_all()
+            self.refund(flags, first)
         elif kind in (BLOCK, FREE):
             self._on_block(kind, first, second)
         else:

@@ -18,6 +18,7 @@ from oarlock.rpc.options import WorkerInfo
 from oarlock.rpc.parts import SMALL, Part, copy_into
 from oarlock.rpc.pool import Pool
 from oarlock.rpc.rendezvous import Job
+from oarlock.rpc.spinning import Spinner
 
 _GREETING = struct.Struct("<I32s")  # rank, proof
 _MOST_STRANGERS = 256
@@ -37,6 +38,7 @@ class LocalLink(Link):
         self._reading = threading.Lock()
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
+        self._spinner = Spinner()
         self._writing = threading.Lock()
         self._backlog: collections.deque[memoryview] = collections.deque()
         # A second descriptor, so that waiting to write goes on while reading is borrowed.
@@ -135,6 +137,8 @@ class LocalLink(Link):
         return True
 
     def read_until(self, done: threading.Lock, deadline: float) -> None:
+        if self._spinner.spin(self._readable.poll):
+            self._read()
         while done.locked() and not self.lost and (left := deadline - time.monotonic()) > 0:
             if self._readable.poll(left * 1000):
                 self._read()

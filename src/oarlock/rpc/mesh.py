@@ -5,12 +5,12 @@ import os
 from typing import TYPE_CHECKING
 
 from oarlock.rpc import local
-from oarlock.rpc.codec import this_script
 from oarlock.rpc.errors import RpcValueError
 from oarlock.rpc.link import Link
 from oarlock.rpc.options import RpcBackendOptions, WorkerInfo
 from oarlock.rpc.pool import Pool
 from oarlock.rpc.rendezvous import Card, Job, host_identity
+from oarlock.rpc.script import this_script
 
 if TYPE_CHECKING:
     from oarlock.rpc.network import Network
@@ -21,37 +21,30 @@ class Mesh:
 
     def __init__(self, name: str, job: Job, pool: Pool, options: RpcBackendOptions) -> None:
         self.network: Network | None = None
-        self.links: list[Link] = []
-        with contextlib.closing(local.Door()) as door:
-            limit = int(min(options.max_message_bytes, 1 << 62))
-            job.meet(Card(job.rank, job.world_size, name, _host(job), door.address, job.ip, *this_script(), limit))
-            self.cards, self.store = job.cards, job.store
-            near = [card.rank for card in self.cards if card.host == self.cards[job.rank].host]
-            ends = door.connect_all(job, near)
-        limits = [min(limit, card.limit) for card in self.cards]
+        self.job = job
+        limit = int(min(options.max_message_bytes, 1 << 62))
         links: dict[int, Link] = {}
-        if len(near) == job.world_size:
+        with contextlib.closing(local.Door()) as door, contextlib.ExitStack() as on_failure:
+            job.meet(Card(job.rank, job.world_size, name, _host(job), door.address, job.ip, *this_script(), limit))
+            self.cards = job.cards
+            limits = [min(limit, card.limit) for card in self.cards]
+            near = [card.rank for card in self.cards if card.host == self.cards[job.rank].host]
             self.workers = [WorkerInfo(card.name, card.rank) for card in self.cards]
-        else:
-            links |= self._connect_hosts(job, pool, options, near, limits)
+            if len(near) < job.world_size:
+                from oarlock.rpc import network
+
+                self.network = network.Network(job, pool, options.heartbeat_timeout)
+                on_failure.callback(self.network.close)
+                ports = job.share_port(self.network.port)
+                self.workers = [WorkerInfo(card.name, card.rank, card.ip, ports[card.rank]) for card in self.cards]
+                links |= self.network.connect_all({w: limits[w.rank] for w in self.workers if w.rank not in near})
+            # Connecting comes last, so a worker that is linked to all knows that they are done with the store.
+            ends = door.connect_all(job, near)
+            on_failure.pop_all()
         ends[job.rank], own_end = local.own_ends()
         links |= {rank: local.LocalLink(self.workers[rank], limits[rank], pool, *end) for rank, end in ends.items()}
         self.links = [links[rank] for rank in range(job.world_size)]
         self.own_end = local.LocalLink(self.workers[job.rank], limit, pool, *own_end)
-
-    def _connect_hosts(
-        self, job: Job, pool: Pool, options: RpcBackendOptions, near: list[int], limits: list[int]
-    ) -> dict[int, Link]:
-        from oarlock.rpc.network import Network
-
-        network = self.network = Network(job, pool, options.heartbeat_timeout)
-        try:
-            ports = job.share_port(network.port)
-            self.workers = [WorkerInfo(card.name, card.rank, card.ip, ports[card.rank]) for card in self.cards]
-            return dict(network.connect_all({w: limits[w.rank] for w in self.workers if w.rank not in near}))
-        except BaseException:
-            network.close()
-            raise
 
     def all_links(self) -> list[Link]:
         return [*self.links, self.own_end]

@@ -25,6 +25,7 @@ from oarlock.rpc.rendezvous import Job
 
 _RANK = struct.Struct("<I")
 _PIECE = 256 << 10
+_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _NO_WAIT = int(zmq.DONTWAIT)
 _CLOSED = "its connection closed or fell silent, because it was killed, crashed, shut down or was cut off"
 
@@ -37,7 +38,8 @@ class NetworkLink(Link):
     def __init__(self, peer: WorkerInfo, limit: int, socket: zmq.Socket, prefix: bytes) -> None:
         super().__init__(peer, limit)
         self.socket, self._prefix = socket, prefix
-        self.connected = threading.Event()
+        self.has_connected = False
+        self.has_news = threading.Event()  # set when it first connects, or fails to
         self._writing = threading.Lock()
 
     def _pieces(self, chunks: list) -> Iterator[bytes]:
@@ -107,11 +109,12 @@ class Network:
         for peer, limit in peers.items():
             socket = self._outgoing()
             link = self._links[peer.rank] = NetworkLink(peer, limit, socket, _RANK.pack(self._job.rank))
-            self._monitors[socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)] = link
+            self._monitors[socket.get_monitor_socket(_EVENTS)] = link
             socket.connect(_url(peer.ip, peer.port))
         self._thread.start()
         for link in self._links.values():
-            if not link.connected.wait(max(self._job.deadline - time.monotonic(), 0)):
+            link.has_news.wait(max(self._job.deadline - time.monotonic(), 0))
+            if not link.has_connected:
                 raise RpcError(
                     f"init_rpc: cannot connect to worker {link.peer.name!r} at {link.peer.ip}:{link.peer.port}. "
                     "Check the firewall, or set OARLOCK_RPC_HOST on its host to an address that this one can reach."
@@ -181,9 +184,10 @@ class Network:
                     continue
                 link, event = self._monitors[socket], recv_monitor_message(socket)["event"]
                 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                    link.connected.set()
-                elif event == zmq.EVENT_DISCONNECTED:
+                    link.has_connected = True
+                else:
                     self._closed.append(link)
+                link.has_news.set()
 
     def close(self) -> None:
         self._stopping = True

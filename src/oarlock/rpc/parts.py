@@ -1,6 +1,10 @@
 """Parts: the runs of bytes that travel beside a message's pickle, and how tensors become them and come back."""
 
+import contextlib
 import ctypes
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +15,8 @@ Part = memoryview | torch.Tensor
 
 # Below this, a part is cheaper to copy through the socket than to place in shared memory.
 SMALL = 32 << 10
+# One core cannot copy as fast as memory allows, so from this size two share the work.
+_SHARED_COPY = 4 << 20
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -38,10 +44,31 @@ def as_tensor(buffer: Any, name: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 def copy_into(target: np.ndarray, part: Part) -> None:
     """Fill the bytes of `target` with `part`."""
-    if isinstance(part, memoryview) or _is_flat(part):
-        target[:] = np.frombuffer(as_bytes(part), np.uint8)
-    else:
+    if not isinstance(part, memoryview) and not _is_flat(part):
+        if part.element_size() == 1:
+            part = part.view(torch.uint8)  # PyTorch cannot copy its types of under a byte
         as_tensor(target, DTYPE_NAMES[part.dtype], tuple(part.shape)).copy_(part.detach())
+        return
+    size = middle = part.nbytes
+    if size >= _SHARED_COPY and len(os.sched_getaffinity(0)) > 1:
+        with contextlib.suppress(RuntimeError):  # the interpreter is ending
+            half = _helper(os.getpid()).submit(_copy_range, target, part, size // 2, size)
+            middle = size // 2
+    _copy_range(target, part, 0, middle)
+    if middle < size and half.cancel():
+        _copy_range(target, part, middle, size)
+    elif middle < size:
+        half.result()
+
+
+def _copy_range(target: np.ndarray, part: Part, start: int, end: int) -> None:
+    target[start:end] = np.frombuffer(as_bytes(part), np.uint8, end - start, start)
+
+
+@functools.cache
+def _helper(process: int) -> ThreadPoolExecutor:
+    """Kept by process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(1, "oarlock-rpc-copy")
 
 
 def as_bytes(part: Part) -> memoryview:

@@ -11,6 +11,7 @@ why nested and mutual calls cannot use the pool up.
 import collections
 import contextlib
 import logging
+import math
 import os
 import select
 import threading
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock.rpc import state
+from oarlock.rpc.spinning import Spinner
 
 # Work queues in lanes, in order of priority. Each has its own threads, so no lane waits for a later one.
 REPLIES, NESTED, CALLS = LANES = range(3)
@@ -26,17 +28,20 @@ REPLIES, NESTED, CALLS = LANES = range(3)
 # Past this many calls that have stepped aside, new ones wait, and their callers with them. The first two lanes
 # have no such limit, since they are what those calls wait for.
 _MOST_ASIDE = 256
+# Replies run callbacks, which may wait for other replies in ways that the pool cannot see.
+_MOST_CALLBACKS = 1024
 _TASKS_BETWEEN_POLLS = 64
+_NAP = 0.001
 
 log = logging.getLogger("oarlock.rpc")
 
 
 class _Lane:
-    def __init__(self, most_aside: float) -> None:
+    def __init__(self, size: int, most_aside: float = math.inf) -> None:
         self.queue: collections.deque[tuple[Callable[..., None], tuple]] = collections.deque()
         self.running = 0
         self.aside = 0
-        self.most_aside = most_aside
+        self.size, self.most_aside = size, most_aside
 
 
 class Runner:
@@ -73,8 +78,10 @@ class Pool:
         self.lock = threading.Lock()
         self.leader: Runner | None = None
         self.epoll = select.epoll()
+        self.burst_until = 0.0  # until then, another thread is taken to be making calls one after another
+        self._spinner = Spinner()
         self._size = size
-        self._lanes = [_Lane(_MOST_ASIDE if lane == CALLS else float("inf")) for lane in LANES]
+        self._lanes = [_Lane(_MOST_CALLBACKS), _Lane(size), _Lane(size, _MOST_ASIDE)]
         self._runners: set[Runner] = set()
         self._sleepers: list[Runner] = []
         self._polling = False
@@ -162,8 +169,8 @@ class Pool:
                     streak += 1
                     task[0](*task[1])
                 else:
-                    patience, streak = -1 if streak < _TASKS_BETWEEN_POLLS else 0, 0
-                    for fd, _ in self.epoll.poll(patience):
+                    is_busy, streak = streak >= _TASKS_BETWEEN_POLLS, 0
+                    for fd, _ in self.epoll.poll(0) if is_busy else self._wait(finished):
                         if ready := self._readers.get(fd):
                             ready()
             except Exception:
@@ -171,9 +178,18 @@ class Pool:
                     log.exception("An RPC thread met an error that no caller can be told of.")
         self._runners.discard(me)
 
+    def _wait(self, finished: _Lane | None) -> list[tuple[int, int]]:
+        if finished is self._lanes[REPLIES]:
+            # Reading each reply of a burst as it comes would trade the interpreter's lock with the caller each time.
+            if time.monotonic() < self.burst_until:
+                time.sleep(_NAP)
+        elif finished and (ready := self._spinner.spin(self.epoll.poll)):
+            return ready
+        return self.epoll.poll()
+
     def _next(self, me: Runner) -> tuple[Callable[..., None], tuple] | None:
         for lane in self._lanes:
-            if lane.queue and lane.running < self._size and lane.aside < lane.most_aside:
+            if lane.queue and lane.running < lane.size and lane.aside < lane.most_aside:
                 lane.running += 1
                 me.lane = lane
                 if self._dozing:

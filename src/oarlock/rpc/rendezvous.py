@@ -28,6 +28,7 @@ PROTOCOL = 1
 # How long a job waits for a rank after someone with another secret has claimed it.
 _PATIENCE_AFTER_REFUSAL = 20.0
 _PATIENCE_FOR_THE_MASTER = 2.0
+_TIME_TO_CONNECT = 60.0  # once everyone has joined
 _SET_A_SECRET = (
     "Set OARLOCK_SECRET to the same long random string on every host; "
     "`python -c 'import secrets; print(secrets.token_hex(32))'` makes one."
@@ -87,6 +88,7 @@ class Job:
         if self.store is not None:
             with self._store_errors():
                 self.cards = self._gather_cards(card)
+        self.deadline = time.monotonic() + _TIME_TO_CONNECT
         self._key = self.derive(json.dumps([dataclasses.asdict(card) for card in self.cards]))
         self._prefix += f"/{self.derive('prefix').hex()[:16]}"
         if problem := self._problem():

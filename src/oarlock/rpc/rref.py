@@ -167,7 +167,14 @@ def _fetch(handle: Handle) -> Any:
     if entry.is_set:
         return entry.get()
     future = Future()
-    entry.when_set(lambda: future.set_exception(fresh(entry.error)) if entry.error else future.set_result(entry.value))
+
+    def answer() -> None:
+        if entry.error is None:
+            future.set_result(entry.value)
+        else:
+            future.set_exception(fresh(entry.error))
+
+    entry.when_set(answer)
     return Later(future)
 
 

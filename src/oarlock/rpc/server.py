@@ -3,14 +3,17 @@
 import math
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from oarlock.rpc import functions, state
 from oarlock.rpc.codec import Codec, Packet
 from oarlock.rpc.contexts import Context
 from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError, reduce_error
 from oarlock.rpc.futures import Later, with_traceback_note
-from oarlock.rpc.link import FAILURE, HAS_HANDLES, KEEP, RESULT, Link, Message
+from oarlock.rpc.link import FAILURE, HAS_HANDLES, KEEP, OVERHEAD, RESULT, Link, Message
 from oarlock.rpc.options import WorkerInfo
 from oarlock.rpc.pool import REPLIES
 from oarlock.rpc.refs import Owned
@@ -23,10 +26,10 @@ _MOST_SLOW_NAMES = 4096
 _slow: set[str] = set()
 
 
-def pack(codec: Codec, link: Link, value: Any, context: Context | None, what: str, label: str) -> Packet:
+def pack(how: Callable[..., Packet], link: Link, value: Any, context: Context | None, what: str, label: str) -> Packet:
     """`value` ready for `link`, or an error that says why `what` ("The result", say) of `label` cannot go."""
     try:
-        packet = codec.pack(value, context)
+        packet = how(value, context)
     except Exception as error:
         reason = str(error).rstrip(".") if isinstance(error, RpcTypeError) else f"pickling failed with {error!r}"
         raise RpcTypeError(f"{what} of {label} cannot be sent to worker {link.peer.name!r}: {reason}.") from error
@@ -36,6 +39,18 @@ def pack(codec: Codec, link: Link, value: Any, context: Context | None, what: st
             f"limit of {link.limit:,}. Send it in pieces, or raise max_message_bytes on both workers."
         )
     return packet
+
+
+def send(link: Link, lane: int, packet: Packet, kind: int, flags: int, call: int, context: int) -> None:
+    """Send a packet that `lane` has admitted."""
+    try:
+        link.send(kind, flags | HAS_HANDLES if packet.handles else flags, call, context, packet.body, packet.parts)
+    except BaseException:
+        link.refund(lane, packet.nbytes + OVERHEAD)
+        raise
+    # The packet has held its handles until now, so none has reported its count without these.
+    if packet.handles and not link.lost:
+        packet.handles[0].ledger.count_sent(packet.handles)
 
 
 def read_reply(codec: Codec, link: Link, message: Message, label: str) -> tuple[Any, BaseException | None]:
@@ -49,7 +64,10 @@ def read_reply(codec: Codec, link: Link, message: Message, label: str) -> tuple[
         if report:
             return None, RpcError(f"The exception {source} cannot be rebuilt here ({error!r}). It was:\n{report}")
         return None, with_traceback_note(error, f"while unpickling the result {source}")
-    return (None, value) if report else (value, None)
+    if report is None:
+        return value, None
+    value[0].__notes__ = value[1]  # a class with its own __reduce__ may have dropped them
+    return None, value[0]
 
 
 class Request:
@@ -65,6 +83,8 @@ class Request:
     def serve(self, lane: int, message: Message) -> None:
         self.link.credit(lane, message.nbytes)
         state.thread.context = self.context
+        if not torch.is_grad_enabled():
+            torch.set_grad_enabled(True)  # an earlier call on this thread left it off
         try:
             result = self._run(message)
         except BaseException as error:
@@ -110,11 +130,9 @@ class Request:
             result = None
         context = self.context if self.context and self.context.is_open else None
         try:
-            packet = pack(self.codec, self.link, result, context, "The result", self.label)
-        except RpcError as error:
+            self._send(RESULT, pack(self.codec.pack_result, self.link, result, context, "The result", self.label))
+        except Exception as error:
             self._fail(error)
-        else:
-            self._send(RESULT, packet)
 
     def _fail(self, error: BaseException) -> None:
         where = f"by {self.label} on worker {self.me.name!r}"
@@ -127,9 +145,13 @@ class Request:
             self.kept.set(None, error)
         report = "".join(traceback.format_exception_only(error))[-self.link.limit // 16 :]
         text = memoryview(report.encode(errors="replace"))
-        for form in (error, _Reduced(error, self.codec), RpcError(report)):
+        for form, notes in (
+            (error, error.__notes__),
+            (_Reduced(error, self.codec), error.__notes__),
+            (RpcError(report), []),
+        ):
             try:
-                packet = self.codec.pack(form)
+                packet = self.codec.pack((form, notes))
             except Exception:
                 continue
             if packet.nbytes + text.nbytes <= self.link.limit:
@@ -140,9 +162,7 @@ class Request:
 
     def _send(self, kind: int, packet: Packet) -> None:
         self.link.admit(REPLIES, packet.nbytes, math.inf)
-        if packet.handles and not self.link.lost:
-            self.codec.ledger.count_sent(packet.handles)
-        self.link.send(kind, HAS_HANDLES if packet.handles else 0, self.call, 0, packet.body, packet.parts)
+        send(self.link, REPLIES, packet, kind, 0, self.call, 0)
 
 
 class _Reduced:

@@ -1,0 +1,145 @@
+"""Strangers are turned away, and the job goes on. Every socket here is one that the test's own workers opened."""
+
+import contextlib
+import encodings.idna  # noqa: F401  (another user may be unable to import it)
+import json
+import os
+import pickle
+import random
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+import zmq
+
+from oarlock import rpc
+from oarlock.rpc import link, local, state
+from tests.rpc.jobs import ZMQ, Process, echo, environment, eventually, free_endpoint, job, serve
+
+SECRET = {"OARLOCK_SECRET": "the right one"}
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def call_that_touches(path):
+    body = pickle.dumps(Touch(path))
+    return link.HEADER.pack(link.CALL, 0, 0, 0, len(body)) + body
+
+
+def listening():
+    """The addresses of this process's listening TCP sockets, in the kernel's hexadecimal."""
+    own = {os.path.basename(os.path.realpath(fd)) for fd in Path("/proc/self/fd").iterdir()}
+    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()]
+    return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+
+
+def join_and_list(endpoint):
+    rpc.init_rpc("w0", 0, 2, endpoint)
+    found = listening(), rpc.rpc_sync("w1", listening)
+    rpc.shutdown()
+    return found
+
+
+@pytest.mark.parametrize(("extra", "ports"), [({}, 0), (ZMQ, 1)])
+def test_only_loopback_is_listened_on(extra, ports):
+    endpoint = free_endpoint()
+    with Process(join_and_list, endpoint, extra=extra) as zero, Process(serve, "w1", 1, 2, endpoint, extra=extra):
+        assert zero.outcome() == (["0100007F"] * (1 + ports), ["0100007F"] * ports)
+
+
+def test_a_port_is_never_opened_without_a_secret():
+    with environment({"OARLOCK_RPC_TRANSPORT": "zmq"}), pytest.raises(ValueError, match="needs OARLOCK_SECRET"):
+        rpc.init_rpc("w0")
+
+
+def test_strangers_at_the_network_port(tmp_path):
+    with job(2, ZMQ), zmq.Context() as context:
+        worker, network = rpc.get_worker_info("w1"), state.agent().mesh.network
+        for stray in (
+            b"GET / HTTP/1.1\r\n\r\n",
+            random.Random(0).randbytes(100_000),
+            call_that_touches(tmp_path / "a"),
+        ):
+            with socket.create_connection((worker.ip, worker.port)) as stranger, contextlib.suppress(ConnectionError):
+                stranger.sendall(stray)
+        # No encryption, the wrong server key, and the right one with a client key of the stranger's own.
+        for server_key in (None, zmq.curve_keypair()[0], zmq.curve_public(network._server_key)):
+            with context.socket(zmq.PUSH) as stranger, stranger.get_monitor_socket() as events:
+                stranger.linger = 0
+                if server_key:
+                    stranger.curve_serverkey = server_key
+                    stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
+                stranger.connect(f"tcp://{worker.ip}:{worker.port}")
+                stranger.send(struct.pack("<I", 0) + call_that_touches(tmp_path / "b"))
+                while (event := struct.unpack_from("H", events.recv_multipart()[0])[0]) != zmq.EVENT_DISCONNECTED:
+                    assert event != zmq.EVENT_HANDSHAKE_SUCCEEDED
+        assert rpc.rpc_sync("w1", echo, (1,)) == 1
+        assert not list(tmp_path.iterdir())
+        # The same bytes from a worker of the job are unpickled, so the check above can fail.
+        state.agent().mesh.links[1]._write([call_that_touches(tmp_path / "c")])
+        eventually((tmp_path / "c").exists)
+
+
+def first_card(endpoint):
+    host, port = endpoint.split(":")
+
+    def is_up():
+        with socket.socket() as probe:
+            return probe.connect_ex((host, int(port))) == 0
+
+    eventually(is_up)
+    store = dist.TCPStore(host, int(port), wait_for_workers=False)
+    return store, json.loads(store.get("oarlock/rpc/0/cards").split(maxsplit=1)[1])
+
+
+def test_strangers_while_the_job_forms(tmp_path):
+    endpoint = free_endpoint()
+    with Process(serve, "w0", 0, 2, endpoint, extra=SECRET) as zero, contextlib.ExitStack() as stack:
+        store, card = first_card(endpoint)
+        assert SECRET["OARLOCK_SECRET"] not in json.dumps(card)
+        store.append("oarlock/rpc/0/cards", b"\n\xff stray\n" + pickle.dumps(Touch(tmp_path / "a")))
+        for stray in (b"", b"x", struct.pack("<I32s", 1, b"") + call_that_touches(tmp_path / "b")):
+            stranger = stack.enter_context(socket.socket(socket.AF_UNIX))
+            stranger.connect(f"\0{card['door']}")
+            if stray:
+                socket.send_fds(stranger, [stray], [stranger.fileno()])
+        with Process(serve, "w1", 1, 2, endpoint, extra={"OARLOCK_SECRET": "another"}) as wrong:
+            assert "rank 0 does not hold the same secret" in wrong.outcome()
+        with Process(serve, "w1", 1, 2, endpoint, extra=SECRET) as right:
+            assert zero.outcome() == right.outcome() == "done"
+    assert not list(tmp_path.iterdir())
+
+
+def serve_as_nobody(*arguments):
+    os.setuid(65534)
+    return serve(*arguments)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a process as another user")
+@pytest.mark.parametrize("stranger", [0, 1])
+def test_with_no_secret_another_user_is_shut_out(stranger):
+    endpoint, brief = free_endpoint(), {"init_timeout": 60}
+    starts = [serve_as_nobody if rank == stranger else serve for rank in range(2)]
+    with Process(starts[0], "w0", 0, 2, endpoint, brief), Process(starts[1], "w1", 1, 2, endpoint, brief) as one:
+        assert "belongs to another user" in one.outcome()
+
+
+def knock_as_nobody(endpoint):
+    """Skips the check that a worker makes of the other side, which leaves the other side's check of it."""
+    local._check_user = lambda *_: None
+    return serve_as_nobody("w1", 1, 2, endpoint)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a process as another user")
+def test_the_listener_makes_its_own_check_of_the_user():
+    endpoint = free_endpoint()
+    with Process(serve, "w0", 0, 2, endpoint), Process(knock_as_nobody, endpoint) as stranger:
+        assert "cannot connect to worker 'w0'" in stranger.outcome()
