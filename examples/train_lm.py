@@ -1,0 +1,183 @@
+"""Train an unmodified `transformers` language model on several processes.
+
+    oarlock run -n 2 examples/train_lm.py --tp 2
+    oarlock run -n 4 examples/train_lm.py --dp 2 --tp 2 --model distilbert/distilgpt2 --text book.txt --steps 20
+
+With no --model it trains a small GPT-2 over characters, and with no --text on the manual that ships with Python.
+"""
+
+import argparse
+import codecs
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from rich.console import Console
+from rich.progress import Progress, TextColumn
+from torch.utils.data import DataLoader, RandomSampler
+
+import oarlock as ol
+
+MAX_TEXT_BYTES = 256 << 20
+
+
+def tensor_parallel_plan(model: Any) -> dict[str, dict[str, ol.Shard]]:
+    """Split the first layer of attention and of the MLP by columns, the second by rows, and the vocabulary."""
+    config = model.config
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    if config.model_type == "gpt2":  # its layers hold [in, out] weights, with query, key and value fused
+        plan = {
+            "*.c_attn.*": ol.Shard(-1, groups=3, unit=head),
+            "*.attn.c_proj.weight": ol.Shard(0, unit=head),
+            "*.c_fc.*": ol.Shard(-1),
+            "*.mlp.c_proj.weight": ol.Shard(0),
+            "*.wte.weight": ol.Shard(0),
+        }
+    elif any(".gate_proj." in name for name in names) and any(".q_proj." in name for name in names):  # like Llama
+        queries = head * config.num_attention_heads // config.num_key_value_heads
+        plan = {
+            "*.q_proj.*": ol.Shard(0, unit=queries),
+            "*.[kv]_proj.*": ol.Shard(0, unit=head),
+            "*.o_proj.weight": ol.Shard(1, unit=queries),
+            "*.gate_proj.*": ol.Shard(0),
+            "*.up_proj.*": ol.Shard(0),
+            "*.down_proj.weight": ol.Shard(1),
+            "*.embed_tokens.weight": ol.Shard(0),
+        }
+    else:
+        raise ValueError(f"no tensor-parallel plan for {config.model_type}. Add one here, or use --dp alone.")
+    return {pattern: {"tp": shard} for pattern, shard in (plan | {"lm_head.weight": ol.Shard(0)}).items()}
+
+
+def local_bytes(model: torch.nn.Module) -> int:
+    return sum((p.to_local() if ol.is_dist(p) else p).nbytes for p in model.parameters())
+
+
+def read_text(path: Path | None) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark, with any line ends."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values())
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is over {MAX_TEXT_BYTES >> 20} MB, and every rank reads it whole. Give a part of it.")
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load_model(name: str | None, text: str, length: int) -> tuple[Any, list[int], Callable[[list[int]], str]]:
+    """The model, the text as its tokens, and the way back to text."""
+    if name is not None:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, tokenizer(text)["input_ids"], tokenizer.decode
+    letters = sorted(set(text))
+    codes = {letter: code for code, letter in enumerate(letters)}
+    config = transformers.GPT2Config(
+        vocab_size=max(len(letters), 1), n_positions=length, n_embd=128, n_layer=3, n_head=4, bos_token_id=None
+    )
+    config.eos_token_id, config.activation_function = None, "gelu_pytorch_tanh"
+    model = transformers.GPT2LMHeadModel(config)
+    return model, [codes[letter] for letter in text], lambda ids: "".join(letters[i] for i in ids)
+
+
+def positive(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{value} is below 1")
+    return value
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tp", type=positive, default=1, help="ranks that split the weights (default: 1)")
+    parser.add_argument("--dp", type=positive, default=-1, help="ranks that split the batch (default: the rest)")
+    parser.add_argument("--model", help="a Hugging Face model's name or folder")
+    parser.add_argument("--text", type=Path, help="a text file to train on")
+    parser.add_argument("--steps", type=positive, help="default: 800, or 20 with --model")
+    parser.add_argument("--batch", type=positive, help="sequences a step, over all ranks (default: 8, or 4)")
+    parser.add_argument("--length", type=positive, default=64, help="tokens a sequence (default: 64)")
+    parser.add_argument("--lr", type=float, help="AdamW's learning rate (default: 3e-3, or 5e-5)")
+    parser.add_argument("--dropout", action="store_true", help="keep the model's dropout on")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plain", action="store_true", help="leave the model unsharded, to compare losses")
+    small = parser.parse_known_args()[0].model is None
+    parser.set_defaults(steps=800 if small else 20, batch=8 if small else 4, lr=3e-3 if small else 5e-5)
+    return parser.parse_args()
+
+
+def prepare(options: argparse.Namespace) -> tuple[Any, Any, torch.Tensor, Callable[[list[int]], str]]:
+    mesh = ol.init_mesh(dp=options.dp, tp=options.tp)
+    torch.manual_seed(options.seed)
+    model, tokens, decode = load_model(options.model, read_text(options.text), options.length)
+    longest = min(len(tokens), getattr(model.config, "max_position_embeddings", len(tokens)))
+    if not 2 <= options.length <= longest:
+        raise ValueError(f"--length is {options.length}, but the text and the model allow from 2 to {longest} tokens.")
+    windows = torch.tensor(tokens).unfold(0, options.length, 1)
+    order = torch.Generator().manual_seed(options.seed)
+    sampler = RandomSampler(windows, replacement=True, num_samples=options.steps * options.batch, generator=order)
+    loader = DataLoader(windows, options.batch, sampler=sampler)
+    if not options.plain:
+        # These two lines are all that differs from training in one process.
+        ol.shard_layer(model, mesh, tensor_parallel_plan(model) if options.tp > 1 else None)
+        loader = ol.shard_dataloader(loader, mesh, dim="dp")
+    return model, loader, windows[:1, : max(options.length // 8, 1)], decode
+
+
+def train(model: Any, loader: Any, options: argparse.Namespace, say: Callable[[str], None]) -> None:
+    model.train(options.dropout)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
+    columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}"))
+    console = Console(stderr=True)
+    shown = ol.rank() == 0 and console.is_terminal
+    progress = Progress(*columns, console=console, disable=not shown, redirect_stdout=sys.stdout.isatty())
+    start = time.perf_counter()
+    with progress, ol.record() as log:
+        task = progress.add_task("training", total=options.steps, status="")
+        for step, ids in enumerate(loader, start=1):
+            optimizer.zero_grad()
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            log.collectives.clear()
+            rate = step * ids.numel() / (time.perf_counter() - start)
+            progress.update(task, advance=1, status=f"loss {loss.item():.3f}, {rate:,.0f} tokens/s")
+            if options.steps <= 50 or step == 1 or step % (options.steps // 10) == 0:
+                say(f"step {step} loss {loss.item():.6f}")
+    say(f"tokens per second: {rate:,.0f}")
+    say(f"fallbacks: {', '.join(sorted(set(log.fallbacks))) or 'none'}")
+
+
+def main() -> None:
+    options = parse_arguments()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model, loader, prompt, decode = prepare(options)
+    except (OSError, ValueError) as error:
+        sys.exit(f"train_lm: {error}" if ol.rank() == 0 else 1)
+
+    def say(line: str) -> None:
+        if ol.rank() == 0:
+            print(line, flush=True)
+
+    whole = sum(p.nbytes for p in model.parameters())
+    say(f"parameter bytes per rank: {local_bytes(model):,} of {whole:,} ({local_bytes(model) / whole:.0%})")
+    train(model, loader, options, say)
+    sample = model.eval().generate(prompt, max_length=options.length, do_sample=True, top_k=5, pad_token_id=0)
+    say(f"sample: {decode(sample[0].tolist())}")
+
+
+if __name__ == "__main__":
+    main()
