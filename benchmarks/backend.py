@@ -35,7 +35,8 @@ def measure() -> None:
             torch.manual_seed(0)
             blocks = [(nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH)) for _ in range(LAYERS)]
             model = nn.Sequential(*(nn.Sequential(*block) for block in blocks))
-            model = split(model, dist.DeviceMesh.from_group(group, "cpu"))
+            # Meshes of the same ranks and names are equal to DTensor's caches, which would use one group for both.
+            model = split(model, dist.DeviceMesh.from_group(group, "cpu", mesh_dim_names=(group.name(),)))
             optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(rows, WIDTH)
 
             def step():

@@ -1,5 +1,6 @@
 """The job of test_hosts: four ranks, two on each host. Rank 0 cuts the link at the end."""
 
+import copy
 import os
 import subprocess
 import time
@@ -25,7 +26,29 @@ def check_collectives(ranks, transport):
 
 
 def check_training():
-    pass
+    """Tensor parallel within a host and data parallel across, against one process."""
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Tanh(), torch.nn.Linear(9, 3)).double()
+    batches = torch.randn(3, 5, 6).double()
+    mesh = ol.ProcessMesh([[0, 1], [2, 3]], dim_names=["dp", "tp"])
+    plan = {"0.*": {"tp": ol.Shard(0)}, "2.weight": {"tp": ol.Shard(1)}}
+    sharded = ol.shard_layer(copy.deepcopy(plain), mesh, plan)
+
+    def train(model, batches):
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for batch in batches:
+            optimizer.zero_grad()
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    with ol.record() as log:
+        losses = train(sharded, [ol.shard_tensor(batch, mesh, {"dp": ol.Shard(0)}) for batch in batches])
+    torch.testing.assert_close(losses, train(plain, batches))
+    torch.testing.assert_close([p.full_tensor() for p in sharded.parameters()], list(plain.parameters()))
+    assert {comm.group_of(each.ranks).transport for each in log.collectives} == {"shared memory", "gloo"}
 
 
 def main():

@@ -85,7 +85,7 @@ class OarlockProcessGroup(dist.ProcessGroup):
     """Torch passes lists that hold one tensor, and ranks as indices in the group."""
 
     def __init__(self, store: dist.Store, group: Group, owned_job: Job | None) -> None:
-        super().__init__(group.index, group.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(group.index, group.size)  # type: ignore[call-arg]
         self._store, self._group, self._owned_job = store, group, owned_job
         self._name = self._description = ""
 
@@ -157,7 +157,7 @@ class OarlockProcessGroup(dist.ProcessGroup):
     def reduce(self, tensors: list[Tensor], opts: Any) -> Any:  # type: ignore[override]
         return _TorchWork([self._group.reduce_(tensors[0], opts.rootRank, _op(opts), _async(opts))], tensors)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         outs = outputs if isinstance(inputs, Tensor) else outputs[0]
         return _TorchWork([self._group.all_gather_into(outs, _listed(inputs)[0], _async(opts))], outs)
 
@@ -166,28 +166,28 @@ class OarlockProcessGroup(dist.ProcessGroup):
         works = [self._group.all_gather_into(outs, tensor, _async(opts)) for outs, tensor in pairs]
         return _TorchWork(works, [out for outs in outputs for out in outs])
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         pairs = zip(outputs, inputs, strict=True)
         return _TorchWork([self._group.all_gather_into(self._split(o), i, _async(opts)) for o, i in pairs], outputs)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
         return _TorchWork([self._group.reduce_scatter_into(outputs[0], inputs[0], _op(opts), _async(opts))], outputs)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         pairs, op = zip(outputs, inputs, strict=True), _op(opts)
         works = [self._group.reduce_scatter_into(out, self._split(whole), op, _async(opts)) for out, whole in pairs]
         return _TorchWork(works, outputs)
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         return _TorchWork([self._group.all_to_all_into(outputs, inputs, _async(opts))], outputs)
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
     ) -> Any:
         outs, ins = self._split(output, output_sizes), self._split(tensor, input_sizes)
@@ -201,7 +201,7 @@ class OarlockProcessGroup(dist.ProcessGroup):
         ins = inputs[0] if inputs else []
         return _TorchWork([self._group.scatter_into(outputs[0], ins, opts.rootRank, _async(opts))], outputs)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         return _TorchWork([self._group.barrier(_async(opts))], [])
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Any:

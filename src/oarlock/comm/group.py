@@ -1,8 +1,8 @@
 """A set of ranks that communicate, and the collectives among them.
 
 Methods take tensors of any strides and dtype, in any grad mode, and are invisible to autograd. Members are addressed by
-their index in `ranks`. With `async_op=True` a method returns a `Work`, and never blocks on another rank. A piece
-and the place that receives it must have as many elements, and with `exact=True` the same shape.
+their index in `ranks`. With `async_op=True` a method returns a `Work`, and waits for no other rank beyond a moment.
+A piece and the place that receives it must have as many elements, and with `exact=True` the same shape.
 """
 
 import json
@@ -30,7 +30,6 @@ from oarlock.comm.staging import PLAIN, blank, check_reduction, write
 from oarlock.comm.work import Backlog, Work
 from oarlock.errors import CommError
 
-_ARRIVAL = 200_000  # nanoseconds for which an asynchronous call waits to see if it can spare itself a thread
 _JSON: Call = ("gather_json", "", None, None)
 _BARRIER: Call = ("barrier", "", None, None)
 
@@ -260,8 +259,9 @@ class Group:
         # An accelerator's stream belongs to the calling thread.
         if device != "cpu":
             return True
+        # With every core busy, handing over to a thread costs milliseconds: more than waiting for the others does.
         with self._lock:
-            return device in self._links and self._links[device].all_arrive(_ARRIVAL)
+            return self._shared is not None and self._shared.all_arrive()
 
     def _run(self, function: Callable[..., Any], call: Call, device: str, arguments: Any, pieces: Any) -> Any:
         with self._lock:

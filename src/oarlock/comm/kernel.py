@@ -24,7 +24,8 @@ _CROWDED = 100_000  # a yield that takes this many nanoseconds ran somebody else
 _NAP = 50_000_000  # nanoseconds asleep before Python gets to look at signals and at the other ranks
 _CLOCK_MONOTONIC, _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 1, 0, 1, 2**31 - 1
 
-_compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_compiled = numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
 
 
 @_compiled

@@ -43,6 +43,8 @@ class Mail:
                 peer.bytes_sent += len(data) + _ENVELOPE
 
         def await_room() -> None:
+            if posted is not None:
+                posted.wait()
             with self._channel.wait(call, collective=False) as wait:
                 wait.until(lambda: peer.bytes_sent - peer.facts.get("taken", 0) <= _WINDOW or None, [dst])
 
@@ -51,7 +53,7 @@ class Mail:
             return await_room()
         # Later letters must not queue behind this wait: the receiver may want them first.
         crowded = not posted.is_completed() or peer.bytes_sent - peer.facts.get("taken", 0) > _WINDOW
-        return self._in_turn((dst, "room"), lambda: posted.wait() and await_room(), True, crowded)
+        return self._in_turn((dst, "room"), await_room, True, crowded)
 
     def recv(self, tensor: Tensor, src: int | None, tag: int, async_op: bool, exact: bool) -> Any:
         """Gives the sender's rank. Shapes must match if `exact`, and otherwise element counts."""

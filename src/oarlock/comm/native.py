@@ -52,7 +52,7 @@ def _compile(llvm: Any, machine: Any) -> bytes:
 
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    function = numba.cfunc("int64(int64)", error_model="numpy", _nrt=False)(kernel.run)
+    function = numba.cfunc("int64(int64)", **kernel.OPTIONS)(kernel.run)
     module = llvm.parse_assembly(function.inspect_llvm())
     for value in (*module.functions, *module.global_variables):
         if value.name == function.native_name:

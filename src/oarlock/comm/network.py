@@ -102,9 +102,6 @@ class NetworkLink:
             raise Disagreement
         return list(texts)
 
-    def all_arrive(self, patience: int) -> bool:
-        return self.name == "nccl"
-
     def _reduce(self, call: Call, flat: Tensor, op: str) -> None:
         if not flat.numel():
             return

@@ -195,13 +195,10 @@ class SharedLink:
         self._run(call, p.ALL_GATHER, 0, 0, table)
         return [buffer.tobytes() for buffer in buffers]
 
-    def all_arrive(self, patience: int) -> bool:
-        """Whether every member starts its next call within `patience` nanoseconds, so that the call cannot block."""
+    def all_arrive(self) -> bool:
+        """Whether every member starts its next call in a moment, so that the call cannot block."""
         _packer(0)(self._order, _ARGUMENTS, 0, p.ARRIVE, 0, 0, 0, 0)
-        self._order[p.PATIENCE] = min(patience, self._patience)
-        result = self._kernel(self._order)
-        self._order[p.PATIENCE] = self._patience
-        return result == p.DONE
+        return self._kernel(self._order) == p.DONE
 
     def _exchange(
         self, call: Call, mode: int, balance: int, kind: int, outs: Sequence[Tensor], ins: Sequence[Tensor]
