@@ -40,7 +40,7 @@ def spread(tensor, mesh, placements):
         return data.requires_grad_(tensor.requires_grad)
     result = ol.reshard(data, mesh, placements)
     sums = [axis for axis, placement in enumerate(placements) if placement == ol.Partial()]
-    if sums and data.dtype != torch.bool and ol.rank() in mesh.process_ids and mesh.shape[sums[0]] > 1:
+    if sums and data.dtype.is_signed and ol.rank() in mesh.process_ids and mesh.shape[sums[0]] > 1:
         # Terms of 2x and -x add up to x exactly.
         finite = data.where(data.abs() < 1e4, 0)
         term = ol.reshard(finite, mesh, [ol.Replicate() if axis == sums[0] else p for axis, p in enumerate(placements)])

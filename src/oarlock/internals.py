@@ -142,3 +142,13 @@ def hooks_of(leaf: Tensor) -> tuple[list[Any], list[Any]]:
     if type(leaf).__torch_function__ is not torch.nn.Parameter.__torch_function__:
         return [], []
     return [*(leaf._backward_hooks or {}).values()], [*(leaf._post_accumulate_grad_hooks or {}).values()]
+
+
+def run_early(node: Any, rank: int) -> None:
+    """Have backward run this node as soon as it is ready, as it does a leaf's. A higher `rank` goes first."""
+    node._set_sequence_nr(2**63 + rank)
+
+
+is_traced: Callable[[], int] = _C._len_torch_dispatch_stack
+flatten: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
+unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_dense_tensors

@@ -50,18 +50,20 @@ def _run_sample(op, arguments, rng, outcome, number):
     if not tensors or any(t.layout != torch.strided for t in tensors):
         return
     variants = {"function": op.op, "in place": op.inplace_variant, "out": op.op if op.supports_out else None}
+    returned = None
     for variant, function in variants.items():
-        if function is None:
-            continue
-        run = functools.partial(_evaluate, op, variant, function, arguments)
+        run = functools.partial(_evaluate, op, variant, function, arguments, returned and returned["structure"])
         try:
-            want = run(lambda _, t: spread(t, None, None), None)
+            want = run(lambda _, t: spread(t, None, None))
+            if variant == "out":  # for a few, torch's own `out=` gives another result than its function
+                _assert_close({"results": want["results"]}, {"results": returned["results"]})
         except Exception:
             continue  # one process cannot do it either
+        returned = returned or want
         mixes = _mixes(tensors, rng)
         for layouts in mixes if variant == "function" else rng.sample(mixes, min(2, len(mixes))):
             place = functools.partial(_place, layouts, rng.random())
-            _compare(op, functools.partial(run, place, want), want, outcome, f"sample {number}, {variant}, {layouts}")
+            _compare(op, functools.partial(run, place), want, outcome, f"sample {number}, {variant}, {layouts}")
 
 
 def _tensors(tree):
@@ -90,7 +92,7 @@ def _place(layouts, choice, position, tensor):
     return spread(tensor, job_mesh(), layouts[position])
 
 
-def _evaluate(op, variant, function, arguments, place, want):
+def _evaluate(op, variant, function, arguments, shapes, place):
     """The results, the operands afterwards, and the gradients."""
     leaves = [place(i, t) for i, t in enumerate(_tensors(arguments))]
     if variant == "out":
@@ -99,7 +101,6 @@ def _evaluate(op, variant, function, arguments, place, want):
     remaining = iter(operands)
     first, args, kwargs = tree_map(lambda t: next(remaining) if isinstance(t, torch.Tensor) else t, arguments)
     if variant == "out":
-        shapes = want["structure"] if want else function(first, *args, **kwargs)
         blanks = [place(len(leaves), torch.zeros_like(t)) for t in _tensors(shapes)]
         kwargs = {**kwargs, "out": blanks[0] if isinstance(shapes, torch.Tensor) else tuple(blanks)}
         operands = operands + blanks

@@ -30,6 +30,13 @@ class Layout:
         axes = dict.fromkeys(axis for axis in (*self.order, *dims) if axis in dims)
         object.__setattr__(self, "order", tuple(sorted(axes, key=dims.__getitem__)))
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.shape, self.placements, self.order))
+
+    def __hash__(self) -> int:
+        return self._hash
+
     @classmethod
     def replicated(cls, mesh: Mesh, shape: Iterable[int]) -> "Layout":
         return cls(mesh, tuple(shape), (REPLICATE,) * mesh.ndim)
@@ -61,7 +68,7 @@ class Layout:
             for parts, p in zip(self.mesh.shape, self.placements, strict=True)
         )
 
-    @property
+    @cached_property
     def has_partial(self) -> bool:
         return any(isinstance(p, Partial) for p in self.placements)
 

@@ -128,7 +128,7 @@ class _InputCheck:
             and not internals.is_transformed(tensor)
         }
         fix = (
-            "A plain tensor counts as replicated, so every rank must pass the same one. To split batches, load the same "
-            "data on every rank, with no DistributedSampler, and wrap the loader with ol.shard_dataloader."
+            "A plain tensor counts as replicated, so every rank must pass the same one. To split batches, load the "
+            "same data on every rank, with no DistributedSampler, and wrap the loader with ol.shard_dataloader."
         )
         require_same(self.mesh, own, fix)

@@ -40,7 +40,7 @@ def is_pointwise(name: str) -> bool:
 
 
 def pointwise(call: Call) -> Factors | None:
-    """May look at a number's type, and at whether it is finite and not zero, but not at its value: plans ignore that."""
+    """May ask a number's type, and whether it is finite and not zero. Plans ignore the rest of its value."""
     shape = torch.broadcast_shapes(*(t.shape for t in call.operands))
     if any(result.shape != shape for result in call.outputs):
         return None

@@ -5,6 +5,7 @@ from oarlock.tensor import (  # noqa: F401  (each registers the calls that it ha
     foreach,
     functions,
     gradients,
+    optimizers,
     queries,
 )
 from oarlock.tensor.creation import from_local, reshard, shard_tensor

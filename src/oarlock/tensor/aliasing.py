@@ -1,4 +1,4 @@
-"""Keep views, their bases and remembered moves consistent when one of them is written to.
+"""Keep views and their bases consistent when one of them is written to.
 
 A view that needed no move shares its base's shard, and PyTorch does the rest. One that needed a move is a copy with a
 `Link`: it is taken again when its base has changed, and a write to it is carried back to the base.
@@ -8,12 +8,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock import internals
 from oarlock.errors import UnsupportedError
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
-from oarlock.tensor.moves import Move, move
+from oarlock.tensor.moves import move
 from oarlock.tensor.spec import Spec
 
 
@@ -28,15 +27,15 @@ class Link:
         # A shell of its own, since `t_` or a new `.data` would change the base's under us.
         self.base = wrap(local, base._spec)
         del self.base._local
-        vars(self.base).update(vars(base), _moved=None, _grad_shell=None)
+        vars(self.base).update(vars(base), _moved=None, _standing=None, _grad_shell=None)
         self.take, self.local = take, local
         self.writable: bool = writable and (base._link is None or base._link.writable)
         self.root: DistTensor = self.base if base._link is None else base._link.root
         self.grad_enabled = torch.is_grad_enabled()
-        self.stamp = _stamp(self.root)
+        self.stamp = stamp_of(self.root)
 
     def is_stale(self) -> bool:
-        return self.stamp != _stamp(self.root)
+        return self.stamp != stamp_of(self.root)
 
     def current(self) -> Tensor:
         if self.is_stale():
@@ -46,11 +45,12 @@ class Link:
                 self.local.data = fresh  # it was made a parameter, and must stay the same leaf
             else:
                 self.local = fresh
-            self.stamp = _stamp(self.root)
+            self.stamp = stamp_of(self.root)
         return self.local
 
 
-def _stamp(tensor: DistTensor) -> tuple[int, int]:
+def stamp_of(tensor: DistTensor) -> tuple[int, int]:
+    """Changes when the tensor is written to through one of its views, or behind dispatch's back."""
     return tensor._family.writes if tensor._family else 0, internals.version(tensor._local)
 
 
@@ -78,7 +78,7 @@ def rebind(tensor: DistTensor, other: DistTensor) -> None:
     """Make `tensor` stand for what `other` does, keeping its identity and its user's attributes."""
     vars(tensor).pop("_local", None)
     vars(tensor).update({"_family": None, "_link": None, "_partial_view": False}, **vars(other))
-    tensor._moved = tensor._grad_shell = None
+    tensor._moved = tensor._standing = tensor._grad_shell = None
     internals.swap_contents(tensor, internals.make_subclass(DistTensor, other._spec.template))
 
 
@@ -119,37 +119,3 @@ def require_writable(name: str, tensor: DistTensor) -> None:
             f"{name}: this view could not share memory with its base, whose shard has other strides, so the write "
             "would be lost. Write to the base, or clone() the view first."
         )
-
-
-_fanned_plain = WeakIdKeyDictionary()
-
-
-def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
-    """`how(local)`, remembered so that three projections of one input cost one collective each way.
-
-    Whether it is remembered depends only on what all ranks share, and lasts exactly as long as the operand.
-    """
-    tracked = local.requires_grad
-    if not how.steps and not tracked:
-        return local
-    if tracked and local.is_leaf:
-        return how(local)  # a gathered parameter is too large to keep, and its sums are bucketed anyway
-    if type(operand) is DistTensor:
-        stamp: tuple = _stamp(operand)
-        if operand._moved is None:
-            operand._moved = {}
-        memory = operand._moved
-    elif how.steps:
-        return how(local)
-    else:
-        # Nobody counts a plain tensor's writes, but its fan-out shares its memory, so only the graph can go stale.
-        stamp = (local.grad_fn,)
-        memory = _fanned_plain.setdefault(operand, {})
-    key = (how.target, tracked and torch.is_grad_enabled(), torch.is_inference_mode_enabled())
-    entry = memory.get(key)
-    if entry is None or entry[0] != stamp or entry[1] != internals.version(entry[2]):
-        result = how(local)
-        if result is local:
-            return result
-        entry = memory[key] = (stamp, internals.version(result), result)
-    return entry[2]

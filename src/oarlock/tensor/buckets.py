@@ -1,4 +1,4 @@
-"""Sum parameters' gradients in a few large collectives that overlap with backward, and add them to `.grad` at its end."""
+"""Sum parameters' gradients in a few large collectives that overlap with backward, then add them to `.grad`."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -43,9 +43,7 @@ class _Backward:
     def _start(self, bucket: _Bucket, overlap: bool) -> None:
         # Autograd may have handed the same gradient to other nodes, so the sum needs memory of its own.
         grads = list(bucket.grads.values())
-        flat = grads[0].new_empty(sum(grad.numel() for grad in grads))
-        for piece, grad in zip(_pieces(flat, grads), grads, strict=True):
-            piece.copy_(grad)
+        flat = internals.flatten(grads) if len(grads) > 1 else grads[0].flatten().clone()
         self.started.append((bucket.group.all_reduce_(flat, async_op=overlap), flat, list(bucket.grads)))
 
     @torch.no_grad()
@@ -55,17 +53,14 @@ class _Backward:
         for work, flat, leaves in self.started:
             if work is not None:
                 work.wait()
-            for leaf, total in zip(leaves, _pieces(flat, leaves), strict=True):
+            for leaf, total in zip(leaves, internals.unflatten(flat, leaves), strict=True):
+                total = total if total.numel() else total.view(leaf.shape)  # an empty piece loses its shape
                 if leaf.grad is not None:
                     leaf.grad.add_(total)
                 else:
                     # Fused optimizers assume that a gradient has its parameter's strides.
                     leaf.grad = total.data if leaf.is_contiguous() else torch.empty_like(leaf).copy_(total)
         self.open, self.started = {}, []
-
-
-def _pieces(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
-    return [piece.view(t.shape) for piece, t in zip(flat.split([t.numel() for t in like]), like, strict=True)]
 
 
 _running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()

@@ -4,13 +4,14 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock import internals, rules
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
 from oarlock.tensor import aliasing
-from oarlock.tensor.dispatch import dispatch, op_for
+from oarlock.tensor.dispatch import by_rule, dispatch, op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import fallback, run_whole
 from oarlock.tensor.moves import move
@@ -26,6 +27,17 @@ def bind(op: Op, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         return rules.Call(op.name, schemas, args, kwargs, []).arguments
     except rules.Unbound:
         return None
+
+
+_NATIVE = {F.softmax: torch.softmax, F.log_softmax: torch.log_softmax}
+
+
+@handles(*_NATIVE)
+def _softmax(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    """Saves a second trip through dispatch."""
+    if kwargs["dim"] is None or kwargs["dtype"] is not None:
+        return by_rule(op)(op, args, kwargs)
+    return dispatch(op_for(_NATIVE[op.func]), (args[0], kwargs["dim"]), {})
 
 
 @handles("view_as reshape_as expand_as")
@@ -130,10 +142,12 @@ def _maybe_reshape_in_place(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tens
 @handles("as_strided as_strided_copy as_strided_scatter")
 def _as_strided(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     """These address the storage, which can be rebuilt only for a tensor that covers all of it."""
+    if op.inplace:
+        return _maybe_reshape_in_place(op, args, kwargs)
     tensor = tensors_in((args, kwargs))[0]
-    if isinstance(tensor, DistTensor) and (tensor._partial_view or op.inplace):
+    if isinstance(tensor, DistTensor) and tensor._partial_view:
         raise UnsupportedError(
-            f"{op.name}: cannot address the storage behind a distributed view, or do so in place. "
+            f"{op.name}: the storage behind a view is spread over the ranks, and cannot be addressed through it. "
             "Call it on the base, or on a clone()."
         )
     return fallback(op, args, kwargs)
@@ -142,10 +156,10 @@ def _as_strided(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
 @handles("__setitem__")
 def _setitem(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     tensor, index, value = args
-    if isinstance(index, Tensor) and index.dtype == torch.bool and isinstance(value, int | float):
-        if index.shape == tensor.shape[: index.ndim]:
-            tensor.masked_fill_(index[(..., *[None] * (tensor.ndim - index.ndim))], value)
-            return
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == tensor.shape[: index.ndim]
+    if is_mask and isinstance(value, int | float):
+        tensor.masked_fill_(index[(..., *[None] * (tensor.ndim - index.ndim))], value)
+        return
     dispatch(op, args, kwargs)
 
 

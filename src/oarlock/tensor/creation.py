@@ -123,7 +123,7 @@ def _carry(local: Tensor, source: Layout, target: Layout, device: torch.device) 
 
 
 def _on_parent(layout: Layout) -> Layout:
-    """Ranks disagree about what a sub-mesh holds, but all can call its tensor replicated over the rest of the parent."""
+    """Ranks disagree about a sub-mesh's members, but can all call its tensor replicated over the parent's rest."""
     mesh, parent = layout.mesh, layout.mesh.parent
     if parent is None:
         return layout

@@ -18,6 +18,7 @@ from oarlock.comm.settings import settings
 from oarlock.tensor import aliasing
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.fallback import fallback, run_whole
+from oarlock.tensor.memory import moved
 from oarlock.tensor.op import HANDLERS, Handler, Op
 from oarlock.tensor.operands import check_agreement, refuse_transformed, tensors_in
 from oarlock.tensor.plans import Plan, make_plan
@@ -27,7 +28,7 @@ MAX_PLANS = 4096
 
 _plans: dict[tuple, Any] = {}
 _ops: dict[Any, Op] = {}
-_make_shell, _shares_storage, _moved = internals.make_subclass, internals.shares_storage, aliasing.moved
+_make_shell, _shares_storage = internals.make_subclass, internals.shares_storage
 _BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _NO_KEYWORDS: dict[str, Any] = {}
 _UNPLANNED = object()
@@ -111,7 +112,7 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not plan.simple:
         return plan.run(args, kwargs, operands)
     for position, slot, how in plan.moves:
-        local_args[slot] = _moved(operands[position], local_args[slot], how)
+        local_args[slot] = moved(operands[position], local_args[slot], how)
     result = plan.func(*local_args, **local_kwargs)
 
     if (spec := plan.fresh) is not None and result.dtype is spec.dtype:

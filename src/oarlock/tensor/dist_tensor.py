@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from oarlock.tensor.aliasing import Family, Link
 
 _PICKLE_VERSION = 1
-_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_partial_view", "_grad_shell")
+_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_standing", "_partial_view", "_grad_shell")
 
 
 class _ThroughLink:
@@ -39,6 +39,7 @@ class DistTensor(Tensor):
     _family: "Family | None" = None
     _link: "Link | None" = None
     _moved: dict | None = None
+    _standing: dict | None = None
     _partial_view = False
     """Whether, in one process, its storage might hold more than its own elements."""
     _grad_shell: "DistTensor | None" = None

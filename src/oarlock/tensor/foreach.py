@@ -1,5 +1,6 @@
 """Operations on lists of tensors, as optimizers and gradient clipping call them: one call on all the shards."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import fallback
 from oarlock.tensor.gradients import local_of
 from oarlock.tensor.op import Op, handles
-from oarlock.tensor.operands import check_agreement, map_tensors
+from oarlock.tensor.operands import check_agreement
 from oarlock.tensor.spec import spec_of
 
 
@@ -23,14 +24,22 @@ def _is_tensor_list(value: Any) -> bool:
 
 def _fits(tensor: Any, lead: Any) -> bool:
     """Whether this operand's shard can be handed over, as it is, beside the leading operand's."""
+    if type(lead) is not DistTensor:
+        return type(tensor) is not DistTensor
     if type(tensor) is not DistTensor:
-        return type(lead) is not DistTensor or (not tensor.requires_grad and tensor.ndim == 0)
+        return tensor.ndim == 0 and not tensor.requires_grad
     spec = tensor._spec
-    if tensor._link is not None or spec.coordinate is None or type(lead) is not DistTensor:
+    if tensor._link is not None or spec.coordinate is None:
         return False
     if spec is lead._spec or spec.layout == lead._spec.layout:
         return not spec.layout.has_partial
     return tensor.ndim == 0 and spec.layout.is_whole and not tensor.requires_grad
+
+
+def _note_writes(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if type(tensor) is DistTensor and (tensor._family or tensor._moved):
+            aliasing.note_write(tensor)
 
 
 def _aligned(args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -69,9 +78,7 @@ def _foreach(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         return _one_by_one(op, args, kwargs)
     results, leads = _on_shards(op, args, kwargs), next(filter(_is_tensor_list, args))
     if op.inplace:
-        for lead in leads:
-            if type(lead) is DistTensor:
-                aliasing.note_write(lead)
+        _note_writes(leads)
         return leads
     return tuple(map(_like, results, leads))
 
@@ -100,7 +107,8 @@ def _fused_step(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not _aligned(args, kwargs):
         return fallback(op, args, kwargs)
     result = _on_shards(op, args, kwargs)
-    map_tensors(lambda t: aliasing.note_write(t) if type(t) is DistTensor else None, args)
+    for tensors in filter(_is_tensor_list, args):
+        _note_writes(tensors)
     return result
 
 

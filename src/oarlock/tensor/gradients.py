@@ -1,4 +1,4 @@
-"""Autograd's user-facing calls. The graph lives on the shards, so gradients are wrapped going out and moved coming in."""
+"""Autograd's public calls. The graph lives on the shards, so gradients are wrapped going out and moved coming in."""
 
 import weakref
 from collections.abc import Callable
@@ -108,12 +108,15 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
 
 
 def _set_grad(self: DistTensor, grad: Tensor | None) -> None:
+    if grad is None:
+        self._local.grad = self._grad_shell = None
+        return
     local = take_gradient(grad, self._spec)
     if isinstance(grad, DistTensor) and local is grad._local and grad._link is None:
         self._local.grad, self._grad_shell = local, grad
     else:
         # A moved gradient may be a slice of the user's, with strides that fused optimizers would misread.
-        self._local.grad = None if local is None else torch.empty_like(self._local, dtype=local.dtype).copy_(local)
+        self._local.grad = torch.empty_like(self._local, dtype=local.dtype).copy_(local)
         self._grad_shell = None
 
 
@@ -144,7 +147,7 @@ def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> DistTens
 
 def _detach_(self: DistTensor) -> DistTensor:
     self._local.detach_()
-    self._moved = None
+    self._moved = self._standing = None
     return self
 
 

@@ -14,6 +14,7 @@ from oarlock.tensor import aliasing
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import retake
 from oarlock.tensor.kernels import Site, build_kernel
+from oarlock.tensor.memory import moved
 from oarlock.tensor.moves import Move, move
 from oarlock.tensor.op import Op
 from oarlock.tensor.operands import common_mesh, map_tensors, placeholder, replace_tensors, tensors_in
@@ -57,7 +58,7 @@ class Plan:
         inputs = [t._local if isinstance(t, DistTensor) else placeholder(t) if self.outside else t for t in operands]
         for i, _, how in self.moves:
             # The target of a write must not be a remembered move, which others may still read.
-            inputs[i] = how(inputs[i]) if self.settles and i == 0 else aliasing.moved(operands[i], inputs[i], how)
+            inputs[i] = how(inputs[i]) if self.settles and i == 0 else moved(operands[i], inputs[i], how)
         local_args, local_kwargs = replace_tensors((args, kwargs), inputs)
         if self.outside and "device" in kwargs:
             local_kwargs["device"] = "meta"
@@ -74,7 +75,8 @@ class Plan:
         spec, local = target._spec, target._local
         if summed is local:
             return
-        if target._family is None and not (local.is_leaf and local.requires_grad):
+        in_graph = local.requires_grad and (local.is_leaf or not torch.is_grad_enabled())
+        if target._family is None and not in_graph:
             aliasing.rebind(target, wrap(summed, spec.placed(spec.layout.settled())))
         else:
             local.copy_(move(spec.layout.settled(), spec.layout)(summed))

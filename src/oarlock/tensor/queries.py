@@ -13,14 +13,19 @@ from oarlock.tensor.operands import map_tensors
 
 
 @handles(
-    """numel nelement size dim ndimension ndim shape dtype device layout element_size itemsize nbytes is_floating_point
-    is_complex is_signed result_type is_same_size get_device is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_ipu
+    """numel nelement size dim ndimension ndim shape dtype device layout element_size itemsize nbytes
+    is_signed result_type is_same_size get_device is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_ipu
     is_maia is_vulkan is_mkldnn is_sparse is_sparse_csr is_quantized is_nested name _base _cdata _python_dispatch
     _has_symbolic_sizes_strides _use_count _is_zerotensor _has_compatible_shallow_copy_type is_distributed"""
 )
 def _of_shell(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     with internals.no_dispatch():
         return op.func(*args, **kwargs)
+
+
+@handles("is_complex is_floating_point")
+def _of_dtype(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
+    return getattr((args[0] if args else kwargs["input"])._spec.dtype, op.name)
 
 
 @handles("stride is_contiguous storage_offset", Tensor.dim_order)

@@ -180,6 +180,14 @@ def _dropout(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     return x.mul_(noise) if op.inplace else x * noise
 
 
+@handles("alpha_dropout feature_alpha_dropout")
+def _alpha_dropout(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    bound = bind(op, args, kwargs)
+    if bound is not None and 0 <= bound["p"] <= 1 and not (bound["p"] and bound["train"]):
+        return next(iter(bound.values()))
+    return fallback(op, args, kwargs)
+
+
 @handles("scaled_dot_product_attention")
 def _attention(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     """Torch's kernel would draw one mask for every shard, so with dropout the steps are spelled out."""

@@ -1,4 +1,4 @@
-"""All that dispatch knows of a distributed tensor besides its data. Equal specs are one object, so they hash quickly."""
+"""What dispatch knows of a distributed tensor besides its data. Equal specs are one object, and hash quickly."""
 
 import weakref
 from functools import cached_property

@@ -1,0 +1,62 @@
+"""Remember an operand's moves, so that three projections of one input cost one collective each way.
+
+What is remembered depends only on what all ranks share, and lasts exactly as long as the operand: a cache that one rank
+had emptied and another not would make them call different collectives.
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from oarlock import internals
+from oarlock.tensor.aliasing import stamp_of
+from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.moves import Move
+
+_fanned_plain = WeakIdKeyDictionary()
+_ranks = itertools.count()
+
+
+def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
+    """`how(local)`, where `local` is the operand's shard, or the operand itself if it is plain."""
+    tracked = local.requires_grad and torch.is_grad_enabled()
+    if not tracked and not how.steps:
+        return local
+    if local.requires_grad and local.is_leaf:
+        if tracked and how.keeps_memory and type(operand) is DistTensor and not internals.is_traced():
+            return _standing(operand, local, how)
+        return how(local)  # a gathered parameter is too large to keep
+    if type(operand) is DistTensor:
+        stamp: tuple = stamp_of(operand)
+        if operand._moved is None:
+            operand._moved = {}
+        memory = operand._moved
+    elif how.steps:
+        return how(local)
+    else:
+        # Nobody counts a plain tensor's writes, but its fan-out shares its memory, so only the graph can go stale.
+        stamp = (local.grad_fn,)
+        memory = _fanned_plain.setdefault(operand, {})
+    key = (how.target, tracked, torch.is_inference_mode_enabled())
+    entry = memory.get(key)
+    if entry is None or entry[0] != stamp or entry[1] != internals.version(entry[2]):
+        result = how(local)
+        if result is local:
+            return result
+        entry = memory[key] = (stamp, internals.version(result), result)
+    return entry[2]
+
+
+def _standing(parameter: DistTensor, local: Tensor, how: Move) -> Tensor:
+    """A move whose result follows every write to the parameter, and whose node saves nothing, serves for all steps."""
+    if parameter._standing is None:
+        parameter._standing = {}
+    address, rank, result = parameter._standing.get(how.target) or (None, next(_ranks), local)
+    if address != local.data_ptr():
+        result = how(local)
+        # By its age the node would run last, and no sum could overlap with backward.
+        internals.run_early(result.grad_fn, rank)
+        parameter._standing[how.target] = (local.data_ptr(), rank, result)
+    return result

@@ -1,0 +1,42 @@
+"""Have SGD and Adam update many small distributed parameters with list operations, unless the user chose.
+
+On the CPU they default to a loop, in which dispatch would cost more than the arithmetic of a small parameter. For large
+ones the loop is better, as it needs no second copy of them all.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from oarlock.tensor.dist_tensor import DistTensor
+
+_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_SMALL = 50_000  # elements in the average shard
+_switched: weakref.WeakKeyDictionary[Any, list[dict]] = weakref.WeakKeyDictionary()
+
+
+def _gains(group: dict[str, Any]) -> bool:
+    if group["foreach"] is not None or group["fused"] or group["differentiable"] or group.get("capturable"):
+        return False
+    if any(isinstance(value, torch.Tensor) for value in (*group.values(), *group.get("betas", ()))):
+        return False
+    sizes = [p._spec.layout.largest for p in group["params"] if type(p) is DistTensor]
+    return len(sizes) == len(group["params"]) and sum(sizes) < _SMALL * len(sizes)
+
+
+def _before(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    if type(optimizer) in _KNOWN:
+        for group in filter(_gains, optimizer.param_groups):
+            group["foreach"] = True
+            _switched.setdefault(optimizer, []).append(group)
+
+
+def _after(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    for group in _switched.pop(optimizer, ()) if type(optimizer) in _KNOWN else ():
+        group["foreach"] = None
+
+
+register_optimizer_step_pre_hook(_before)
+register_optimizer_step_post_hook(_after)
