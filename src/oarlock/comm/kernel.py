@@ -25,7 +25,9 @@ _NAP = 50_000_000  # nanoseconds asleep before Python gets to look at signals an
 _CLOCK_MONOTONIC, _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 1, 0, 1, 2**31 - 1
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_compiled = numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
+_INNER: dict[str, Any] = {**OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# Constants are passed to these functions through a cast, or numba would compile a copy for each value.
+_compiled: Any = numba.njit(**_INNER)
 
 
 @_compiled
