@@ -18,7 +18,7 @@ _EXPORTS = {
     "tensor": "ProcessMesh DistTensor init_mesh shard_tensor from_local reshard is_dist exact_rng add_rule check_rule",
     "parallel": "shard_layer shard_dataloader",
 }
-_SUBPACKAGES: tuple[str, ...] = ("ops", "paddle", "rpc")
+_SUBPACKAGES: tuple[str, ...] = ("ops", "paddle", "rpc", "sparse")
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 
 __all__ = sorted(_HOMES)

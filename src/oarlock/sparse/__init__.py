@@ -1,0 +1,39 @@
+"""Embedding tables that grow as ids arrive, in one process or on servers, and readers for click logs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from oarlock.sparse.accessor import CtrAccessor
+from oarlock.sparse.errors import ClickLogError, ServerError, TableError, TableFileError
+from oarlock.sparse.modules import Embedding, EmbeddingBag
+from oarlock.sparse.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
+from oarlock.sparse.pending import accumulate
+from oarlock.sparse.table import Table
+
+if TYPE_CHECKING:
+    from oarlock.sparse.servers import Servers, start_servers
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "ClickLogError",
+    "CtrAccessor",
+    "Embedding",
+    "EmbeddingBag",
+    "RowwiseAdagrad",
+    "ServerError",
+    "Servers",
+    "Table",
+    "TableError",
+    "TableFileError",
+    "accumulate",
+    "start_servers",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These load RPC, which a table in one process does not need.
+    if name in ("Servers", "start_servers"):
+        return getattr(importlib.import_module("oarlock.sparse.servers"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,146 @@
+"""A saved table: a folder of safetensors files, and an index that names them with their checksums.
+
+Replacing the index is what commits a save. docs/sparse.md describes the format.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from oarlock.sparse.errors import TableFileError
+
+FORMAT, VERSION = "oarlock.sparse.Table", 1
+INDEX = "table.json"
+_PART = re.compile(r"rows-[0-9a-f]{16}-\d{5,}\.safetensors")
+_LARGEST_INDEX = 64 << 20
+
+Index = dict[str, Any]
+
+
+@contextlib.contextmanager
+def locked(folder: Path, writing: bool) -> Iterator[None]:
+    """Keep a save from removing files under a load or another save, and name the folder in any system error."""
+    try:
+        if writing:
+            folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            with contextlib.suppress(OSError):  # some file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+            yield
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if writing:
+            raise TableFileError(f"Cannot save a table in {folder}: {error}. Any earlier save is whole.") from error
+        raise TableFileError(f"Cannot load a table from {folder}: {error}. Give the folder of a save.") from error
+
+
+def _digest(index: Index) -> str:
+    covered = {key: value for key, value in index.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
+
+
+def _write(path: Path, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def parts_of(index: Index) -> list[dict[str, Any]]:
+    return [part for save in index["saves"] for part in save["parts"]]
+
+
+def read_index(folder: Path) -> Index:
+    path = folder / INDEX
+    if not path.is_file():
+        raise TableFileError(f"{path} is missing, so no save of a table was finished in {folder}.")
+    damaged = TableFileError(f"{path} is damaged. Restore it from a copy.")
+    try:
+        index = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_INDEX else None
+    except (ValueError, RecursionError):
+        raise damaged from None
+    if not isinstance(index, dict) or index.get("format") != FORMAT:
+        raise damaged
+    if index.get("version") != VERSION:
+        raise TableFileError(
+            f"{path} has format version {index.get('version')!r}, and this oarlock reads {VERSION}. Upgrade oarlock."
+        )
+    if index.get("sha256") != _digest(index):
+        raise damaged
+    try:
+        is_sound = all(type(number) is int and number >= 0 for number in (index["rows"], index["steps"]))
+        is_sound &= all(_PART.fullmatch(p["file"]) and p["sha256"] and p["bytes"] > 0 for p in parts_of(index))
+        is_sound &= isinstance(index["saves"][-1]["name"], str) and {"settings", "table_id"} <= index.keys()
+    except (LookupError, TypeError):
+        is_sound = False
+    if not is_sound:
+        raise damaged
+    return index
+
+
+def check_sizes(folder: Path, index: Index) -> None:
+    for part in parts_of(index):
+        path = folder / part["file"]
+        if not path.is_file():
+            raise TableFileError(f"{path} is missing. Restore it from a copy.")
+        if (size := path.stat().st_size) != part["bytes"]:
+            raise TableFileError(f"{path} is damaged: it has {size:,} bytes, not {part['bytes']:,}.")
+
+
+def read_part(folder: Path, part: dict[str, Any], width: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """Ids with their rows, or with None if they were removed."""
+    path = folder / part["file"]
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != part["sha256"]:
+        raise TableFileError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
+    with contextlib.suppress(safetensors.SafetensorError, KeyError):
+        tensors = safetensors.numpy.load(content)
+        ids, rows = tensors["ids"], tensors.get("rows")
+        fits = rows is None or (rows.dtype == np.float32 and rows.shape == (ids.size, width))
+        if fits and ids.dtype == np.int64 and ids.ndim == 1:
+            return np.array(ids), rows
+    raise TableFileError(f"{path} is damaged: it does not hold rows of this table.")
+
+
+def write(folder: Path, index: Index, name: str, blocks: Iterable[dict[str, np.ndarray]]) -> None:
+    """Write the blocks as the save `name`, after those that `index` lists, and commit it."""
+    parts: list[dict[str, Any]] = []
+    pending = folder / f"{INDEX}.new"
+    try:
+        for block in blocks:
+            content, file = safetensors.numpy.save(block), f"rows-{name}-{len(parts):05}.safetensors"
+            parts.append({"file": file, "bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()})
+            _write(folder / file, content)
+        index = {"format": FORMAT, "version": VERSION, **index}
+        index["saves"] = [*index["saves"], {"name": name, "parts": parts}]
+        _write(pending, json.dumps({**index, "sha256": _digest(index)}, indent=1).encode())
+        _sync(folder)
+    except BaseException:
+        for path in (pending, *(folder / part["file"] for part in parts)):
+            path.unlink(missing_ok=True)
+        raise
+    pending.replace(folder / INDEX)
+    _sync(folder)
+    kept = {part["file"] for part in parts_of(index)}
+    for path in folder.iterdir():
+        if _PART.fullmatch(path.name) and path.name not in kept:
+            path.unlink(missing_ok=True)

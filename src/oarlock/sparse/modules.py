@@ -1,0 +1,237 @@
+"""`Embedding` and `EmbeddingBag`: the forms of input that they take, each brought down to one flat lookup."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from oarlock.errors import UnsupportedError
+from oarlock.sparse import lookup
+from oarlock.sparse.batch import as_ids, spread
+from oarlock.sparse.errors import TableError, TableTypeError
+from oarlock.sparse.homes import Local
+from oarlock.sparse.spec import as_int64
+from oarlock.sparse.table import Table
+
+
+def _is_dist(value: Any) -> bool:
+    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "is_dist")
+
+
+def _has_slots(ids: Any) -> bool:
+    return isinstance(ids, Mapping) or (isinstance(ids, list | tuple) and any(isinstance(x, Tensor) for x in ids))
+
+
+def _by_slot(name: str, values: Any, ids: Any) -> list[Any]:
+    """One item for each slot of `ids`."""
+    if not _has_slots(ids):
+        return [values]
+    if values is None:
+        return [None] * len(ids)
+    if isinstance(ids, Mapping) and isinstance(values, Mapping) and values.keys() <= ids.keys():
+        return [values.get(slot) for slot in ids]
+    if not isinstance(ids, Mapping) and isinstance(values, list | tuple) and len(values) == len(ids):
+        return list(values)
+    raise TableError(f"The ids are a {type(ids).__name__} of {len(ids)} slots, so {name} must be one like it.")
+
+
+def _like_slots(results: list[Tensor], ids: Any) -> Any:
+    if isinstance(ids, Mapping):
+        return dict(zip(ids, results, strict=True))
+    return results if _has_slots(ids) else results[0]
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0].reshape(-1) if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
+
+
+class _Split(NamedTuple):
+    """How DistTensors of ids are looked up: each rank's part by that rank, or else all of them by every rank."""
+
+    mesh: Any = None
+    placements: Any = None
+
+    def local(self, value: Any) -> Any:
+        if self.mesh is not None and isinstance(value, Tensor) and value.ndim:
+            from oarlock.tensor import reshard
+
+            return reshard(value, self.mesh, self.placements).to_local()
+        return value.full_tensor() if _is_dist(value) else value
+
+    def joined(self, result: Tensor, ids: Any) -> Tensor:
+        if not _is_dist(ids):
+            return result
+        from oarlock.tensor import from_local, reshard
+
+        if self.mesh is not None:
+            return from_local(result, self.mesh, self.placements, (ids.shape[0], *result.shape[1:]))
+        is_by_sample = _split_by_sample(ids) and result.shape[:-1][:1] == ids.shape[:1]
+        return reshard(result, ids.process_mesh, ids.placements) if is_by_sample else result
+
+
+def _split_by_sample(ids: Any) -> bool:
+    from oarlock.layout import Replicate, Shard
+
+    return all(placement in (Replicate(), Shard(0)) for placement in ids.placements)
+
+
+class _Lookup(nn.Module):
+    def __init__(self, table: Table, padding_id: int | None) -> None:
+        super().__init__()
+        if not isinstance(table, Table):
+            raise TableTypeError(f"{type(self).__name__} takes a sparse.Table, which needs no size; got {table!r}.")
+        self.table = table
+        self.padding_id = None if padding_id is None else as_int64("padding_id", padding_id)
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    def prefetch(self, ids: Any) -> None:
+        """On asynchronous servers, start the pull for a later call with these ids. Elsewhere, do nothing."""
+        if not self.table.home.is_synchronous:
+            slots = [x.values() if isinstance(x, Tensor) and x.is_nested else x for x in _by_slot("ids", ids, ids)]
+            self.table.prefetch(_join([as_ids(slot) for slot in slots]), self.padding_id)
+
+    def _plan(self, slots: list[Any], can_split: bool) -> tuple[lookup.Use, _Split]:
+        home, first = self.table.home, slots[0]
+        # Each trainer's loss is taken to be the mean over its own batch, as DistributedDataParallel takes it.
+        split, scale, share = _Split(), 1 / home.trainers, 1.0
+        if any(map(_is_dist, slots)):
+            alike = all(
+                _is_dist(x) and x.dist_attr == first.dist_attr and x.shape[:1] == first.shape[:1] for x in slots
+            )
+            if alike and can_split and _split_by_sample(first) and len(first.process_mesh.process_ids) == home.trainers:
+                mesh, copies = first.process_mesh, 1
+                for size, placement in zip(mesh.shape, first.placements, strict=True):
+                    copies *= 1 if hasattr(placement, "dim") else size
+                split, scale = _Split(mesh, first.placements), 1 / copies
+            share = scale
+        elif isinstance(home, Local) and self.training and torch.is_grad_enabled():
+            wrapper = DistributedDataParallel._get_active_ddp_module()
+            if wrapper is not None and wrapper.process_group.size() > 1:
+                raise UnsupportedError(
+                    "Under DistributedDataParallel each rank would train its own copy of this table. Share it:"
+                    " Table(..., servers=sparse.start_servers(0)), or with a number of ranks that only serve."
+                )
+        return lookup.Use(self.table, self.padding_id, self.training, scale, share), split
+
+
+class Embedding(_Lookup):
+    """Rows of a table by id. Backward updates the table, so it needs no other optimizer. Eval mode freezes it.
+
+    `padding_id` gives zeros, and has no row.
+    """
+
+    def __init__(self, table: Table, padding_id: int | None = None) -> None:
+        super().__init__(table, padding_id)
+
+    def forward(self, ids: Any, *, clicks: Any = None) -> Any:
+        """`ids` has any shape, or is jagged, or is a list or dict of slots. `clicks` are labels for an accessor."""
+        if not (slots := _by_slot("ids", ids, ids)):
+            return {}
+        use, split = self._plan(slots, can_split=True)
+        local = [as_ids(split.local(slot)) for slot in slots]
+        values = [slot.values() if slot.is_nested else slot for slot in local]
+        if clicks is not None and self.table.accessor:
+            clicks = split.local(clicks)
+            clicks = _join([spread("clicks", clicks, slot) for slot in local])
+        else:
+            clicks = None
+        if len(values) == 1:
+            results = [lookup.rows(use, values[0], clicks)]
+        else:
+            parts = lookup.rows(use, _join(values), clicks).split([value.numel() for value in values])
+            results = [part.view(*value.shape, use.table.dim) for part, value in zip(parts, values, strict=True)]
+        results = [jagged_like(result, slot) for result, slot in zip(results, local, strict=True)]
+        return _like_slots([split.joined(result, slot) for result, slot in zip(results, slots, strict=True)], ids)
+
+
+def jagged_like(rows: Tensor, ids: Any) -> Tensor:
+    return torch.nested.nested_tensor_from_jagged(rows, ids.offsets()) if ids.is_nested else rows
+
+
+class _Bags(NamedTuple):
+    ids: Tensor
+    starts: Tensor
+    weights: Tensor | None
+    shape: tuple[int, ...]
+
+
+def _bags(ids: Any, offsets: Any, weights: Any) -> _Bags:
+    if ids.is_nested:
+        if offsets is not None or ids.ndim != 2:
+            raise TableError("EmbeddingBag: jagged ids must be a list of ids for each sample, without offsets.")
+        ids, offsets = ids.values(), ids.offsets()[:-1]
+    if weights is not None:
+        weights = torch.as_tensor(weights)
+        weights = weights.values() if weights.is_nested else weights
+        if weights.shape != ids.shape:
+            raise TableError(f"per_sample_weights has shape {list(weights.shape)}, and the ids {list(ids.shape)}.")
+        weights = weights.reshape(-1).float()
+    if offsets is None:
+        if ids.ndim < 2:
+            raise TableError("EmbeddingBag: flat ids need offsets, the start of each bag. Or give ids of [bags, size].")
+        starts = torch.arange(ids.shape[:-1].numel(), device=ids.device) * ids.shape[-1]
+        return _Bags(ids.reshape(-1), starts, weights, ids.shape[:-1])
+    offsets = as_ids(offsets)
+    if ids.ndim != 1 or not offsets.ndim:
+        raise TableError(f"EmbeddingBag: offsets go with flat ids, but the ids have shape {list(ids.shape)}.")
+    starts = offsets.reshape(-1)
+    if not lookup.is_traced() and (len(starts) or len(ids)):
+        bounds = torch.cat([starts, starts.new_full((1,), len(ids))])
+        if bounds[0] != 0 or (bounds.diff() < 0).any():
+            raise TableError(
+                f"EmbeddingBag: offsets must start at 0 and rise to at most {len(ids)}, the number of ids."
+            )
+    return _Bags(ids, starts, weights, offsets.shape)
+
+
+class EmbeddingBag(_Lookup):
+    """The "sum" or "mean" of each bag of rows. Otherwise as `Embedding`.
+
+    An empty bag gives zeros. A mean divides by the number of ids that are not padding, whatever their weights.
+    """
+
+    def __init__(self, table: Table, mode: str = "sum", padding_id: int | None = None) -> None:
+        super().__init__(table, padding_id)
+        if mode not in ("sum", "mean"):
+            raise TableError(f"EmbeddingBag: mode is {mode!r}. Give 'sum' or 'mean'.")
+        self.mode = mode
+
+    def extra_repr(self) -> str:
+        return f"mode={self.mode!r}"
+
+    def forward(self, ids: Any, offsets: Any = None, per_sample_weights: Any = None, *, clicks: Any = None) -> Any:
+        """Bags are the last dimension of `ids`, or its jagged one, or start at `offsets`, which may have any shape.
+
+        For many slots, give lists or dicts of each. `clicks` are labels for an accessor.
+        """
+        if not (slots := _by_slot("ids", ids, ids)):
+            return {}
+        use, split = self._plan(slots, can_split=offsets is None)
+        given = zip(slots, _by_slot("offsets", offsets, ids), _by_slot("weights", per_sample_weights, ids), strict=True)
+        bags = [_bags(as_ids(split.local(x)), split.local(starts), split.local(w)) for x, starts, w in given]
+        flat, starts, count, weights = _join([bag.ids for bag in bags]), [], 0, None
+        for bag in bags:
+            starts.append(bag.starts + count)
+            count += len(bag.ids)
+        bounds = torch.cat([*starts, flat.new_full((1,), count)])
+        if any(bag.weights is not None for bag in bags):
+            weights = _join([b.ids.new_ones(len(b.ids)).float() if b.weights is None else b.weights for b in bags])
+        if clicks is not None and self.table.accessor:
+            clicks = split.local(clicks)
+            clicks = _join([spread("clicks", clicks, bag.starts.view(bag.shape)) for bag in bags])
+            clicks = clicks[lookup.bag_of_each_id(bounds, count)]
+        else:
+            clicks = None
+        pooled = lookup.sums(use, flat, bounds, weights, clicks)
+        if self.mode == "mean":
+            if self.padding_id is not None:
+                bounds = nn.functional.pad((flat != self.padding_id).cumsum(0), (1, 0))[bounds]
+            pooled = pooled / bounds.diff().clamp(min=1).unsqueeze(1)
+        parts = pooled.split([len(bag.starts) for bag in bags]) if len(bags) > 1 else [pooled]
+        results = [part.view(*bag.shape, use.table.dim) for part, bag in zip(parts, bags, strict=True)]
+        return _like_slots([split.joined(result, slot) for result, slot in zip(results, slots, strict=True)], ids)

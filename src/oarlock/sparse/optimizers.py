@@ -1,0 +1,150 @@
+"""The optimizers that a table applies when gradients are pushed. Names and defaults are those of `torch.optim`."""
+
+import math
+import numbers
+from typing import Any, ClassVar
+
+import torch
+
+from oarlock.sparse import kernels
+from oarlock.sparse.errors import TableError
+
+Columns = list[tuple[str, int, float]]  # name, width, first value
+
+
+def check_number(owner: str, name: str, value: Any, least: float = 0.0, under: float = math.inf) -> float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real) or not least <= float(value) < under:
+        wanted = f"from {least:g} to under {under:g}" if under < math.inf else f"that is finite and {least:g} or more"
+        raise TableError(f"{owner}: {name} is {value!r}. Give a number {wanted}.")
+    return float(value)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Set `lr` at any time, or hand this to one of torch's schedulers. There is no need to call `step`."""
+
+    rule: ClassVar[int]
+    paddle_rule: ClassVar[int]
+
+    def __init__(self, **settings: Any) -> None:
+        # Schedulers need only these two. torch's own __init__ would import its compiler, which takes seconds.
+        self.defaults = settings
+        self.param_groups = [{"params": [], **settings}]
+        self.settings()
+
+    @property
+    def lr(self) -> float:
+        return self.param_groups[0]["lr"]
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self.param_groups[0]["lr"] = check_number(type(self).__name__, "lr", value)
+
+    def settings(self) -> dict[str, Any]:
+        """The present settings, checked, as JSON holds them."""
+        owner, values = type(self).__name__, {name: self.param_groups[0][name] for name in self.defaults}
+        for name, value in values.items():
+            if name == "betas":
+                if not isinstance(value, tuple | list) or len(value) != 2:
+                    raise TableError(f"{owner}: betas is {value!r}. Give two numbers, such as (0.9, 0.999).")
+                values[name] = [check_number(owner, "a beta", beta, under=1) for beta in value]
+            else:
+                values[name] = bool(value) if name == "lazy" else check_number(owner, name, value)
+        return values
+
+    def columns(self, width: int, paddle: bool) -> Columns:
+        """The state kept beside `width` weights."""
+        return []
+
+    def constants(self, step: int, paddle: bool) -> tuple[float, float, float, float]:
+        """The scalar arguments of `kernels.update` for a step, counted from 1."""
+        return self.lr, 0.0, 0.0, 0.0
+
+    def step(self, closure: Any = None) -> Any:
+        """Does nothing: a push is the step."""
+        return closure() if closure else None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Does nothing: no gradient is kept."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings. Each row's state is saved with its table."""
+        return {"state": {}, "param_groups": [dict(self.param_groups[0])]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.param_groups[0].update(state_dict["param_groups"][0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"defaults": self.defaults, "param_groups": self.param_groups}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{n}={self.param_groups[0][n]!r}' for n in self.defaults)})"
+
+
+class SGD(Optimizer):
+    """As `torch.optim.SGD`, without momentum or weight decay."""
+
+    rule = paddle_rule = kernels.SGD
+
+    def __init__(self, lr: float = 1e-3) -> None:
+        super().__init__(lr=lr)
+
+
+class Adagrad(Optimizer):
+    """As `torch.optim.Adagrad`, without weight decay."""
+
+    rule, paddle_rule = kernels.ADAGRAD, kernels.PADDLE_ADAGRAD
+
+    def __init__(
+        self, lr: float = 1e-2, lr_decay: float = 0.0, *, initial_accumulator_value: float = 0.0, eps: float = 1e-10
+    ) -> None:
+        super().__init__(lr=lr, lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps)
+
+    def columns(self, width: int, paddle: bool) -> Columns:
+        return [("sum", width, 0.0 if paddle else self.param_groups[0]["initial_accumulator_value"])]
+
+    def constants(self, step: int, paddle: bool) -> tuple[float, float, float, float]:
+        group = self.param_groups[0]
+        return self.lr / (1 + (step - 1) * group["lr_decay"]), group["eps"], 0.0, 0.0
+
+
+class RowwiseAdagrad(Adagrad):
+    """Adagrad with one sum a row, of the mean of the squared gradient. It halves the memory."""
+
+    rule, paddle_rule = kernels.ROWWISE, kernels.PADDLE_ROWWISE
+
+    def columns(self, width: int, paddle: bool) -> Columns:
+        return super().columns(1, paddle)
+
+
+class Adam(Optimizer):
+    """As `torch.optim.SparseAdam`. With `lazy=False`, as `torch.optim.Adam`, which moves every row at every step."""
+
+    rule, paddle_rule = kernels.ADAM, kernels.PADDLE_ADAM
+
+    def __init__(
+        self, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, *, lazy: bool = True
+    ) -> None:
+        super().__init__(lr=lr, betas=betas, eps=eps, lazy=lazy)
+
+    def columns(self, width: int, paddle: bool) -> Columns:
+        beta1, beta2 = self.param_groups[0]["betas"]
+        powers = [("beta1_pow", 1, beta1), ("beta2_pow", 1, beta2)] if paddle else []
+        return [("exp_avg", width, 0.0), ("exp_avg_sq", width, 0.0), *powers]
+
+    def constants(self, step: int, paddle: bool) -> tuple[float, float, float, float]:
+        group = self.param_groups[0]
+        lr, eps, (beta1, beta2) = self.lr, group["eps"], group["betas"]
+        if not paddle:
+            correction = math.sqrt(1 - beta2**step)
+            lr *= correction / (1 - beta1**step)
+            # SparseAdam adds eps before it corrects the bias, and Adam after.
+            eps *= 1 if group["lazy"] else correction
+        return lr, eps, 1 - beta1, 1 - beta2
+
+
+OPTIMIZERS: dict[str, Any] = {kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad, Adam)}

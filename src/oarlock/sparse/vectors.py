@@ -1,0 +1,128 @@
+"""What the kernels need and numba lacks: prefetching, hashing in 64 bits, and explicit vector loops over a row.
+
+LLVM's own vectoriser pays off from 32 floats or so, and leaves a row of 16 to its scalar loop.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_WORD, _HALF_WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_LANES = 8
+
+
+def _declare(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _spread(builder: Any, value: Any, lanes: int) -> Any:
+    vector = ir.VectorType(value.type, lanes)(ir.Undefined)
+    first = builder.insert_element(vector, value, _HALF_WORD(0))
+    return builder.shuffle_vector(first, vector, ir.VectorType(_HALF_WORD, lanes)(None))
+
+
+def _on_words(emit: Callable[..., Any]) -> Any:
+    """Turn `emit(builder, a, b)` into a numba function of two integers."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit(builder, *arguments)
+
+    return intrinsic(lambda typing, a, b: (types.int64(types.int64, types.int64), generate))
+
+
+@_on_words
+def prefetch(builder: Any, address: Any, offset: Any) -> Any:
+    pointer = builder.inttoptr(builder.add(address, offset), ir.IntType(8).as_pointer())
+    _declare(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _HALF_WORD(0), _HALF_WORD(3), _HALF_WORD(1))
+    return _WORD(0)
+
+
+@_on_words
+def mix(builder: Any, value: Any, salt: Any) -> Any:
+    """SplitMix64's finaliser of the sum: a permutation of the 64-bit integers."""
+    value = builder.add(value, salt)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        value = builder.mul(builder.xor(value, builder.lshr(value, _WORD(shift))), _WORD(factor))
+    return builder.xor(value, builder.lshr(value, _WORD(31)))
+
+
+@_on_words
+def below(builder: Any, hashed: Any, limit: Any) -> Any:
+    """Scale a hash to a number under `limit`, which is under 2**32. Order is kept, so a rehash reads in sequence."""
+    return builder.lshr(builder.mul(builder.lshr(hashed, _WORD(32)), limit), _WORD(32))
+
+
+@_on_words
+def first_equal(builder: Any, address: Any, key: Any) -> Any:
+    """Which of the eight words at `address` is the first to equal `key`, or 8."""
+    words = builder.load(builder.inttoptr(address, ir.VectorType(_WORD, 8).as_pointer()), align=8)
+    equal = builder.bitcast(builder.icmp_unsigned("==", words, _spread(builder, key, 8)), ir.IntType(8))
+    return builder.zext(builder.cttz(equal, ir.IntType(1)(0)), _WORD)
+
+
+class Lanes:
+    """Some floats of a row, with the arithmetic that a formula needs."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    def __add__(self, other: "Lanes") -> "Lanes":
+        return Lanes(self.builder, self.builder.fadd(self.value, other.value))
+
+    def __sub__(self, other: "Lanes") -> "Lanes":
+        return Lanes(self.builder, self.builder.fsub(self.value, other.value))
+
+    def __mul__(self, other: "Lanes") -> "Lanes":
+        return Lanes(self.builder, self.builder.fmul(self.value, other.value))
+
+    def __truediv__(self, other: "Lanes") -> "Lanes":
+        return Lanes(self.builder, self.builder.fdiv(self.value, other.value))
+
+    def sqrt(self) -> "Lanes":
+        kind = self.value.type
+        return Lanes(self.builder, _declare(self.builder, f"llvm.sqrt.v{kind.count}f32", kind, self.value))
+
+
+def _sum_lanes(builder: Any, vector: Any) -> Any:
+    parts = [builder.extract_element(vector, _HALF_WORD(lane)) for lane in range(vector.type.count)]
+    while len(parts) > 1:
+        parts = [builder.fadd(a, b) for a, b in zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True)]
+    return parts[0]
+
+
+def along_row(formula: Callable[..., Any]) -> Any:
+    """Turn an elementwise formula into `f(width, addresses, scalars)`.
+
+    Its positional parameters are rows, and its keyword-only ones scalars. A tuple that it returns is stored in the
+    first rows; a single value is summed, and the sum returned.
+    """
+    names = inspect.getfullargspec(formula).kwonlyargs
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        width, (addresses, scalars) = arguments[0], (cgutils.unpack_tuple(builder, group) for group in arguments[1:])
+        whole, total = builder.and_(width, _WORD(-_LANES)), _FLOAT(0)
+        for lanes, start, stop in ((_LANES, _WORD(0), whole), (1, whole, width)):
+            kind = ir.VectorType(_FLOAT, lanes)
+            constants = {n: Lanes(builder, _spread(builder, s, lanes)) for n, s in zip(names, scalars, strict=True)}
+            sums = cgutils.alloca_once_value(builder, kind(None))
+            with cgutils.for_range_slice(builder, start, stop, _WORD(lanes)) as (column, _):
+                offset = builder.mul(column, _WORD(4))
+                places = [builder.inttoptr(builder.add(address, offset), kind.as_pointer()) for address in addresses]
+                results = formula(*(Lanes(builder, builder.load(place, align=4)) for place in places), **constants)
+                if isinstance(results, Lanes):
+                    builder.store(builder.fadd(builder.load(sums), results.value), sums)
+                else:
+                    for result, place in zip(results, places, strict=False):
+                        builder.store(result.value, place, align=4)
+            total = builder.fadd(total, _sum_lanes(builder, builder.load(sums)))
+        return total
+
+    rows = types.UniTuple(types.int64, formula.__code__.co_argcount)
+    constants = types.UniTuple(types.float32, len(names)) if names else types.Tuple(())
+    return intrinsic(lambda typing, width, addresses, scalars: (types.float32(types.int64, rows, constants), generate))
