@@ -55,7 +55,9 @@ class Binder:
             except (ValueError, OverflowError):
                 self.complain(op, f"{shown(source)}={shown(repr(attrs.get(source, names)))}")
             return
-        if parameter.required:
+        if parameter.required and parameter.nullable:
+            call.constants[parameter.name] = None
+        elif parameter.required:
             last = parameter.sources[-1]
             self.complain(op, f"input {last[4:-1]} without LoD" if last.startswith("lod(") else f"no {last}")
 

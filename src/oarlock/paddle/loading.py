@@ -18,7 +18,7 @@ from oarlock.paddle.translation import Translation
 from oarlock.paddle.values import Run, tensor
 
 
-def startup_file(translation: Translation) -> Path | None:
+def _startup_file(translation: Translation) -> Path | None:
     """The program that makes first values for one that was saved whole, without feeds, fetches or weights."""
     path = translation.description.path.with_name("startup.pdmodel")
     return path if translation.description.fetches is None and path.is_file() else None
@@ -45,7 +45,7 @@ def _state(translation: Translation, given: Mapping[str, Any] | None) -> dict[st
         return read_parameters(file, translation.description.stored)
     elif not translation.state:
         return {}
-    elif source := startup_file(translation):
+    elif source := _startup_file(translation):
         values = _initial_values(source, translation.rings)
     else:
         raise PaddleFileError(
@@ -60,6 +60,19 @@ def _state(translation: Translation, given: Mapping[str, Any] | None) -> dict[st
     return {
         variable.name: values[variable.name] for variable in translation.description.stored if variable.name in values
     }
+
+
+def weights_summary(translation: Translation) -> str:
+    """Where the weights would come from. A parameter file is checked, but its values are not read."""
+    stored, file = translation.description.stored, parameter_file(translation.description.path)
+    if file.exists():
+        tensors = read_parameters(file, stored, skip_data=True).values()
+        return f"{len(tensors)} tensors, {sum(x.numel() for x in tensors):,} values, in {shown(file.name)}"
+    if not translation.state:
+        return "none"
+    if startup := _startup_file(translation):
+        return f"{len(stored)} tensors, made by {startup.name}"
+    return f"{len(stored)} tensors, but {shown(file.name)} is missing"
 
 
 def load(

@@ -1,5 +1,6 @@
 """The `nn.Module` around a translated program."""
 
+import keyword
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -80,8 +81,10 @@ class Model(nn.Module):
         self.train(not translation.saved_for_inference)
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
-        """Where a tensor is kept. A part of a name that a Module cannot take gains underscores."""
-        *path, last = [part.replace(".", "_") or "_" for part in name.split(".", _MAX_NESTING)]
+        """Where a tensor is kept. A part of a name that a Module already has gains underscores."""
+        # Attribute names end up in the code that torch.fx and torch.export generate, so they keep only plain letters.
+        parts = [re.sub(r"[^A-Za-z0-9_]", "_", part) or "_" for part in name.split(".", _MAX_NESTING)]
+        *path, last = [f"{part}_" if keyword.iskeyword(part) else part for part in parts]
         home: nn.Module = self
         for part in path:
             while part not in home._modules and (hasattr(type(home), part) or hasattr(home, part)):

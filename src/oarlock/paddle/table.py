@@ -15,6 +15,7 @@ arguments, other than those listed in `updates`.
 
 import inspect
 import re
+import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ class Parameter:
     sources: tuple[str, ...]
     kind: Kind
     required: bool
+    nullable: bool
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,11 @@ def _items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+def _parameter(declared: inspect.Parameter, sources: str) -> Parameter:
+    required, nullable = declared.default is declared.empty, type(None) in typing.get_args(declared.annotation)
+    return Parameter(declared.name, tuple(sources.split("|")), kind_of(declared.annotation), required, nullable)
+
+
 def op(
     legacy: str | None, pir: str | None = "", *, ignores: str = "", updates: str = "", results: int | None = None
 ) -> Callable[[Function], Function]:
@@ -106,12 +113,7 @@ def op(
         numbered = {name: f"{index}|{name.rstrip('_')}" for index, name in enumerate(positional)}
 
         def rule(spellings: Mapping[str, str], slots: list[str]) -> Rule:
-            parameters = tuple(
-                Parameter(
-                    p.name, (*spellings.get(p.name, p.name).split("|"),), kind_of(p.annotation), p.default is p.empty
-                )
-                for p in plain
-            )
+            parameters = tuple(_parameter(p, spellings.get(p.name, p.name)) for p in plain)
             skipped, updated = frozenset(ignores.split()), frozenset(updates.split())
             return Rule(function, parameters, tuple(slots), "run" in signature, skipped, updated)
 

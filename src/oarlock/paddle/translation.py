@@ -61,7 +61,8 @@ class Translation:
         self._need_defined("its outputs include", [*self.fetches, *filter(None, [parts.loss])])
         self._defined.update(name + training.GRADIENT for name in parts.trained)
         self.seed, self.update = self._steps(parts.seed), self._steps(parts.update)
-        self.problems = Counter(self._binder.problems)
+        problems = sorted(Counter(self._binder.problems).items())
+        self.unsupported = [text if count == 1 else f"{text} ({count} times)" for text, count in problems]
 
         later = [*self.seed, *self.update]
         stored = {variable.name for variable in description.stored}
@@ -76,8 +77,8 @@ class Translation:
         return Translation, (self.description, self.fetches, self.rings)
 
     def check(self) -> None:
-        if self.problems:
-            listed = "".join(f"\n  {text}{f' ({n} times)' * (n > 1)}" for text, n in sorted(self.problems.items()))
+        if self.unsupported:
+            listed = "".join(f"\n  {problem}" for problem in self.unsupported)
             raise UnsupportedError(f"{self.description.path} uses what oarlock cannot translate:{listed}")
 
     def variable(self, name: str) -> Variable:

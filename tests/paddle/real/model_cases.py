@@ -104,6 +104,36 @@ class Recommender(nn.Layer):
         return F.sigmoid((self.experts(joined).reshape([-1, 3, 2]) * F.softmax(self.gate(joined)).unsqueeze(-1)).sum(1))
 
 
+class Tagger(nn.Layer):
+    """A text CNN beside a bidirectional LSTM that knows each sentence's length, decoded by a CRF."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.filters = nn.Embedding(50, 8), nn.Conv2D(1, 4, (3, 8))
+        self.lstm, self.tags = nn.LSTM(8, 6, direction="bidirect"), nn.Linear(12, 5)
+        self.crf = paddle.text.ViterbiDecoder(self.create_parameter([5, 5]), include_bos_eos_tag=False)
+        self.bounded_crf = paddle.text.ViterbiDecoder(self.create_parameter([5, 5]))
+
+    def forward(self, ids):
+        vectors, lengths = self.words(ids), (ids > 20).astype("int64").sum(1).clip(1)
+        emissions = self.tags(self.lstm(vectors, sequence_length=lengths)[0]) * 20
+        pooled = F.adaptive_max_pool1d(self.filters(vectors.unsqueeze(1)).squeeze(3), 1)
+        return pooled, self.crf(emissions, lengths), self.bounded_crf(emissions, lengths)
+
+
+class Unet(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Sequential(nn.Conv2D(3, 8, 3, padding="SAME"), nn.BatchNorm(8, "relu"), nn.MaxPool2D(2))
+        self.up = nn.Sequential(nn.Conv2DTranspose(8, 4, 2, 2), nn.InstanceNorm2D(4), nn.LeakyReLU())
+        self.head = nn.Sequential(nn.Conv2D(7, 3, 3, padding=1, padding_mode="reflect"), nn.Dropout2D(), nn.GELU())
+
+    def forward(self, images):
+        hidden = F.interpolate(self.up(self.down(images)), paddle.shape(images)[2:], mode="bilinear")
+        hidden[:, 0] = 1.0
+        return self.head(paddle.concat([hidden, images], 1))
+
+
 def image(size, channels=3):
     return [((-1, channels, size, size), "float32", -1, 1)]
 
@@ -114,6 +144,8 @@ MODELS = {
     "llama": (Llama, [TOKENS]),
     "translator": (Translator, [TOKENS, TOKENS]),
     "generator": (Generator, [TOKENS]),
+    "tagger": (Tagger, [TOKENS]),
+    "unet": (Unet, [((-1, 3, -1, -1), "float32", -1, 1)]),
     "vit": (Vit, image(32)),
     "recommender": (Recommender, [((-1, 6), "int64", 0, 50), TOKENS]),
     "lenet": (models.LeNet, image(28, 1)),

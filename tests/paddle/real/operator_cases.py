@@ -92,6 +92,23 @@ def boxes(mat):
     return P.concat([corner, corner + P.abs(mat[:, 2:4]) * 2 + 0.5], 1)
 
 
+def class_suppression(x):
+    """Detectors add this operator by name: Paddle has no function for it."""
+    corners = P.concat([P.abs(x[..., :2]), P.abs(x[..., :2]) + P.abs(x[..., 2:4]) + 1], -1)
+    scores = F.sigmoid(x[..., 3:].transpose([0, 2, 1]))
+    settings = {"score_threshold": 0.3, "nms_top_k": 3, "keep_top_k": 4, "nms_threshold": 0.2, "normalized": False}
+    settings |= {"nms_eta": 1.0, "background_label": 1}
+    if paddle.framework.in_pir_mode():
+        return paddle._C_ops.multiclass_nms3(corners, scores, None, *settings.values())
+    helper = paddle.base.layer_helper.LayerHelper("multiclass_nms3")
+    kinds = {"Out": "float32", "Index": "int32", "NmsRoisNum": "int32"}
+    outputs = {slot: helper.create_variable_for_type_inference(dtype) for slot, dtype in kinds.items()}
+    helper.append_op(
+        type="multiclass_nms3", inputs={"BBoxes": corners, "Scores": scores}, outputs=outputs, attrs=settings
+    )
+    return list(outputs.values())
+
+
 CASES = {
     "activations": lambda x: each(F, ACTIVATIONS, x * 2.5),
     "activation_options": lambda x: [
@@ -283,6 +300,56 @@ CASES = {
         static_nn.switch_case(P.shape(x)[0], {2: lambda: x, 3: lambda: x * 2}, lambda: x * 3),
     ],
     "loop": loop,
+    "backward_slices": lambda x: [
+        P.strided_slice(x, [2], [start], [end], [-2]) for start, end in [(5, -1), (-1, 0), (4, -5), (99, -99)]
+    ],
+    "statistics": lambda x, i: [
+        *(P.median(x, 1), P.nansum(x, 1), P.nanmean(x), P.count_nonzero(i, 1), P.logcumsumexp(x, 1), *P.cummax(x, 1)),
+        *(*P.cummin(x, 2), *P.kthvalue(x, 2), P.diff(x), P.nan_to_num(x), P.logaddexp(x, -x)),
+    ],
+    "algebra": lambda x, mat, vec: [
+        *(P.outer(vec, vec), P.inner(vec, vec), P.kron(mat, mat), P.trace(x, 1, 1, 2), P.tensordot(vec, vec, 1)),
+        *(P.cross(x[..., :3], x[..., 3:], -1), P.cdist(x, x * 2), F.pairwise_distance(mat, -mat), P.t(mat)),
+        P.inverse(P.matmul(x, x, False, True) + 9 * P.eye(4)),
+    ],
+    "unique": lambda ids: [*P.unique(ids, True, True, True), P.bincount(ids.flatten(), minlength=7)],
+    "more_views": lambda x, vec, pick: [
+        *(P.moveaxis(x, 0, 2), P.rot90(x, 1, [1, 2]), P.crop(x, [-1, 2, 3], [0, 1, 2]), P.diag_embed(x)),
+        *(P.repeat_interleave(vec[:3], pick + 1), P.index_add(vec, pick, 0, vec[:3]), P.take(x, pick)),
+        *(P.shard_index(pick.unsqueeze(1), 4, 2, 0), P.bucketize(x, vec.sort()), P.diagflat(vec)),
+    ],
+    "more_layers": lambda x, img: [
+        *(F.fold(P.stack([x[0], x[1]]), [3, 4], 2), nn.Pad1D(2, "replicate")(x), nn.ZeroPad2D(1)(img)),
+        *(F.max_unpool2d(*F.max_pool2d(img, 2, return_mask=True), 2),),
+        *(F.dropout2d(img, training=False), F.adaptive_max_pool1d(x, 2)),
+    ],
+    "more_losses": lambda x, y, pos: [
+        *(F.margin_ranking_loss(x, y, P.sign(x * y)), F.sigmoid_focal_loss(x, pos), F.triplet_margin_loss(x, y, pos)),
+        F.soft_margin_loss(x, P.sign(y)),
+    ],
+    "suppression": lambda mat: P.vision.ops.nms(boxes(mat), 0.1),
+    "class_suppression": class_suppression,
+    "priors": lambda img, grid: [
+        out
+        for ordered in (False, True)
+        for out in P.vision.ops.prior_box(
+            grid.transpose([0, 3, 1, 2]),
+            img,
+            [2.0, 3.0],
+            [4.0, 5.0],
+            [2.0],
+            flip=True,
+            clip=ordered,
+            min_max_aspect_ratios_order=ordered,
+        )
+    ],
+    "box_coder": lambda mat: [
+        P.vision.ops.box_coder(
+            boxes(mat), variance, P.stack([mat[:, :4], mat[:, 2:]]), "decode_center_size", normalized
+        )
+        for variance, normalized in [([0.1, 0.1, 0.2, 0.2], True), (P.abs(mat[:, 1:5]), False)]
+    ],
+    "beam_paths": lambda ids: F.gather_tree(P.stack([ids, ids + 7, ids * 2]), P.stack([ids, ids + 1, ids * 3]) % 4),
     "arrays": collected,
 }
 

@@ -10,6 +10,7 @@ from oarlock.paddle.description import DTYPES, MAX_BLOCK_DEPTH, Block, Descripti
 from oarlock.paddle.files.schema import ProgramDesc
 
 NEWEST_VERSION = 3003999
+_ASSUMED_VERSION = 2006000
 _TENSOR, _ARRAY = 7, 13
 # The field that holds an attribute's value, by the attribute's type.
 _ATTRIBUTE_FIELDS = (
@@ -112,7 +113,7 @@ def read(path: Path, data: bytes) -> Description:
         raise PaddleFileError("it is truncated, damaged, or not a Paddle program") from None
     if not program.blocks or not program.blocks[0].HasField("parent_idx"):
         raise PaddleFileError("it is not a Paddle program: it has no block of operators")
-    version = program.version.version
+    version = program.version.version if program.HasField("version") else _ASSUMED_VERSION
     release = f"{version // 1000000}.{version // 1000 % 1000}.{version % 1000}"
     if version > NEWEST_VERSION:
         raise PaddleFileError(

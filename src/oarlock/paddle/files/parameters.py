@@ -64,14 +64,14 @@ class _Records:
 
     def tensor(self, variable: Variable, skip_data: bool) -> torch.Tensor:
         found = self.header(variable)
-        # Paddle 3 stores a variable that it never filled, such as a recurrent layer's scratch space, as float32.
-        if found.shape == variable.shape == (0,):
-            found.dtype = variable.dtype
-        if found.dtype is None or not fits(variable, found.dtype, found.shape):
+        # Paddle stores a recurrent layer's scratch space with another dtype than it declares.
+        scratch = "dropout_state" in variable.name and variable.dtype == torch.uint8
+        if found.dtype is None or not (scratch or fits(variable, found.dtype, found.shape)):
             raise PaddleFileError(f"it belongs to another program: it holds {found} where the program has {variable}")
         count = self.need(math.prod(found.shape) * found.dtype.itemsize, variable)
-        tensor = torch.empty(found.shape, dtype=found.dtype, device="meta" if skip_data else "cpu")
-        if skip_data or not count:
+        shape, dtype = ((0,), torch.uint8) if scratch else (found.shape, found.dtype)
+        tensor = torch.empty(shape, dtype=dtype, device="meta" if skip_data else "cpu")
+        if skip_data or not tensor.numel():
             self.file.seek(count, os.SEEK_CUR)
         elif self.file.readinto(tensor.view(-1).view(torch.uint8).numpy()) != count:  # type: ignore[attr-defined]
             raise PaddleFileError("it was truncated while being read")

@@ -81,8 +81,8 @@ class _Reader:
         for item in entry["ops"]:
             if item["#"] == "p":
                 variable = self.define(item["O"]["%"], item["O"]["TT"], item["A"][3])
-                variable.persistable, variable.is_parameter = True, bool(item["A"][1])
-                variable.stop_gradient = bool(item["OA"][1]) if "OA" in item else False
+                variable.is_parameter = bool(item["A"][1])
+                variable.persistable, variable.stop_gradient = map(bool, item.get("OA", [1, 0])[:2])
             elif item["#"] == "2.yield":
                 block.results = [self.value(operand["%"]) for operand in item["I"]]
             elif op := self.op(item, depth):

@@ -5,6 +5,7 @@ from oarlock.paddle.operators import (  # noqa: F401
     collectives,
     convolution,
     creation,
+    decoding,
     detection,
     indexing,
     layers,

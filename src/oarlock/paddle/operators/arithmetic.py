@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.description import MAX_RANK
 from oarlock.paddle.table import folds, op
 from oarlock.paddle.values import Known, Scalar, Tensors
 
@@ -262,3 +263,18 @@ def einsum(operands: Tensors, *, equation: str) -> Tensor:
 @op("bilinear_tensor_product(X, Y, Weight, Bias)", pir="bilinear")
 def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.bilinear(x, y, weight, None if bias is None else bias.reshape(-1))
+
+
+@op("kron(X, Y)")
+def kron(x: Tensor, y: Tensor) -> Tensor:
+    return torch.kron(x.contiguous(), y.contiguous())
+
+
+@op("cross(X, Y, axis=dim)")
+def cross(x: Tensor, y: Tensor, *, axis: int = MAX_RANK) -> Tensor:
+    return torch.linalg.cross(x, y, dim=list(x.shape).index(3) if axis == MAX_RANK else axis)
+
+
+@op("inverse(Input) -> Output")
+def inverse(x: Tensor) -> Tensor:
+    return torch.linalg.inv(x)

@@ -173,3 +173,28 @@ def pool_with_index(
 def unfold(x: Tensor, *, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints) -> Tensor:
     top, left, bottom, right = paddings
     return F.unfold(F.pad(x, (left, right, top, bottom)), tuple(kernel_sizes), tuple(dilations), 0, tuple(strides))
+
+
+@op("fold -> Y")
+def fold(
+    x: Tensor, *, output_sizes: Ints, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints
+) -> Tensor:
+    top, left, bottom, right = paddings
+    padded = (output_sizes[0] + top + bottom, output_sizes[1] + left + right)
+    return F.pad(
+        F.fold(x, padded, tuple(kernel_sizes), tuple(dilations), 0, tuple(strides)), (-left, -right, -top, -bottom)
+    )
+
+
+@op("unpool(X, Indices, output_size)", ignores="ksize strides padding paddings")
+def unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_size: Ints,
+    *,
+    unpooling_type: Literal["max"] = "max",
+    data_format: Literal["NCHW"] = "NCHW",
+) -> Tensor:
+    """The window's geometry serves only to work out `output_size`, which Paddle has done."""
+    blank = x.new_zeros(*x.shape[:2], math.prod(output_size))
+    return blank.scatter(2, indices.flatten(2).long(), x.flatten(2)).unflatten(2, output_size)

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Ints
+from oarlock.paddle.values import Floats, Ints
+
+
+def _cells(width: int, height: int, like: Tensor) -> Tensor:
+    """The (x, y) of each cell of a grid."""
+    return torch.stack(
+        torch.meshgrid(*(torch.arange(n, device=like.device) for n in (width, height)), indexing="xy"), -1
+    )
 
 
 @op("yolo_box(X, ImgSize) -> Boxes, Scores", ignores="iou_aware_factor")
@@ -25,9 +32,8 @@ def yolo_box(
 ) -> tuple[Tensor, Tensor]:
     batch, _, height, width = x.shape
     x = x.reshape(batch, -1, 5 + class_num, height, width).movedim(2, -1)
-    cells = torch.stack(torch.meshgrid(*(torch.arange(n, device=x.device) for n in (width, height)), indexing="xy"), -1)
     grid, image = x.new_tensor([width, height]), image_sizes.flip(1).to(x.dtype).reshape(batch, 1, 1, 1, 2)
-    centre = (cells + x[..., :2].sigmoid() * scale_x_y - (scale_x_y - 1) / 2) * image / grid
+    centre = (_cells(width, height, x) + x[..., :2].sigmoid() * scale_x_y - (scale_x_y - 1) / 2) * image / grid
     size = x[..., 2:4].exp() * x.new_tensor(anchors).reshape(-1, 1, 1, 2) * image / (grid * downsample_ratio)
     low, high = centre - size / 2, centre + size / 2
     if clip_bbox:
@@ -124,3 +130,53 @@ def suppress_by_class(
         [torch.stack([labels.to(boxes.dtype), scores[images, labels, places]], 1), boxes[images, places]], 1
     )
     return rows, (images * boxes.shape[1] + places).int().unsqueeze(1), boxes.new_tensor(counts, dtype=torch.int32)
+
+
+@op("prior_box(Input, Image) -> Boxes, Variances")
+def prior_box(
+    x: Tensor,
+    image: Tensor,
+    *,
+    min_sizes: Floats,
+    variances: Floats,
+    max_sizes: Floats = (),
+    aspect_ratios: Floats = (),
+    flip: bool = True,
+    clip: bool = True,
+    step_w: float = 0.0,
+    step_h: float = 0.0,
+    offset: float = 0.5,
+    min_max_aspect_ratios_order: bool = False,
+) -> tuple[Tensor, Tensor]:
+    ratios = [1.0]
+    for ratio in aspect_ratios:
+        if all(abs(ratio - earlier) >= 1e-6 for earlier in ratios):
+            ratios += [ratio, 1 / ratio] if flip else [ratio]
+    sizes = []
+    for index, size in enumerate(min_sizes):
+        square, *others = [(size * ratio**0.5, size / ratio**0.5) for ratio in ratios]
+        large = [((size * max_sizes[index]) ** 0.5,) * 2] if max_sizes else []
+        sizes += [square, *large, *others] if min_max_aspect_ratios_order else [square, *others, *large]
+    extent = x.new_tensor([image.shape[3], image.shape[2]])
+    step = x.new_tensor([step_w, step_h]) if step_w and step_h else extent / x.new_tensor([x.shape[3], x.shape[2]])
+    centres, halves = ((_cells(x.shape[3], x.shape[2], x) + offset) * step).unsqueeze(2), x.new_tensor(sizes) / 2
+    boxes = torch.cat([(centres - halves) / extent, (centres + halves) / extent], -1)
+    return boxes.clamp(0, 1) if clip else boxes, x.new_tensor(variances).expand(boxes.shape)
+
+
+@op("box_coder(PriorBox, PriorBoxVar, TargetBox) -> OutputBox")
+def decode_boxes(
+    priors: Tensor,
+    spreads: Tensor | None,
+    deltas: Tensor,
+    *,
+    code_type: Literal["decode_center_size"],
+    box_normalized: bool = True,
+    axis: Literal[0, 1] = 0,
+    variance: Floats = (),
+) -> Tensor:
+    priors, pixel = priors.unsqueeze(axis), 1 - box_normalized
+    moves = deltas * (priors.new_tensor(variance or [1.0]) if spreads is None else spreads.unsqueeze(axis))
+    sides = priors[..., 2:] - priors[..., :2] + pixel
+    centres, halves = priors[..., :2] + (moves[..., :2] + 0.5) * sides, moves[..., 2:].exp() * sides / 2
+    return torch.cat([centres - halves, centres + halves - pixel], -1)

@@ -170,7 +170,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.masked_select(mask)
 
 
-@op(None, pir="masked_fill")
+@op("masked_fill(x, mask, value) -> out")
 def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     return torch.where(mask, value.to(x.dtype), x)
 
@@ -178,3 +178,21 @@ def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
 @op("where_index(Condition)", pir="nonzero")
 def nonzero(x: Tensor) -> Tensor:
     return x.nonzero()
+
+
+@op("index_add(X, Index, AddValue)")
+def index_add(x: Tensor, index: Tensor, values: Tensor, *, axis: int = 0) -> Tensor:
+    return x.index_add(axis, _from_start(index, x.shape[axis]), values)
+
+
+@op("crop_tensor(X, ShapeTensor|Shape|shape, OffsetsTensor|Offsets|offsets)", pir="crop")
+def crop(x: Tensor, shape: Ints, offsets: Ints = ()) -> Tensor:
+    for axis, (size, start) in enumerate(zip(shape, offsets or [0] * len(shape), strict=True)):
+        x = x.narrow(axis, start, x.shape[axis] - start if size == -1 else size)
+    return x
+
+
+@op("shard_index")
+def shard_index(x: Tensor, *, index_num: int, nshards: int, shard_id: int, ignore_value: int = -1) -> Tensor:
+    size = -(-index_num // nshards)
+    return torch.where(x // size == shard_id, x % size, ignore_value)

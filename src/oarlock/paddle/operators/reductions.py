@@ -156,3 +156,58 @@ def cumsum(
 @op("cumprod")
 def cumprod(x: Tensor, *, dim: int, exclusive: Literal[False] = False, reverse: Literal[False] = False) -> Tensor:
     return torch.cumprod(x, dim, dtype=x.dtype)
+
+
+@op("logcumsumexp")
+def logcumsumexp(
+    x: Tensor,
+    *,
+    axis: int = -1,
+    flatten: bool = False,
+    exclusive: Literal[False] = False,
+    reverse: Literal[False] = False,
+) -> Tensor:
+    return x.reshape(-1).logcumsumexp(0) if flatten else x.logcumsumexp(axis)
+
+
+@op("cummax(x) -> out, indices")
+def cummax(x: Tensor, *, axis: int = -1, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
+    values, indices = x.cummax(axis)
+    return values, indices.to(dtype)
+
+
+@op("cummin(x) -> out, indices")
+def cummin(x: Tensor, *, axis: int = -1, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
+    values, indices = x.cummin(axis)
+    return values, indices.to(dtype)
+
+
+@op("kthvalue -> Out, Indices")
+def kthvalue(x: Tensor, *, k: int = 1, axis: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.kthvalue(k, axis, keepdim)
+
+
+@op(None, pir="median")
+def median(x: Tensor, *, axis: Ints = (), keepdim: bool = True, mode: Literal["avg"] = "avg") -> Tensor:
+    (only,) = axis or [None]
+    return torch.quantile(x if x.is_floating_point() else x.float(), 0.5, only, keepdim, interpolation="midpoint")
+
+
+@op("unique -> Out, Indices, Index, Counts", ignores="return_index return_inverse return_counts")
+def unique(
+    x: Tensor, *, is_sorted: Literal[True], axis: Ints = (), dtype: torch.dtype = torch.int64
+) -> tuple[Tensor, ...]:
+    values, inverse, counts = torch.unique(x if axis else x.reshape(-1), True, True, True, axis[0] if axis else None)
+    positions = torch.arange(inverse.shape[0], device=x.device)
+    first = torch.zeros_like(counts).scatter_reduce(0, inverse, positions, "amin", include_self=False)
+    return values, first.to(dtype), inverse.to(dtype), counts.to(dtype)
+
+
+@op("bincount(X, Weights, minlength)")
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    return torch.bincount(x, weights, minlength)
+
+
+@op("trace(Input)")
+def trace(x: Tensor, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return x.diagonal(offset, axis1, axis2).sum(-1, dtype=x.dtype)

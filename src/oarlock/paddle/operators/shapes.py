@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.paddle.table import folds, op
-from oarlock.paddle.values import MAX_KNOWN, Ints, Known, Tensors, flat
+from oarlock.paddle.values import MAX_KNOWN, Ints, Known, Tensors, flat, tensor
 
 
 def _is(size: Any, mark: int) -> bool:
@@ -133,9 +133,13 @@ def tile(x: Tensor, repeats: Ints = ()) -> Tensor:
     return x.tile(list(repeats))
 
 
-@op("repeat_interleave(X, repeats=Repeats, axis=dim)", ignores="output_size")
-def repeat_interleave(x: Tensor, *, repeats: int, axis: int = 0) -> Tensor:
-    return x.repeat_interleave(repeats, axis)
+@op(
+    "repeat_interleave(X, RepeatsTensor|Repeats, axis=dim)",
+    pir="repeat_interleave repeat_interleave_with_tensor_index",
+    ignores="output_size",
+)
+def repeat_interleave(x: Tensor, repeats: Any, *, axis: int = 0) -> Tensor:
+    return x.repeat_interleave(tensor(repeats, x.device), axis)
 
 
 @op("meshgrid")
@@ -166,6 +170,11 @@ def lower_triangle(x: Tensor, *, diagonal: int = 0) -> Tensor:
 @op("diag_v2", pir="diag")
 def diag(x: Tensor, *, offset: int = 0, padding_value: Literal[0] = 0) -> Tensor:
     return x.diag(offset)
+
+
+@op("diag_embed(Input)")
+def diag_embed(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    return x.diag_embed(offset, dim1, dim2)
 
 
 @op("diagonal(Input)")
