@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: test lint
+.PHONY: test lint test-paddle paddle-environments
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -21,3 +21,23 @@ lint: .venv/installed-test
 test: lint
 	$(BIN)/pytest -q
 	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m ranks
+
+PADDLES := 2.6.2 3.3.1
+PADDLE_REFERENCES ?= build/paddle-references
+PADDLE_CASES := $(wildcard tests/paddle/real/*_cases.py) tests/paddle/real/record.py
+
+# Paddle 2 was built against NumPy 1.
+.venv-paddle-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet setuptools paddlepaddle==$* $(if $(filter 2.%,$*),"numpy<2")
+	touch $@
+
+paddle-environments: $(PADDLES:%=.venv-paddle-%/installed)
+
+$(PADDLE_REFERENCES)/%/recorded: $(PADDLE_CASES) | paddle-environments
+	rm -rf $(@D)
+	.venv-paddle-$*/bin/python tests/paddle/real/record.py $(@D)
+	touch $@
+
+test-paddle: .venv/installed-test $(PADDLES:%=$(PADDLE_REFERENCES)/%/recorded)
+	PADDLE_REFERENCES=$(PADDLE_REFERENCES) $(BIN)/pytest -q tests/paddle/real/compare.py
