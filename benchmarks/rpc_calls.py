@@ -1,11 +1,14 @@
 """Time calls between two workers on one host: oarlock's direct path, its ZeroMQ path, and torch.distributed.rpc.
 
 Each library gets its own pair of processes, and they take turns, so that a busy moment hits all of them.
+PyTorch's are paused between turns: its shared-memory transport spins when idle, and would slow whoever was timed.
 """
 
+import contextlib
 import multiprocessing
 import os
 import secrets
+import signal
 import socket
 import statistics
 import time
@@ -58,12 +61,11 @@ def work(library, rank, environment, pipe):
     options = rpc.TensorPipeRpcBackendOptions(**TORCH.get(library, {}))
     rpc.init_rpc(["client", "server"][rank], rank=rank, world_size=2, rpc_backend_options=options)
     pipe.send("ready")
-    while case := pipe.recv():
-        pipe.send(seconds_a_call(rpc, case))
-    rpc.shutdown()
+    while True:
+        pipe.send(seconds_a_call(rpc, pipe.recv()))
 
 
-def start(context, library):
+def start(context, library, cleanup):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = {
@@ -79,36 +81,40 @@ def start(context, library):
         ours, theirs = context.Pipe()
         processes.append(context.Process(target=work, args=(library, rank, environment, theirs), daemon=True))
         processes[-1].start()
+        cleanup.callback(processes[-1].kill)
         pipes.append(ours)
     for pipe in pipes:
-        pipe.recv()
-    return pipes, processes
+        cleanup.enter_context(pipe).recv()
+
+    def signal_torch(number):
+        for process in processes if library in TORCH else []:
+            os.kill(process.pid, number)
+
+    def take_turn(case):
+        signal_torch(signal.SIGCONT)
+        pipes[0].send(case)
+        seconds = pipes[0].recv()
+        signal_torch(signal.SIGSTOP)
+        return seconds * 1e6
+
+    signal_torch(signal.SIGSTOP)
+    return take_turn
 
 
 def main():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    jobs = {library: start(context, library) for library in ["direct", "zmq", *TORCH]}
-    print(
-        f"{'microseconds a call':26}{'oarlock':>9}{'PyTorch':>9}{'ratio':>7}{'ZeroMQ':>9}{'ratio':>7}  PyTorch's best"
-    )
-    for case in CASES:
-        turns = {library: [] for library in jobs}
-        for _ in range(ROUNDS):
-            for library, ((client, _), _) in jobs.items():
-                client.send(case)
-                turns[library].append(client.recv() * 1e6)
-        us = {library: statistics.median(times) for library, times in turns.items()}
-        best = min(TORCH, key=us.get)
-        print(
-            f"{case:26}{us['direct']:9.0f}{us[best]:9.0f}{us[best] / us['direct']:6.1f}x"
-            f"{us['zmq']:9.0f}{us[best] / us['zmq']:6.1f}x  {best} (default: {us['default']:.0f})"
-        )
-    for pipes, processes in jobs.values():
-        for pipe in pipes:
-            pipe.send(None)
-        for process in processes:
-            process.join()
+    with contextlib.ExitStack() as cleanup:
+        jobs = {library: start(context, library, cleanup) for library in ["direct", "zmq", *TORCH]}
+        print("microseconds a call         oarlock  PyTorch  ratio   ZeroMQ  ratio  PyTorch's best")
+        for case in CASES:
+            rounds = [{library: take_turn(case) for library, take_turn in jobs.items()} for _ in range(ROUNDS)]
+            us = {library: statistics.median(times[library] for times in rounds) for library in jobs}
+            best = min(TORCH, key=us.get)
+            print(
+                f"{case:26}{us['direct']:9.0f}{us[best]:9.0f}{us[best] / us['direct']:6.1f}x"
+                f"{us['zmq']:9.0f}{us[best] / us['zmq']:6.2f}x  {best} (default: {us['default']:.0f})"
+            )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from oarlock import rpc
 from oarlock.rpc import autograd, state
 from tests.rpc.jobs import eventually
 
-pytestmark = pytest.mark.usefixtures("workers")
+# Nothing here depends on the transport; test_hosts.py has a backward pass between hosts.
+pytestmark = pytest.mark.parametrize("workers", ["direct"], indirect=True)
 
 
 def here(_, fn, args):

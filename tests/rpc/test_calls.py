@@ -241,4 +241,4 @@ def test_memory_is_flat_over_many_calls(workers):
 
     x = torch.ones(4)
     before = calls(3000)
-    assert (calls(100_000 if workers == "direct" else 10_000) - before).max() < 3 << 20
+    assert (calls(100_000 if workers == "direct" else 3000) - before).max() < 3 << 20

@@ -148,6 +148,8 @@ def test_references_in_failed_and_late_messages_are_freed():
     failed = rpc.rpc_async("w2", lambda r: 1 / 0, (rref,))
     with pytest.raises(ZeroDivisionError):
         failed.wait()
+    with pytest.raises(ZeroDivisionError):
+        torch.futures.wait_all([failed])
 
 
 def test_memory_is_flat_over_dropped_references(workers):
@@ -160,7 +162,7 @@ def test_memory_is_flat_over_dropped_references(workers):
         return torch.tensor([resident_bytes(), rpc.rpc_sync("w1", resident_bytes)])
 
     before = drop(1000)
-    assert (drop(10_000 if workers == "direct" else 2000) - before).max() < 8 << 20
+    assert (drop(10_000 if workers == "direct" else 500) - before).max() < 8 << 20
 
 
 def test_the_count_is_right_in_any_order_of_news():

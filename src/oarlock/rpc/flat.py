@@ -13,30 +13,38 @@ from typing import Any
 import cloudpickle
 import torch
 
-from oarlock.rpc.parts import DTYPE_NAMES, Part, as_tensor
+from oarlock.rpc.parts import DTYPE_NAMES, Part, as_bytes, as_tensor
 from oarlock.rpc.script import SCRIPT_MODULES
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
 _MOST_VALUES = 12
+_TINY = 1024  # bytes that are cheaper to copy twice than to give a frame of their own
 # In this version of marshal a tuple starts with "(", which no pickle does.
 _VERSION = 2
 FIRST_BYTE = ord("(")
 
 
 def _describe(values: Sequence, parts: list[Part]) -> list | None:
-    """Each atom as itself and each tensor as (dtype, shape), its bytes added to `parts`. None for anything else."""
+    """Each atom as itself, and each tensor as (bytes, dtype, shape); None if there is anything else.
+
+    The bytes of a tensor that is not tiny are added to `parts` instead.
+    """
     if len(values) > _MOST_VALUES:
         return None
-    described = []
+    described: list = []
+    seen = set()
     for value in values:
         if type(value) is torch.Tensor:
             if value.requires_grad or not value.is_cpu or value.layout is not torch.strided:
                 return None
-            if value.is_nested or value.is_quantized or (parts and id(value) in map(id, parts)):
+            if value.is_nested or value.is_quantized or id(value) in seen:
                 return None
-            parts.append(value)
-            described.append((DTYPE_NAMES[value.dtype], tuple(value.shape)))
+            seen.add(id(value))
+            content = as_bytes(value) if value.nbytes <= _TINY else None
+            if content is None:
+                parts.append(value)
+            described.append((content, DTYPE_NAMES[value.dtype], tuple(value.shape)))
         elif type(value) in _ATOMS:
             described.append(value)
         else:
@@ -71,7 +79,7 @@ def unpack(body: Any, parts: list) -> Any:
     parts.reverse()
     for index, value in enumerate(values):
         if type(value) is tuple:
-            values[index] = as_tensor(parts.pop(), *value)
+            values[index] = as_tensor(parts.pop() if value[0] is None else bytearray(value[0]), value[1], value[2])
     if type(head) is bool:
         return tuple(values) if head else values[0]
     label, module, name = head

@@ -15,39 +15,26 @@ from oarlock.rpc.errors import fresh
 class Future(torch.futures.Future):
     """The result of a call. Its callbacks run in the autograd context in which they were added."""
 
-    _error: BaseException | None = None
-
     def __init__(self) -> None:
-        super().__init__()
+        torch.Future.__init__(self, [])  # no devices
         self._unset = threading.Lock()
         self._unset.acquire()
 
     def set_result(self, result: Any) -> None:
-        if not self.done():
-            self._unset.release()
-        super().set_result(result)
+        self._unset.release()
+        torch.Future.set_result(self, result)
 
     def wait(self) -> Any:
         if not self.done():
             state.about_to_block()
             with self._unset:  # Ctrl-C can end this wait, and cannot end PyTorch's
                 pass
-        try:
-            return super().wait()
-        except Exception as error:
-            if error is not self._error:
-                raise
-            error.__traceback__ = error.__context__ = None
-        raise fresh(self._error)
-
-    def value(self) -> Any:
-        if self._error is not None:
-            return self.wait()
-        return super().value()
+        return super().wait()
 
     def set_exception(self, result: Any) -> None:
-        self._error = result
-        super().set_exception(result)
+        # As PyTorch's, which raises the stored error itself, in a cycle with its frames that the collector cannot see.
+        self._set_unwrap_func(_raise_a_copy)
+        self.set_result(result)
 
     def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
         context = state.thread.context
@@ -75,6 +62,10 @@ class Future(torch.futures.Future):
 
         self.add_done_callback(run)
         return chained
+
+
+def _raise_a_copy(error: BaseException) -> None:
+    raise fresh(error)
 
 
 class Later:

@@ -5,11 +5,12 @@ Writing never blocks. What bounds memory is credit: a sender waits while a lane'
 been taken up by the other side.
 """
 
+import dataclasses
 import struct
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -40,7 +41,8 @@ WINDOW = 32 << 20
 OVERHEAD = 8 << 10
 
 
-class Message(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Message:
     kind: int
     flags: int
     call: int

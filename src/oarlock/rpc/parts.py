@@ -31,8 +31,9 @@ _READ_ONLY = 0x100
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:
-    # A zero tensor, which autograd makes, has elements and no memory.
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg() and tensor.data_ptr() != 0
+    # A zero tensor, which autograd makes, has elements and no memory. The metadata are is_conj() and is_neg(),
+    # which are not called because each gives up the interpreter's lock.
+    return tensor.is_contiguous() and tensor.data_ptr() != 0 and not torch._C._get_tensor_metadata(tensor)
 
 
 def as_tensor(buffer: Any, name: str, shape: tuple[int, ...]) -> torch.Tensor:
