@@ -16,9 +16,10 @@ _EXPORTS = {
         " reduce gather scatter send recv barrier"
     ),
     "tensor": "ProcessMesh DistTensor init_mesh shard_tensor from_local reshard is_dist exact_rng add_rule check_rule",
+    "static": "to_static Program",
     "parallel": "shard_layer shard_dataloader",
 }
-_SUBPACKAGES: tuple[str, ...] = ("ops", "paddle", "rpc", "sparse")
+_SUBPACKAGES: tuple[str, ...] = ("ops", "paddle", "rpc", "static", "sparse")
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 
 __all__ = sorted(_HOMES)

@@ -31,6 +31,12 @@ safe_softmax = torch._safe_softmax
 foreach_norm = torch._foreach_norm
 tree_map = torch.utils._pytree.tree_map
 tree_leaves = torch.utils._pytree.tree_leaves
+dispatch_modes: Callable[[], list[Any]] = torch.utils._python_dispatch._get_current_dispatch_mode_stack
+
+
+def is_withheld(tensor: Tensor) -> bool:
+    """Whether a trace is under way, and has yet to give this tensor its value."""
+    return any(hasattr(mode, "withholds") and mode.withholds(tensor) for mode in dispatch_modes())
 
 
 def schemas(func: Any) -> list[Any]:

@@ -98,6 +98,8 @@ def test_opcheck_passes():
     for name, op in registry.items():
         if op.provider == "oarlock.comm.operators" and name not in ("send", "recv", "recv_"):
             values = {"x": x.clone().requires_grad_(op.backward is not None), "group": group, "src": 1, "dst": 1}
+            pieces = [x, x + 1] if ol.rank() == 1 or name not in ("gather", "scatter") else []
+            values |= {"xs": pieces, "like": x if "scatter" in name else pieces}
             torch.library.opcheck(registry.operators[name], [values[a.name] for a in op.args if a.name in values])
     for name in ("recv", "recv_"):
         torch.library.opcheck(registry.operators[name if ol.rank() else "send"], (x, group, 1 - ol.rank()))

@@ -113,6 +113,61 @@ def recv(x: Tensor, group: Sequence[int], src: int, tag: int = 0) -> Tensor:
     return out
 
 
+@registry.implements("reduce_to_")
+def reduce_to_(x: Tensor, group: Sequence[int], dst: int, reduction: str = "sum") -> None:
+    members = group_of(tuple(group))
+    members.reduce_(x, _index("reduce", members, dst), reduction)
+
+
+@registry.implements("reduce_to")
+def reduce_to(x: Tensor, group: Sequence[int], dst: int, reduction: str = "sum") -> Tensor:
+    out = x.clone(memory_format=torch.contiguous_format)
+    reduce_to_(out, group, dst, reduction)
+    return out
+
+
+@registry.implements("all_gather_list")
+def all_gather_list(x: Tensor, like: Sequence[Tensor], group: Sequence[int], exact: bool = True) -> list[Tensor]:
+    outs = list(map(blank, like))
+    group_of(tuple(group)).all_gather_into(outs, x, exact=exact)
+    return outs
+
+
+@registry.implements("reduce_scatter_list")
+def reduce_scatter_list(
+    xs: Sequence[Tensor], like: Tensor, group: Sequence[int], reduction: str = "sum", exact: bool = True
+) -> Tensor:
+    out = blank(like)
+    group_of(tuple(group)).reduce_scatter_into(out, xs, reduction, exact=exact)
+    return out
+
+
+@registry.implements("all_to_all_list")
+def all_to_all_list(
+    xs: Sequence[Tensor], like: Sequence[Tensor], group: Sequence[int], exact: bool = True
+) -> list[Tensor]:
+    outs = list(map(blank, like))
+    group_of(tuple(group)).all_to_all_into(outs, xs, exact=exact)
+    return outs
+
+
+@registry.implements("gather")
+def gather(x: Tensor, like: Sequence[Tensor], group: Sequence[int], dst: int) -> list[Tensor]:
+    members, outs = group_of(tuple(group)), list(map(blank, like))
+    root = _index("gather", members, dst)
+    if outs and root != members.index:
+        raise CommError(f"gather: only rank {dst} receives. Pass an empty list as `like` on the others.")
+    members.gather_into(outs, x, root)
+    return outs
+
+
+@registry.implements("scatter")
+def scatter(xs: Sequence[Tensor], like: Tensor, group: Sequence[int], src: int) -> Tensor:
+    members, out = group_of(tuple(group)), blank(like)
+    members.scatter_into(out, xs, _index("scatter", members, src))
+    return out
+
+
 @registry.implements("barrier")
 def barrier(group: Sequence[int]) -> None:
     group_of(tuple(group)).barrier()

@@ -150,6 +150,60 @@ ops:
     effects: [communicates]
     provider: oarlock.comm.operators
 
+  - op: reduce_to
+    doc: The `reduction` of every rank's `x` on rank `dst`. The others get their own `x`, as with `ol.reduce`.
+    args: (Tensor x, int[] group, int dst, str reduction="sum")
+    returns: (Tensor out)
+    effects: [communicates]
+    infer: {out: {like: x}}
+    provider: oarlock.comm.operators
+
+  - op: reduce_to_
+    args: (Tensor x, int[] group, int dst, str reduction="sum")
+    inplace: {writes: x, of: reduce_to}
+    effects: [communicates]
+    provider: oarlock.comm.operators
+
+  - op: all_gather_list
+    doc: Every rank's `x`, whose shapes may differ, in the shapes of `like`. Without `exact`, only sizes must match.
+    args: (Tensor x, Tensor[] like, int[] group, bool exact=true)
+    returns: (Tensor[] out)
+    effects: [communicates]
+    infer: {out: {like: like}}
+    provider: oarlock.comm.operators
+
+  - op: reduce_scatter_list
+    doc: On the group's member i, the `reduction` of every rank's `xs[i]`, in the shape of `like`.
+    args: (Tensor[] xs, Tensor like, int[] group, str reduction="sum", bool exact=true)
+    returns: (Tensor out)
+    effects: [communicates]
+    infer: {out: {like: like}}
+    provider: oarlock.comm.operators
+
+  - op: all_to_all_list
+    doc: Send `xs[i]` to the group's member i, and return what each member sends, in the shapes of `like`.
+    args: (Tensor[] xs, Tensor[] like, int[] group, bool exact=true)
+    returns: (Tensor[] out)
+    effects: [communicates]
+    infer: {out: {like: like}}
+    provider: oarlock.comm.operators
+
+  - op: gather
+    doc: Every rank's `x` on rank `dst`, in the shapes of `like`, which is empty on the others.
+    args: (Tensor x, Tensor[] like, int[] group, int dst)
+    returns: (Tensor[] out)
+    effects: [communicates]
+    infer: {out: {like: like}}
+    provider: oarlock.comm.operators
+
+  - op: scatter
+    doc: On the group's member i, the `xs[i]` of rank `src`, in the shape of `like`. On the others `xs` is empty.
+    args: (Tensor[] xs, Tensor like, int[] group, int src)
+    returns: (Tensor out)
+    effects: [communicates]
+    infer: {out: {like: like}}
+    provider: oarlock.comm.operators
+
   - op: barrier
     doc: Wait until every rank of the group has arrived.
     args: (int[] group)

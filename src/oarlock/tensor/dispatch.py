@@ -97,6 +97,10 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
                 key.append((name,))
                 local_kwargs[name] = _scan(value, key, operands, op)
     except _Opaque:
+        # Such as a traced learning rate, which calls again with a float in its place.
+        for value in (*args, *kwargs.values()):
+            if not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__"):
+                return value.__torch_function__(op.func, (type(value),), args, kwargs)
         return fallback(op, args, kwargs)
 
     plan = _plans.get(tuple(key), _UNPLANNED)

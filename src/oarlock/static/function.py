@@ -1,0 +1,147 @@
+"""`to_static`: call a function through traces of it, making a new one whenever none of them holds."""
+
+import collections
+import copy
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from oarlock.static import absence, private
+from oarlock.static.arguments import Call
+from oarlock.static.errors import ProgramError, RetraceWarning
+from oarlock.static.pairing import Agreements
+from oarlock.static.program import Program
+from oarlock.static.replay import Trace
+from oarlock.static.tracing import is_tracing, record
+
+MAX_SIGNATURES, MAX_TRACES_EACH = 64, 4
+WARN_AFTER = 8
+"""Traces in a row, with no call in between that could reuse one."""
+
+
+def to_static(function: Any = None, backend: str | None = None) -> Any:
+    """Run a function, a module or a whole training step as a static `Program`, with eager's results.
+
+    `backend="inductor"` compiles the work between collectives. Also a decorator, with or without arguments.
+    """
+    if backend not in (None, "inductor"):
+        raise ProgramError(f"to_static: there is no backend {backend!r}. Use 'inductor', or leave it out.")
+    if function is None:
+        return functools.partial(to_static, backend=backend)
+    if not callable(function):
+        raise ProgramError(f"to_static takes a function or an nn.Module, not a {type(function).__name__}.")
+    return StaticModule(function, backend) if isinstance(function, nn.Module) else StaticFunction(function, backend)
+
+
+def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
+    """The program of one call, without running it, changing anything, or needing the other ranks."""
+    recording = record(function, call := Call(args, kwargs))
+    try:
+        return Trace(_name(function), recording, call, None, None, []).program
+    finally:
+        recording.watch.restore()
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+class StaticFunction:
+    def __init__(self, function: Callable[..., Any], backend: str | None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._backend = function, backend
+        self._traces: collections.OrderedDict[Any, list[Trace]] = collections.OrderedDict()
+        self._agreements, self._roll_call = Agreements(), absence.RollCall(function)
+        self._last: Trace | None = None
+        self._misses = 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __deepcopy__(self, memo: dict) -> "StaticFunction":
+        return StaticFunction(copy.deepcopy(self._function, memo), self._backend)
+
+    @property
+    def _last_trace(self) -> Trace:
+        if self._last is None:
+            raise ProgramError(f"{_name(self._function)} has no program yet. Call it once first.")
+        return self._last
+
+    @property
+    def program(self) -> Program:
+        """The program of the last call."""
+        return self._last_trace.program
+
+    @property
+    def backward_program(self) -> Program | None:
+        """What runs when autograd reaches the last call's results, once it has done so."""
+        return vars(self._last_trace).get("backward_program")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return self._function(*args, **kwargs)
+        call, reason = Call(args, kwargs), "its arguments change in shape, layout, value or identity"
+        for found in self._traces.get(call.key, ()):
+            if not isinstance(values := found.inputs(call), str):
+                self._traces.move_to_end(call.key)
+                self._last, self._misses = found, 0
+                return found.run(call, values)
+            reason = values
+        return self._trace_and_run(call, reason)
+
+    def _trace_and_run(self, call: Call, reason: str) -> Any:
+        recording = record(self._function, call)
+        compiler = None
+        if self._backend:
+            from oarlock.static.inductor import compile_graph as compiler
+        try:
+            idle = self._roll_call.groups_expecting_us(recording)
+            made = Trace(_name(self._function), recording, call, compiler, self._agreements, idle)
+            result = made.run(call, made.first_inputs(call))
+        except BaseException:
+            recording.watch.restore()  # what the trace left there is hollow
+            raise
+        self._last, self._misses = made, self._misses + 1
+        if not recording.once:
+            self._traces[call.key] = [made, *self._traces.pop(call.key, ())][:MAX_TRACES_EACH]
+            if len(self._traces) > MAX_SIGNATURES:
+                self._traces.popitem(last=False)
+        if self._misses == WARN_AFTER:
+            warnings.warn(
+                f"{made.name} has been traced {WARN_AFTER} times in a row, because {recording.once or reason}. Its"
+                " results are right, but slow. Keep what changes in a tensor, or outside the function.",
+                RetraceWarning,
+                stacklevel=3,
+            )
+        return result
+
+
+class StaticModule(nn.Module):
+    """Has the very parameters, buffers and children of the module that it runs, under the same names."""
+
+    def __init__(self, module: nn.Module, backend: str | None) -> None:
+        super().__init__()
+        vars(self).update(private.module_contents(module), _static=StaticFunction(module, backend))
+        del vars(self)["training"]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._static(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "StaticModule":
+        self._static._function.train(mode)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if (static := vars(self).get("_static")) is None or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(static if name in ("program", "backward_program") else static._function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_static" in vars(self) and name not in vars(self):
+            setattr(self._static._function, name, value)
+        else:
+            super().__setattr__(name, value)

@@ -1,0 +1,210 @@
+"""One rank's static program: a `torch.fx` graph over ATen and the registry's operators, with the state that it uses."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from oarlock import comm
+from oarlock.layout import Layout
+from oarlock.static import pairing, private
+from oarlock.static.arguments import argument_keys
+from oarlock.static.errors import ProgramError
+from oarlock.static.graph import Memory, TensorType, calls, named, outputs, placeholders, traits
+from oarlock.static.runner import Runner, interpret
+from oarlock.static.text import program_text
+from oarlock.static.verifier import verify_graph
+from oarlock.tensor import DistTensor, aliasing
+from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.spec import spec_of
+
+
+class Op(NamedTuple):
+    """One step. `attributes` holds its arguments that are not computed, and `site` the line that it came from."""
+
+    name: str
+    target: str
+    attributes: Mapping[str, Any]
+    effects: tuple[str, ...]
+    site: str | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """Stands, among what a program returns, for one of its graph's outputs."""
+
+    index: int
+    layout: Layout | None = None
+    device: torch.device | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """Call it with the tensors that it was traced with, or others like them. It records no gradients."""
+
+    graph: fx.Graph
+    state: list[Any]
+    """The values of the graph's last placeholders, such as weights. The first are the arguments."""
+    returns: Any
+    """Tuples, lists and dicts of `Result`s and constants."""
+    name: str = "program"
+    rank: int | None = None
+    """The only rank on which it gives the right answer, if there is one."""
+    constants: tuple[str, ...] = ()
+    """The `repr` of each argument that was no tensor."""
+    keys: tuple[str, ...] = ()
+    """For each argument, the keyword or dict key under which it was passed."""
+    agreements: pairing.Agreements = field(default_factory=pairing.Agreements)
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return [
+            Op(about.name, about.target, _attributes(node), about.effects, node.meta.get("site"))
+            for node, about in ((node, traits(node.target)) for node in calls(self.graph))
+        ]
+
+    @cached_property
+    def arguments(self) -> list[fx.Node]:
+        nodes = placeholders(self.graph)
+        return nodes[: len(nodes) - len(self.state)]
+
+    def __str__(self) -> str:
+        return program_text(self.graph, self.name, self.rank, len(self.arguments))
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name!r}: {len(self.ops)} operations>"
+
+    def verify(self) -> None:
+        """Raise a ProgramError unless every step is well formed and has the type that it states. Never communicates."""
+        verify_graph(self.graph, self.state, self.rank)
+        count = len(outputs(self.graph))
+        for leaf in private.tree_flatten(self.returns)[0]:
+            if isinstance(leaf, Result) and not 0 <= leaf.index < count:
+                raise ProgramError(f"{self.name} returns output {leaf.index}, but its graph has {count}.")
+
+    def check_pairing(self, group: comm.Group | None = None) -> None:
+        """Raise a CommError on every rank of `group` (by default all) unless their programs can run side by side.
+
+        Each rank calls this on its own program. Sends and receives count too.
+        """
+        pairing.check_all(self.graph, group or comm.group_of(tuple(range(comm.world_size()))))
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one file with the graph and the present values of its state."""
+        from oarlock.static.files import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike, allow: Sequence[str] = ()) -> "Program":
+        """Read and verify a saved program. `allow` names the namespaces of custom operators that it may call."""
+        from oarlock.static.files import load
+
+        return load(path, allow)
+
+    @cached_property
+    def run(self) -> Runner:
+        """The bare graph, with no checks."""
+        return interpret(self.graph)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, keys = argument_keys(args, kwargs)
+        given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if (others := tuple(repr(x) for x in leaves if not isinstance(x, Tensor))) not in ((), self.constants):
+            raise ProgramError(
+                f"{self.name} was traced with ({', '.join(self.constants)}) beside its tensors, and got"
+                f" ({', '.join(others)}). Trace it again with these."
+            )
+        if len(given) != len(self.arguments):
+            raise ProgramError(f"{self.name} takes {len(self.arguments)} tensors, and got {len(given)}.")
+        if any(keys):
+            given = self._by_key(given, keys)
+        if self.rank not in (None, comm.rank()):
+            raise ProgramError(
+                f"{self.name} is rank {self.rank}'s program, and this is rank {comm.rank()}. Save and load one file for"
+                " each rank."
+            )
+        shards = [self._shard(node, value) for node, value in zip(self.arguments, given, strict=True)]
+        self._check_overlap([*shards, *self.state])
+        # The graph's views hold only for the strides that it was traced with.
+        values = [_with_strides(shard, node.meta["val"]) for node, shard in zip(self.arguments, shards, strict=True)]
+        self.agreements.check(self.graph)
+        results = self.run([*values, *self.state])
+        for node, value, shard, original in zip(self.arguments, values, shards, given, strict=True):
+            if node in self._changed and value is not shard:
+                shard.detach().copy_(value)
+            if node in self._changed and isinstance(original, DistTensor):
+                aliasing.note_write(original)
+        leaves, structure = private.tree_flatten(self.returns)
+        return private.tree_unflatten([_present(leaf, results) for leaf in leaves], structure)
+
+    def _by_key(self, tensors: list[Tensor], keys: tuple[str, ...]) -> list[Tensor]:
+        if sorted(keys) != sorted(self.keys):
+            raise ProgramError(
+                f"{self.name} was traced with tensors under the keys {list(filter(None, self.keys))}, and got"
+                f" {list(filter(None, keys))}. Pass them as they were, or all by position."
+            )
+        queues = {key: iter([x for k, x in zip(keys, tensors, strict=True) if k == key]) for key in keys}
+        return [next(queues[key]) for key in self.keys]
+
+    def _shard(self, node: fx.Node, value: Tensor) -> Tensor:
+        kind, layout = node.meta["val"], node.meta.get("layout")
+        found = value._spec.layout if isinstance(value, DistTensor) else None
+        if isinstance(value, DistTensor):
+            if node in self._changed and value._link is not None:
+                raise ProgramError(f"{self.name} writes to {node.meta['label']}, a view that needed a move. Clone it.")
+            value = value._local
+        if found != layout or (value.dtype, value.shape, value.device) != (kind.dtype, kind.shape, kind.device):
+            raise ProgramError(
+                f"{self.name}: {node.meta['label']} must be {_described(kind, layout)}, and is"
+                f" {_described(TensorType.of(value), found)}. A program is for one set of shapes: trace it again."
+            )
+        return value
+
+    @cached_property
+    def _changed(self) -> set[fx.Node]:
+        memory = Memory(self.graph)
+        return {node for node in placeholders(self.graph) if memory.owner[node] in memory.written}
+
+    def _check_overlap(self, values: list[Any]) -> None:
+        """Passes took tensors that were traced apart to be apart."""
+        firsts: dict[int, fx.Node] = {}
+        for node, value in zip(placeholders(self.graph), values, strict=True) if self._changed else ():
+            if isinstance(value, Tensor) and value.numel():
+                first = firsts.setdefault(private.memory_id(value), node)
+                if first.meta["memory"] != node.meta["memory"] and {first, node} & self._changed:
+                    raise ProgramError(
+                        f"{self.name} writes to {first.meta['label']} or {node.meta['label']}, which share memory here"
+                        " and did not when it was traced. Clone one."
+                    )
+
+
+def _attributes(node: fx.Node) -> dict[str, Any]:
+    return {
+        name: list(value) if isinstance(value, list) else value
+        for name, value in named(node).items()
+        if not any(isinstance(x, fx.Node) for x in (value if isinstance(value, list | tuple) else [value]))
+    }
+
+
+def _with_strides(tensor: Tensor, kind: TensorType) -> Tensor:
+    if tensor.stride() == kind.strides or (tensor.is_contiguous() and 0 in kind.strides):
+        return tensor
+    return tensor.detach().contiguous() if 0 in kind.strides else kind.empty().copy_(tensor.detach())
+
+
+def _described(kind: TensorType, layout: Layout | None) -> str:
+    if layout is None:
+        return f"a plain {kind} on {kind.device}"
+    return f"a DistTensor of shape {list(layout.shape)} placed as {list(layout.placements)}, with a shard of {kind}"
+
+
+def _present(leaf: Any, results: list[Any]) -> Any:
+    if not isinstance(leaf, Result):
+        return leaf
+    value = results[leaf.index]
+    return value if leaf.layout is None else wrap(value, spec_of(leaf.layout, value.dtype, leaf.device or value.device))
