@@ -28,12 +28,13 @@ _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _READ_ONLY = 0x100
+_metadata = torch._C._get_tensor_metadata  # type: ignore[attr-defined]
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:
     # A zero tensor, which autograd makes, has elements and no memory. The metadata are is_conj() and is_neg(),
     # which are not called because each gives up the interpreter's lock.
-    return tensor.is_contiguous() and tensor.data_ptr() != 0 and not torch._C._get_tensor_metadata(tensor)
+    return tensor.is_contiguous() and tensor.data_ptr() != 0 and not _metadata(tensor)
 
 
 def as_tensor(buffer: Any, name: str, shape: tuple[int, ...]) -> torch.Tensor:
