@@ -1,0 +1,78 @@
+"""`oarlock inspect`: say what a saved file holds, without running it.
+
+A kind of file is one entry of `KINDS`: a test for it, and a function that gives the lines to print.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oarlock.errors import OarlockError
+
+HELP = "Show what PATH holds: a saved Program, or a Paddle model (its prefix, either file, or its folder)."
+
+
+def section(title: str, items: Iterable[object]) -> list[str]:
+    lines = [f"  {item}" for item in items]
+    return [f"{title}:", *lines] if lines else [f"{title}: none"]
+
+
+def counted(counts: Counter[str]) -> list[str]:
+    return [f"{count:>5}  {name}" for name, count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))]
+
+
+def _is_program(path: Path) -> bool:
+    from oarlock.static.files import is_program
+
+    return is_program(path)
+
+
+def _program(path: Path) -> Iterator[str]:
+    from oarlock.static import Program
+    from oarlock.static.graph import outputs
+    from oarlock.static.text import plain, type_text
+
+    program = Program.load(path)
+    yield f"Program {plain(program.name)}, for {'any rank' if program.rank is None else f'rank {program.rank}'}"
+    yield from section("Inputs", (f"{plain(x.meta['label'])}: {type_text(x.meta['val'])}" for x in program.arguments))
+    yield from section("Outputs", (type_text(node.meta["val"]) for node in outputs(program.graph)))
+    yield f"State: {len(program.state)} values"
+    yield from section(f"Operators ({len(program.ops)})", counted(Counter(op.name for op in program.ops)))
+
+
+def _paddle(path: Path) -> Iterator[str]:
+    from oarlock.paddle.description import shown, walk
+    from oarlock.paddle.files import find_program, read_program
+    from oarlock.paddle.loading import weights_summary
+    from oarlock.paddle.translation import Translation
+
+    description = read_program(find_program(path))
+    translation = Translation(description)
+    counts = Counter(shown(op.type) for op in walk(description.ops))
+    kind = "training program" if translation.parts.loss else "model"
+    yield f"Paddle {kind} {shown(description.path.name)} ({description.format})"
+    yield from section("Inputs", translation.feeds)
+    yield from section("Outputs", map(translation.variable, translation.fetches))
+    yield from section(f"Operators ({counts.total()})", counted(counts))
+    yield from section("Not supported", translation.unsupported)
+    yield f"Weights: {weights_summary(translation)}"
+
+
+# The first that matches is used. Paddle comes last: a prefix is no file, so its reader judges whatever is left.
+KINDS: list[tuple[Callable[[Path], bool], Callable[[Path], Iterable[str]]]] = [
+    (_is_program, _program),
+    (lambda path: True, _paddle),
+]
+
+
+def inspect(path: Annotated[Path, typer.Argument(metavar="PATH")]) -> None:
+    try:
+        describe = next(describe for recognises, describe in KINDS if recognises(path))
+        for line in describe(path):
+            typer.echo(line)
+    except (OarlockError, OSError) as error:
+        typer.echo(f"oarlock inspect: {error}", err=True)
+        raise typer.Exit(1) from None
