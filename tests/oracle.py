@@ -55,7 +55,7 @@ def value_and_grads(function, operands):
     results = [t for t in tree_leaves(function(*operands)) if isinstance(t, torch.Tensor)]
     tracked = [t for t in results if t.requires_grad]
     if tracked:
-        torch.autograd.backward(tracked, [seeded(*t.shape, seed=7 + i).to(t.dtype) for i, t in enumerate(tracked)])
+        torch.autograd.backward(tracked, [cotangent(t, i) for i, t in enumerate(tracked)])
     return results, list(operands), [t.grad for t in operands]
 
 
@@ -87,3 +87,8 @@ def leaf(*shape, seed=0, dtype=torch.float64):
 
 def traffic(log):
     return [collective.op for collective in log.collectives]
+
+
+def cotangent(like, seed):
+    """Random, since all ones hides shards that come back in the wrong order. Small integers suit every dtype."""
+    return seeded(*like.shape, seed=7 + seed).mul(2).round().to(like.dtype)

@@ -158,3 +158,8 @@ def run_early(node: Any, rank: int) -> None:
 is_traced: Callable[[], int] = _C._len_torch_dispatch_stack
 flatten: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
 unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_dense_tensors
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing the compiler until the function is called."""
+    return torch._disable_dynamo(function)

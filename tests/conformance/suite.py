@@ -33,25 +33,30 @@ def operators():
     return {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
 
 
-def run_operator(name, most_samples=None, seed=0):
+def operator_names():
+    return list(operators())
+
+
+def run_operator(name, most_samples=None, thorough=None, seed=0):
+    """Samples run in a seeded order. After the first `thorough`, each gets one mix of placements instead of all."""
     op, outcome, rng = operators()[name], Outcome(), random.Random(f"{name} {seed}")
-    torch.manual_seed(0)
-    samples = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
-    if most_samples:
-        samples = rng.sample(samples, min(most_samples, len(samples)))
     with warnings.catch_warnings(action="ignore"), ol.exact_rng():
-        for number, sample in enumerate(samples):
-            _run_sample(op, (sample.input, sample.args, sample.kwargs), rng, outcome, number)
+        torch.manual_seed(0)
+        samples = list(enumerate(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)))
+        rng.shuffle(samples)
+        for done, (number, sample) in enumerate(samples[:most_samples]):
+            brief = thorough is not None and done >= thorough
+            _run_sample(op, (sample.input, sample.args, sample.kwargs), rng, outcome, number, brief)
     return outcome
 
 
-def _run_sample(op, arguments, rng, outcome, number):
+def _run_sample(op, arguments, rng, outcome, number, brief):
     tensors = _tensors(arguments)
     if not tensors or any(t.layout != torch.strided for t in tensors):
         return
     variants = {"function": op.op, "in place": op.inplace_variant, "out": op.op if op.supports_out else None}
     returned = None
-    for variant, function in variants.items():
+    for variant, function in list(variants.items())[: 1 if brief else None]:
         run = functools.partial(_evaluate, op, variant, function, arguments, returned and returned["structure"])
         try:
             want = run(lambda _, t: spread(t, None, None))
@@ -61,7 +66,7 @@ def _run_sample(op, arguments, rng, outcome, number):
             continue  # one process cannot do it either
         returned = returned or want
         mixes = _mixes(tensors, rng)
-        for layouts in mixes if variant == "function" else rng.sample(mixes, min(2, len(mixes))):
+        for layouts in rng.sample(mixes, 1 if brief else len(mixes) if variant == "function" else min(2, len(mixes))):
             place = functools.partial(_place, layouts, rng.random())
             _compare(op, functools.partial(run, place), want, outcome, f"sample {number}, {variant}, {layouts}")
 

@@ -36,7 +36,8 @@ def describe(func: Any) -> Operation:
     spelling, schemas = _spelling(func), internals.schemas(func)
     name, inplace = _normalise(spelling)
     if not _is_operator(func):
-        schemas = internals.schemas(getattr(torch.ops.aten, name, None))
+        packet = getattr(torch.ops.aten, f"{name}_", None) if inplace else None
+        schemas = internals.schemas(packet or getattr(torch.ops.aten, name, None))
     rule = RULES.get(name) or (pointwise if is_pointwise(name) else None)
     if isinstance(func, internals.OpOverload) and schemas[0].is_mutable and not inplace:
         rule = None

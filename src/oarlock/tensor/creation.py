@@ -93,6 +93,8 @@ def reshard(x: Tensor, mesh: Mesh, placements: Placements) -> DistTensor:
         spec, original = x._spec.placed(target), x._local
         local = _carry(original, x._spec.layout, target, x.device)
     else:
+        if comm.checking():
+            require_same(mesh, {"reshard: the plain tensor": fingerprint(x)}, _FROM_LOCAL)
         with internals.unobserved():
             strides = torch.empty_like(x, device="meta").stride()
         spec, original = spec_of(target, x.dtype, x.device, strides), x

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from oarlock import internals
 from oarlock.comm.settings import settings
+from oarlock.errors import UnsupportedError
 from oarlock.tensor import aliasing
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.fallback import fallback, run_whole
@@ -198,19 +200,31 @@ def forget_plans() -> None:
     _plans.clear()
 
 
+@internals.never_compiled
+def _refuse_compile() -> None:
+    raise UnsupportedError("torch.compile cannot trace a DistTensor. Use ol.to_static(fn, backend='inductor') instead.")
+
+
 def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+    if is_dynamo_compiling():
+        _refuse_compile()
     op = _ops.get(func) or op_for(func)
     return op.run(op, args, kwargs or _NO_KEYWORDS)
 
 
 def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
     """The safety net, for calls that skip `__torch_function__`: they get the full value, never a bare shard."""
+    op = op_for(func)
+    if op.name == "set":
+        return op.run(op, args, {})
     with internals.above_autograd():
-        return run_whole(op_for(func), args, kwargs or {}, plain_results=True)
+        return run_whole(op, args, kwargs or {}, plain_results=True)
 
 
 def _method(func: Any) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            _refuse_compile()
         op = _ops.get(func) or op_for(func)
         return op.run(op, args, kwargs)
 
@@ -222,7 +236,8 @@ def _install() -> None:
     DistTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
     DistTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
     # Methods go straight to dispatch, which saves torch's search for an override.
-    for name in vars(internals.TensorBase):
+    # With item methods of its own the class would count as a sequence, and `torch.tensor([loss])` would fail.
+    for name in vars(internals.TensorBase).keys() - {"__getitem__", "__setitem__", "__delitem__"}:
         func = getattr(Tensor, name)
         is_method = isinstance(func, types.MethodDescriptorType | types.WrapperDescriptorType)
         if is_method and name not in vars(DistTensor) and name.startswith("_") == name.endswith("__"):

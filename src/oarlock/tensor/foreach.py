@@ -66,13 +66,10 @@ def _on_shards(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return op.func(*map(localise, args), **{name: localise(value) for name, value in kwargs.items()})
 
 
-@handles(
-    *(
-        name
-        for name in dir(torch)
-        if name.startswith("_foreach_") and rules.is_pointwise(name[9:]) and name != "_foreach_max"
-    )
-)
+_LISTED = {name.removesuffix("_") for name in dir(torch) if name.startswith("_foreach_")} - {"_foreach_max"}
+
+
+@handles(*(name for name in _LISTED if rules.is_pointwise(name.removeprefix("_foreach_"))))
 def _foreach(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not _aligned(args, kwargs):
         return _one_by_one(op, args, kwargs)

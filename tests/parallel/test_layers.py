@@ -1,0 +1,114 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import oarlock as ol
+from tests.oracle import assert_same, job_mesh, seeded
+
+pytestmark = pytest.mark.ranks(2)
+PLAN = {"embed.weight": [ol.Shard(0)], "mlp.0.*": [ol.Shard(0)], "mlp.2.weight": {"tp": ol.Shard(1)}}
+IDS = torch.tensor([1, 6, 3])
+
+
+class Model(nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed, self.head = nn.Embedding(7, 4), nn.Linear(4, 7, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(4, 5), nn.GELU(), nn.Linear(5, 4))
+        self.head.weight = self.embed.weight
+        self.register_buffer("offset", torch.randn(4))
+
+    def forward(self, ids):
+        return self.head(self.mlp(self.embed(ids) + self.offset))
+
+
+def train(model, optimizer):
+    for _ in range(2):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(IDS), IDS).backward()
+        optimizer.step()
+    return dict(model.state_dict())
+
+
+def test_ranks_with_different_seeds_get_the_firsts_weights_and_random_state():
+    def draw():
+        return torch.rand(1).item(), np.random.rand(), random.random()
+
+    results = []
+    for seed, shard in ((0, False), (ol.rank(), True)):
+        np.random.seed(seed)
+        random.seed(seed)
+        model = ol.shard_layer(Model(seed), job_mesh(), PLAN) if shard else Model(seed)
+        results.append((dict(model.state_dict()), draw()))
+    assert_same(results[1], results[0], rtol=0, atol=0)
+
+
+def test_ties_frozen_weights_hooks_and_an_earlier_optimizer_survive():
+    results = []
+    for shard in (True, False):
+        model = Model()
+        model.mlp[2].bias.requires_grad_(False)
+        model.mlp[0].weight.register_hook(lambda grad: grad.flip(0))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        if shard:
+            assert ol.shard_layer(model, job_mesh(), PLAN) is model
+            assert model.head.weight is model.embed.weight and model.head.weight.placements == [ol.Shard(0)]
+            assert model.mlp[2].bias.placements == [ol.Replicate()]
+            assert all(isinstance(p, nn.Parameter) for p in model.parameters())
+        results.append(train(model, optimizer))
+    assert_same(*results)
+
+
+def test_a_function_as_plan_then_a_new_dtype_and_loaded_weights():
+    model = ol.shard_layer(Model(), job_mesh(), lambda name, p: [ol.Shard(-1)] if p.ndim == 2 else None)
+    model(IDS).sum().backward()
+    model.double().load_state_dict(Model(1).state_dict())
+    plain = Model(1).double()
+    assert_same(*(train(m, torch.optim.SGD(m.parameters(), lr=0.5)) for m in (model, plain)))
+    assert model.mlp[0].weight.placements == [ol.Shard(1)]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.TransformerEncoderLayer])
+def test_torchs_own_layers(kind):
+    results = []
+    for shard in (True, False):
+        torch.manual_seed(0)
+        model, x = kind(4, 2, dropout=0.0, batch_first=True).double(), seeded(3, 5, 4)
+        if shard:
+            ol.shard_layer(model, job_mesh(), {"*weight*": [ol.Shard(0)]})
+            x = ol.shard_tensor(x, job_mesh(), [ol.Shard(0)])
+        model(x)[0].sin().sum().backward()
+        with torch.no_grad():
+            results.append([model.eval()(x), *(p.grad for p in model.parameters())])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    ("plan", "text"),
+    [
+        ({"*.0.wieght": [ol.Shard(0)]}, r"'\*.0.wieght' matches no parameter. The nearest are \['mlp.0.weight'"),
+        ({"embed": [ol.Shard(0)]}, r"nearest are \['embed.weight'"),
+        (PLAN | {"mlp.2.bias": [ol.Shard(1)]}, r"mlp.2.bias: Shard\(1\) is out of range"),
+        (PLAN | {"head.weight": [ol.Shard(1)]}, "embed.weight and head.weight are one tied parameter"),
+    ],
+)
+def test_a_bad_plan_is_refused_and_changes_nothing(plan, text):
+    model = Model()
+    with pytest.raises(ol.LayoutError, match=text):
+        ol.shard_layer(model, job_mesh(), plan)
+    assert not any(map(ol.is_dist, model.parameters()))
+
+
+def test_ranks_with_different_models_are_told_so():
+    with pytest.raises(ol.CommError, match=r"weight differs between ranks.*\[2, 3\].*\[2, 4\]"):
+        ol.shard_layer(nn.Linear(3 + ol.rank(), 2), job_mesh())
+
+
+def test_a_batch_that_differs_between_ranks_is_caught_by_default():
+    model = ol.shard_layer(Model(), job_mesh(), PLAN)
+    with pytest.raises(ol.CommError, match=r"plain input 'ids' differs between ranks.*shard_dataloader"):
+        model(ids=IDS - ol.rank())
