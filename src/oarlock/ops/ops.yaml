@@ -211,3 +211,54 @@ ops:
     provider: oarlock.comm.operators
     legacy:
       - {name: barrier, attrs: {group: ring_id}}
+
+  - op: pull_sparse_v2
+    doc: The rows of the sparse table `table_id` for each tensor of ids. `w` is a placeholder that is never read. See [sparse tables](sparse.md#paddles-operators).
+    args: >-
+      (Tensor[] ids, Tensor? w, int embedding_dim=11, int table_id=0, str accessor_class="", str ctrlabel_name="",
+      int padding_id=0, bool scale_sparse_grad=true, str[] input_names=[], bool is_distributed=true)
+    returns: (Tensor[] out)
+    effects: [reads_table]
+    infer: {out: {like: ids, append: embedding_dim, dtype: float32, lod: ids}}
+    backward: {op: push_sparse_v2, always: true}
+    provider: oarlock.sparse.operators
+    legacy:
+      - name: pull_sparse_v2
+        inputs: {ids: Ids, w: W}
+        outputs: {out: Out}
+        attrs: &sparse_attrs
+          embedding_dim: EmbeddingDim
+          table_id: TableId
+          accessor_class: AccessorClass
+          ctrlabel_name: CtrLabelName
+          padding_id: PaddingId
+          scale_sparse_grad: ScaleSparseGrad
+          input_names: InputNames
+          is_distributed: is_distributed
+
+  - op: push_sparse_v2
+    doc: Update the table with the gradients of the rows that `pull_sparse_v2` gave.
+    args: >-
+      (Tensor[] ids, Tensor? w, Tensor[] out_grad, int embedding_dim=11, int table_id=0, str accessor_class="",
+      str ctrlabel_name="", int padding_id=0, bool scale_sparse_grad=true, str[] input_names=[], bool is_distributed=true)
+    effects: [writes_table]
+    provider: oarlock.sparse.operators
+    legacy:
+      - {name: push_sparse_v2, inputs: {ids: Ids, w: W, out_grad: Out@GRAD}, attrs: *sparse_attrs}
+
+  - op: pull_rows
+    doc: What a traced `sparse.Embedding` calls. Ids in `padding`, at most one, give zeros; missing rows are made if `create`.
+    args: (Tensor ids, Tensor? clicks, int width, int table_id, int[] padding, bool create, float scale, float share)
+    returns: (Tensor out)
+    effects: [reads_table]
+    infer: {out: {like: ids, append: width, dtype: float32, lod: ids}}
+    backward: {op: push_rows, always: true}
+    provider: oarlock.sparse.operators
+
+  - op: push_rows
+    doc: Update the table with `scale` times the gradients. Each id counts as `share` of a show and of its click.
+    args: >-
+      (Tensor ids, Tensor? clicks, Tensor out_grad, int width, int table_id, int[] padding, bool create, float scale,
+      float share)
+    effects: [writes_table]
+    provider: oarlock.sparse.operators

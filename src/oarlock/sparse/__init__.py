@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock.sparse.accessor import CtrAccessor
 from oarlock.sparse.errors import ClickLogError, ServerError, TableError, TableFileError
+from oarlock.sparse.logs import Batch, ClickLog, hash_ids
 from oarlock.sparse.modules import Embedding, EmbeddingBag
+from oarlock.sparse.operators import pull_sparse_v2, variables
 from oarlock.sparse.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from oarlock.sparse.pending import accumulate
 from oarlock.sparse.table import Table
@@ -17,6 +19,8 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "Batch",
+    "ClickLog",
     "ClickLogError",
     "CtrAccessor",
     "Embedding",
@@ -28,7 +32,10 @@ __all__ = [
     "TableError",
     "TableFileError",
     "accumulate",
+    "hash_ids",
+    "pull_sparse_v2",
     "start_servers",
+    "variables",
 ]
 
 

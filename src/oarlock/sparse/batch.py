@@ -8,12 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock import internals
 from oarlock.sparse import kernels
 from oarlock.sparse.errors import TableError, TableTypeError
+from oarlock.sparse.memory import floats
 from oarlock.sparse.spec import as_int64
 
-MOST_IDS = 2**30
+MOST_IDS = 2**29
+# A result this large would push the rows out of the cache before the push that follows needs them.
+_PAST_CACHE = 4 << 20
 _NO_SOURCES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0, np.float32)
+
+
+def is_traced() -> bool:
+    """Whether tensors may be stand-ins without values, so that only the registry's operators can touch a table."""
+    return torch.compiler.is_compiling() or bool(internals.dispatch_modes())
+
+
+def jagged_like(rows: Tensor, ids: Any) -> Tensor:
+    return torch.nested.nested_tensor_from_jagged(rows, ids.offsets()) if ids.is_nested else rows
 
 
 def as_ids(ids: Any) -> Tensor:
@@ -57,18 +70,14 @@ def spread(name: str, values: Any, ids: Any) -> Tensor:
     return values.reshape(values.shape + (1,) * (ids.ndim - values.ndim)).expand(ids.shape).flatten()
 
 
-def floats(*shape: int) -> np.ndarray:
-    """Uninitialised and, unlike NumPy's own, aligned to a cache line."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
-
-
 def as_matrix(values: Tensor, width: int) -> np.ndarray:
     return values.detach().to("cpu", torch.float32).resolve_neg().contiguous().numpy().reshape(-1, width)
 
 
-def take(source: np.ndarray, rows: np.ndarray, width: int) -> np.ndarray:
-    out = floats(len(rows), width)
-    kernels.take(source, rows, out)
+def take(source: np.ndarray, places: np.ndarray, width: int, rows: np.ndarray = _NO_SOURCES) -> np.ndarray:
+    """The first `width` columns of `source[places]`, or of `source[rows[places]]`. A -1 gives zeros."""
+    out = floats(len(places), width)
+    kernels.take(source, rows, places, out, out.nbytes > _PAST_CACHE and width % 16 == 0)
     return out
 
 
@@ -115,8 +124,8 @@ class Keys(NamedTuple):
         """For each distinct id, the sum of its occurrences' `values`, or of the rows of them that `sources` names."""
         # Adagrad squares each gradient, and g1² + g2² is not (g1 + g2)², so repeated ids are summed before a step.
         sums = floats(len(self.distinct), values.shape[1])
-        sums.fill(0)
-        kernels.add_rows(sums, self.inverse, values, sources, weights, scale)
+        begun, zeros = np.zeros(len(sums), np.uint8), np.zeros(values.shape[1], np.float32)
+        kernels.add_rows(sums, begun, self.inverse, values, sources, weights, zeros, scale)
         return sums
 
     def counts(self, shows: Any, clicks: Any, slots: Any = 0) -> np.ndarray:

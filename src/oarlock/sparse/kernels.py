@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.sparse.jit import kernel
-from oarlock.sparse.vectors import Lanes, along_row, below, first_equal, mix, prefetch
+from oarlock.sparse.vectors import Lanes, along_row, below, fence, first_equal, mix, prefetch, stream_line
 
 # A bucket of the index is one cache line: five ids as int64, then five row numbers and a count as int32.
 BUCKET_IDS, FIRST_ROW, COUNT = 5, 10, 15
@@ -20,17 +20,20 @@ _BATCH_SALT, _BUCKET_SALT, _SERVER_SALT = 0x243F6A8885A308D3, 0x13198A2E03707344
 @kernel("i8(i8[::1], b1, i8, i4[::1], i8[::1], i4[::1])")
 def deduplicate(ids: Any, pads: bool, padding: int, seen: Any, distinct: Any, inverse: Any) -> int:
     """Fill `distinct` from position 1, and `inverse` with positions counted from there, or -1 for padding."""
-    count, mask = 0, len(seen) - 1
+    count, size, base = 0, len(seen), np.int64(seen.ctypes.data)
     for i in range(len(ids)):
-        key = ids[i]
+        inverse[i] = below(mix(ids[i], _BATCH_SALT), size)
+    for i in range(len(ids)):
+        if i + _AHEAD < len(ids):
+            prefetch(base, 4 * inverse[np.uint64(i + _AHEAD)])
+        key, place = ids[i], np.uint64(inverse[i])
         if pads and key == padding:
             inverse[i] = -1
             continue
-        place = np.uint64(mix(key, _BATCH_SALT) & mask)
         found = np.uint64(seen[place])
         # Whether an id is new cannot be predicted, so only a collision is a branch.
         while (found != 0) & (distinct[found] != key):
-            place = np.uint64((np.int64(place) + 1) & mask)
+            place = np.uint64((np.int64(place) + 1) & (size - 1))
             found = np.uint64(seen[place])
         is_new = np.int64(found == 0)
         count += is_new
@@ -99,8 +102,8 @@ def _copy(target: Lanes, source: Lanes) -> Any:
 
 
 @along_row
-def _add_scaled(total: Lanes, x: Lanes, *, scale: Lanes) -> Any:
-    return (total + scale * x,)
+def _add_scaled(total: Lanes, before: Lanes, x: Lanes, *, scale: Lanes) -> Any:
+    return (before + scale * x,)
 
 
 @along_row
@@ -130,41 +133,60 @@ def _adam(weight: Lanes, m: Lanes, v: Lanes, grad: Lanes, *, lr: Lanes, eps: Lan
     return weight - lr * (m / (v.sqrt() + eps)), m, v
 
 
-@kernel("void(f4[:, ::1], i4[::1], f4[:, ::1])")
-def take(source: Any, rows: Any, out: Any) -> None:
-    """Copy the first columns of each of `rows`, and zeros for -1."""
+@kernel("void(f4[:, ::1], i4[::1], i4[::1], f4[:, ::1], b1)")
+def take(source: Any, rows: Any, places: Any, out: Any, past_cache: bool) -> None:
+    """out[i] = the first columns of source[rows[places[i]]], or zeros for a -1. Empty `rows` stand for all in order.
+
+    To write `past_cache`, each row of `out` must be whole cache lines.
+    """
     base, stride, target, width = (
         np.int64(source.ctypes.data),
         source.strides[0],
         np.int64(out.ctypes.data),
         out.shape[1],
     )
-    for i in range(len(rows)):
-        if i + 2 * _AHEAD < len(rows):
-            ahead = base + rows[i + 2 * _AHEAD] * stride
+    for i in range(len(places)):
+        if i + 2 * _AHEAD < len(places):
+            row = places[np.uint64(i + 2 * _AHEAD)]
+            ahead = base + stride * (rows[np.uint64(max(row, 0))] if len(rows) else row)
             prefetch(ahead, 0)
             prefetch(ahead, 4 * width - 4)
-        if rows[i] >= 0:
-            _copy(width, (target + 4 * width * i, base + rows[i] * stride), ())
-        else:
+        row = places[i]
+        if row >= 0 and len(rows):
+            row = rows[np.uint64(row)]
+        if row < 0:
             for column in range(width):
                 out[i, column] = 0
+        elif past_cache:
+            for offset in range(0, 4 * width, 64):
+                stream_line(target + 4 * width * i + offset, base + row * stride + offset)
+        else:
+            _copy(width, (target + 4 * width * i, base + row * stride), ())
+    fence(0, 0)
 
 
-@kernel("void(f4[:, ::1], i4[::1], f4[:, ::1], i4[::1], f4[::1], f4)")
-def add_rows(sums: Any, targets: Any, values: Any, sources: Any, weights: Any, scale: float) -> None:
+@kernel("void(f4[:, ::1], u1[::1], i4[::1], f4[:, ::1], i4[::1], f4[::1], f4[::1], f4)")
+def add_rows(
+    sums: Any, begun: Any, targets: Any, values: Any, sources: Any, weights: Any, zeros: Any, scale: Any
+) -> None:
     """sums[targets[i]] += scale * weights[i] * values[sources[i]], unless the target is -1.
 
-    Empty `sources` stand for i, and empty `weights` for 1.
+    Empty `sources` stand for i, and empty `weights` for 1. A sum that is not `begun` starts from the row `zeros`, which
+    spares a pass to clear them.
     """
     base, first, width = np.int64(sums.ctypes.data), np.int64(values.ctypes.data), sums.shape[1]
+    nothing = np.int64(zeros.ctypes.data)
     for i in range(len(targets)):
+        source = first + 4 * width * (sources[i] if len(sources) else i)
         if i + _AHEAD < len(targets):
-            prefetch(base, 4 * width * targets[i + _AHEAD])
-        if targets[i] >= 0:
-            source = first + 4 * width * (sources[i] if len(sources) else i)
-            factor = scale * weights[i] if len(weights) else scale
-            _add_scaled(width, (base + 4 * width * targets[i], source), (factor,))
+            prefetch(base, 4 * width * targets[np.uint64(i + _AHEAD)])
+            prefetch(source, 2048)
+        target = targets[i]
+        if target >= 0:
+            total, factor = base + 4 * width * target, scale * weights[i] if len(weights) else scale
+            before = nothing + (total - nothing) * np.int64(begun[np.uint64(target)])
+            begun[np.uint64(target)] = 1
+            _add_scaled(width, (total, before, source), (factor,))
 
 
 @kernel("b1(f4[:, ::1])")
@@ -213,4 +235,4 @@ def update(
                 after = before + _sum_squares(width, (grad,), ()) / np.float32(width)
                 data[row, state] = after
                 step = lr / (np.sqrt(after) + eps) if rule == ROWWISE else lr * np.sqrt(eps / (eps + before))
-            _add_scaled(width, (weight, grad), (-step,))
+            _add_scaled(width, (weight, weight, grad), (-step,))

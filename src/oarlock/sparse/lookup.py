@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from oarlock.ops import registry
 from oarlock.sparse import pending
-from oarlock.sparse.batch import Keys, Update, as_matrix
+from oarlock.sparse.batch import Keys, Update, as_matrix, is_traced
 from oarlock.sparse.table import Table
 
 # Autograd records a call only if an input requires a gradient, and ids never do.
@@ -33,10 +33,6 @@ class Use(NamedTuple):
         if table.accessor:
             counts = keys.counts(self.share, 0 if clicks is None else clicks.numpy(force=True).ravel() * self.share)
         pending.add(table, Update(keys.distinct, sums, counts))
-
-
-def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 class _Rows(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oarlock.errors import UnsupportedError
 from oarlock.sparse import lookup
-from oarlock.sparse.batch import as_ids, spread
+from oarlock.sparse.batch import as_ids, is_traced, jagged_like, spread
 from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.homes import Local
 from oarlock.sparse.spec import as_int64
@@ -149,10 +149,6 @@ class Embedding(_Lookup):
         return _like_slots([split.joined(result, slot) for result, slot in zip(results, slots, strict=True)], ids)
 
 
-def jagged_like(rows: Tensor, ids: Any) -> Tensor:
-    return torch.nested.nested_tensor_from_jagged(rows, ids.offsets()) if ids.is_nested else rows
-
-
 class _Bags(NamedTuple):
     ids: Tensor
     starts: Tensor
@@ -180,7 +176,7 @@ def _bags(ids: Any, offsets: Any, weights: Any) -> _Bags:
     if ids.ndim != 1 or not offsets.ndim:
         raise TableError(f"EmbeddingBag: offsets go with flat ids, but the ids have shape {list(ids.shape)}.")
     starts = offsets.reshape(-1)
-    if not lookup.is_traced() and (len(starts) or len(ids)):
+    if not is_traced() and (len(starts) or len(ids)):
         bounds = torch.cat([starts, starts.new_full((1,), len(ids))])
         if bounds[0] != 0 or (bounds.diff() < 0).any():
             raise TableError(

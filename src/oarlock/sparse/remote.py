@@ -13,9 +13,10 @@ import numpy as np
 from oarlock import rpc
 from oarlock.comm.settings import settings
 from oarlock.sparse import serving
-from oarlock.sparse.batch import Keys, by_server, floats, take
+from oarlock.sparse.batch import Keys, by_server, take
 from oarlock.sparse.errors import ServerError, TableError
 from oarlock.sparse.homes import Home, for_each_shard
+from oarlock.sparse.memory import floats
 from oarlock.sparse.servers import Servers
 from oarlock.sparse.shard import Moment
 

@@ -96,7 +96,7 @@ class Shard:
         store, spec = self._store, self._spec
         rows, missing = (self._rows(ids), 0) if create and not spec.accessor else store.find(ids)
         if inverse is not None and not counted and (spec.accessor or not missing):
-            return take(store.data, np.append(rows, np.int32(-1)).take(inverse), spec.dim)
+            return take(store.data, inverse, spec.dim, rows)
         out = take(store.data, rows, spec.dim)
         if missing and not spec.accessor:
             places = np.flatnonzero(rows < 0).astype(np.int32)

@@ -1,48 +1,24 @@
 """Rows of floats, numbered from 0 without gaps, and an index from any int64 id to its row."""
 
-import contextlib
 import math
-import mmap
 from collections.abc import Iterator
 
 import numpy as np
 
 from oarlock.sparse import kernels
 from oarlock.sparse.errors import TableError
+from oarlock.sparse.memory import pages
 
 MOST_ROWS = 2**31 - 1
 # The index takes 64 bytes for five ids. Between these loads that is 16 to 22.5 bytes a row.
 _FULLEST, _EMPTIEST = 0.8, 0.57
 BYTES_BESIDE_A_ROW = 24
-_HUGE_PAGE = 2 << 20
 _BUCKETS_AT_ONCE = 1 << 14
-
-
-def _pages(size: int, old: mmap.mmap | None = None) -> mmap.mmap:
-    """Zeroed memory that takes no room until it is written. `old` grows by remapping its pages, not by a copy."""
-    is_large = size >= 2 * _HUGE_PAGE
-    unit = _HUGE_PAGE if is_large else mmap.PAGESIZE
-    size = max(-(-size // unit), 1) * unit
-    memory = None
-    if old is not None:
-        # Only Linux can remap, and only while no array is over the memory, as one in a traceback may be.
-        with contextlib.suppress(BufferError, SystemError):
-            old.resize(size)
-            memory = old
-    if memory is None:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if old is not None:
-            kept = min(size, len(old))
-            memory[:kept] = memoryview(old)[:kept]
-    if is_large:
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def _new_index(rows: int) -> np.ndarray:
     buckets = max(math.ceil(rows / _EMPTIEST / kernels.BUCKET_IDS), 64)
-    return np.ndarray((buckets, 16), np.int32, _pages(64 * buckets))
+    return np.ndarray((buckets, 16), np.int32, pages(64 * buckets))
 
 
 def _entries(index: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -62,14 +38,14 @@ class Store:
     def __init__(self, width: int) -> None:
         self.width, self.count = width, 0
         self._index = _new_index(0)
-        self._row_memory, self._flag_memory = _pages(0), _pages(0)
+        self._row_memory, self._flag_memory = pages(0), pages(0)
         self._resize(0)
 
     def _resize(self, capacity: int) -> None:
         self.data = self.changed = np.empty(0)
         try:
-            self._row_memory = _pages(4 * self.width * capacity, self._row_memory)
-            self._flag_memory = _pages(capacity, self._flag_memory)
+            self._row_memory = pages(4 * self.width * capacity, self._row_memory)
+            self._flag_memory = pages(capacity, self._flag_memory)
         except OSError as error:
             raise MemoryError(f"There is no memory for {capacity:,} rows of {4 * self.width} bytes.") from error
         finally:

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oarlock.errors import UnsupportedError
+from oarlock.ops import registry
 from oarlock.sparse import pending, transfer
 from oarlock.sparse.accessor import CtrAccessor
-from oarlock.sparse.batch import Keys, Update, as_ids, as_matrix, spread
+from oarlock.sparse.batch import Keys, Update, as_ids, as_matrix, is_traced, spread
 from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.homes import Home, Local
 from oarlock.sparse.optimizers import Adagrad, Optimizer
@@ -44,6 +46,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "is_dist"):
         raise TableTypeError("Got a DistTensor. Pass x.to_local(), or look it up through sparse.Embedding.")
     return value
+
+
+def _not_traced(call: str) -> None:
+    if is_traced():
+        raise UnsupportedError(f"Table.{call} would run only while the function is traced. Call it outside.")
 
 
 class Table(nn.Module):
@@ -120,7 +127,10 @@ class Table(nn.Module):
     def pull(self, ids: Any, *, create: bool | None = None) -> Tensor:
         """A copy of the rows, of shape `ids.shape + (dim,)`. Missing rows are made, except in eval mode."""
         ids = as_ids(plain(ids))
-        rows = self.home.pull(self.keys(ids), self.training if create is None else create, False, True)
+        create = self.training if create is None else create
+        if is_traced():
+            return registry.operators["pull_rows"](ids, None, self.dim, self.name, [], create, 1.0, 1.0).detach()
+        rows = self.home.pull(self.keys(ids), create, False, True)
         return torch.from_numpy(rows).view(*ids.shape, self.dim).to(ids.device)
 
     def push(self, ids: Any, grads: Any, *, shows: Any = 1, clicks: Any = 0, slot: int = 0) -> None:
@@ -128,6 +138,10 @@ class Table(nn.Module):
 
         `shows` and `clicks` are for an accessor: one number for all ids, or one for each sample, or for each id.
         """
+        if is_traced() and not self.accessor:
+            registry.operators["push_rows"](as_ids(ids), None, grads, self.dim, self.name, [], True, 1.0, 1.0)
+            return
+        _not_traced("push with an accessor")
         try:
             ids = as_ids(plain(ids))
             keys, counts = self.keys(ids), None
@@ -143,6 +157,7 @@ class Table(nn.Module):
 
     def assign(self, ids: Any, weights: Any) -> None:
         """Set the weights of distinct ids, as from a trained embedding. Every trainer makes the same call."""
+        _not_traced("assign")
         ids = as_ids(plain(ids))
         update = Update(ids.numpy(force=True).flatten(), self._matrix("weights", weights, ids))
         if len(Keys.of(ids).distinct) < ids.numel():
@@ -183,11 +198,13 @@ class Table(nn.Module):
 
     def shrink(self) -> int:
         """Decay shows and clicks, evict the rows that the accessor says to, and count them. Every trainer calls it."""
+        _not_traced("shrink")
         with self.lock:
             return sum(self.home.step("shrink", together=True) or ()) if self.accessor else 0
 
     def end_day(self) -> None:
         """Add one to every row's days unseen, which a push resets and `shrink` reads. Every trainer calls it."""
+        _not_traced("end_day")
         with self.lock:
             if self.accessor:
                 self.home.step("end_day", together=True)

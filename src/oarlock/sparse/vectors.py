@@ -44,6 +44,24 @@ def prefetch(builder: Any, address: Any, offset: Any) -> Any:
 
 
 @_on_words
+def stream_line(builder: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes to an aligned address, without reading what was there or keeping it in the cache."""
+    pointer = ir.VectorType(_FLOAT, 16).as_pointer()
+    store = builder.store(
+        builder.load(builder.inttoptr(source, pointer), align=4), builder.inttoptr(target, pointer), 64
+    )
+    store.set_metadata("nontemporal", builder.module.add_metadata([_HALF_WORD(1)]))
+    return _WORD(0)
+
+
+@_on_words
+def fence(builder: Any, *_: Any) -> Any:
+    """Make streamed lines visible to other threads."""
+    builder.fence("seq_cst")
+    return _WORD(0)
+
+
+@_on_words
 def mix(builder: Any, value: Any, salt: Any) -> Any:
     """SplitMix64's finaliser of the sum: a permutation of the 64-bit integers."""
     value = builder.add(value, salt)

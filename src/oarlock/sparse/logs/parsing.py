@@ -1,0 +1,142 @@
+"""The loop that turns delimited text into labels, numbers and ids, and the hash that makes ids of strings."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numba.extending import register_jitable
+from torch import Tensor
+
+from oarlock.sparse.errors import TableTypeError
+from oarlock.sparse.jit import kernel
+from oarlock.sparse.vectors import mix
+
+# What a column holds, and what can be wrong with a line.
+LABEL, NUMBER, STRING, IGNORED = range(4)
+TOO_FEW, TOO_MANY, BAD_LABEL, BAD_NUMBER, BAD_QUOTE = range(1, 6)
+
+_SPACE, _TAB, _QUOTE, _POINT, _COMMA, _MINUS, _PLUS, _ZERO, _E = b' \t".,-+0e'
+_LOWER = 0x20
+_TRUE, _FALSE, _NA, _N_A, _NAN, _NULL = map(int.from_bytes, (b"true", b"false", b"na", b"n/a", b"nan", b"null"))
+_FNV_START, _FNV_PRIME = 0xCBF29CE484222325 - (1 << 64), 0x100000001B3
+
+
+@register_jitable
+def _word(text: Any, start: int, end: int) -> int:
+    """A short word in lower case, as a number."""
+    word = 0
+    for i in range(start, min(end, start + 7)):
+        word = word << 8 | np.int64(text[i]) | _LOWER
+    return word
+
+
+@register_jitable
+def _number(text: Any, i: int, end: int, decimal_comma: bool) -> float:
+    """NaN for anything but a decimal number."""
+    sign, value, digits, power = -1.0 if text[i] == _MINUS else 1.0, 0.0, 0, 0
+    if text[i] == _MINUS or text[i] == _PLUS:
+        i += 1
+    after_point = False
+    while i < end:
+        digit = np.int64(text[i]) - _ZERO
+        if 0 <= digit <= 9:
+            value, digits, power = 10 * value + digit, digits + 1, power - after_point
+        elif not after_point and (text[i] == _POINT or (decimal_comma and text[i] == _COMMA)):
+            after_point = True
+        else:
+            break
+        i += 1
+    if i + 1 < end and text[i] | _LOWER == _E:
+        direction, exponent = -1 if text[i + 1] == _MINUS else 1, 0
+        i += 2 if i + 2 < end and (text[i + 1] == _MINUS or text[i + 1] == _PLUS) else 1
+        while i < end and 0 <= np.int64(text[i]) - _ZERO <= 9:
+            exponent, i = min(10 * exponent + np.int64(text[i]) - _ZERO, 999), i + 1
+        power += direction * exponent
+    if i < end or not digits:
+        return np.nan
+    return sign * (value if power == 0 else value / 10.0 ** float(-power))
+
+
+@register_jitable
+def _hash(text: Any, start: int, end: int, salt: int, is_quoted: bool) -> int:
+    """FNV-1a from a salted start, then mixed. Within quotes, a doubled quote is one."""
+    value = salt ^ _FNV_START
+    while start < end:
+        value = (value ^ np.int64(text[start])) * _FNV_PRIME
+        start += 2 if is_quoted and text[start] == _QUOTE else 1
+    return mix(value, 0)
+
+
+@kernel("void(u1[::1], i8[::1], i8, i8[::1])")
+def _hash_all(text: Any, ends: Any, salt: int, ids: Any) -> None:
+    for i in range(len(ends)):
+        ids[i] = _hash(text, ends[i - 1] if i else 0, ends[i], salt, False)
+
+
+@kernel("void(Array(u1, 1, 'C', True), i8[:, ::1], i8, i8[:, ::1], f4[::1], f4[:, ::1], i8[:, ::1], i8[:, ::1])")
+def parse(
+    text: Any, spans: Any, delimiter: int, columns: Any, labels: Any, numbers: Any, ids: Any, problems: Any
+) -> None:
+    """Each of `columns` is (what it holds, its place in the output, its salt). A problem is (its kind, the column)."""
+    for row in range(len(spans)):
+        i, stop, column, problem = spans[row, 0], spans[row, 1], 0, 0
+        while i <= stop and not problem:
+            while i < stop and text[i] != delimiter and (text[i] == _SPACE or text[i] == _TAB):
+                i += 1
+            is_quoted = i < stop and text[i] == _QUOTE
+            start = i = i + is_quoted
+            if is_quoted:
+                while i < stop and (text[i] != _QUOTE or text[i + 1] == _QUOTE):
+                    i += 2 if text[i] == _QUOTE else 1
+                end, i = i, i + 1
+                while i < stop and text[i] == _SPACE:
+                    i += 1
+                if i > stop or (i < stop and text[i] != delimiter):
+                    problem = BAD_QUOTE
+                    break
+                while start < end and (text[start] == _SPACE or text[start] == _TAB):
+                    start += 1
+            else:
+                while i < stop and text[np.uint64(i)] != delimiter:
+                    i += 1
+                end = i
+            while end > start and (text[end - 1] == _SPACE or text[end - 1] == _TAB):
+                end -= 1
+            i += 1
+            if column >= len(columns):
+                problem = TOO_MANY if end > start else 0
+            elif columns[column, 0] == STRING:
+                ids[row, columns[column, 1]] = _hash(text, start, end, columns[column, 2], is_quoted)
+            elif columns[column, 0] != IGNORED:
+                value = _number(text, start, end, delimiter == ord(";")) if end > start else np.nan
+                word = _word(text, start, end) if value != value else -1
+                if columns[column, 0] == LABEL:
+                    labels[row] = value == 1 or word == _TRUE
+                    problem = 0 if labels[row] or value == 0 or word == _FALSE else BAD_LABEL
+                elif abs(value) < 3.4e38:
+                    numbers[row, columns[column, 1]] = value
+                else:
+                    numbers[row, columns[column, 1]] = 0
+                    problem = 0 if word in (0, _NA, _N_A, _NAN, _NULL) else BAD_NUMBER
+            column += not problem
+        problems[row, 0], problems[row, 1] = TOO_FEW if not problem and column < len(columns) else problem, column
+
+
+def _hashed(strings: list[str], salt: int) -> np.ndarray:
+    encoded = [string.strip(" \t").encode() for string in strings]
+    ids, ends = np.empty(len(encoded), np.int64), np.cumsum([len(item) for item in encoded], dtype=np.int64)
+    _hash_all(np.frombuffer(bytearray().join(encoded), np.uint8), ends, salt, ids)
+    return ids
+
+
+def salt_of(column: str) -> int:
+    return int(_hashed([column.strip().casefold()], 0)[0])
+
+
+def hash_ids(strings: Iterable[str], column: str = "") -> Tensor:
+    """The ids that `ClickLog` gives these strings in the column of that name, in every process and on every machine."""
+    items = None if isinstance(strings, str) else list(strings)
+    if items is None or not all(isinstance(item, str) for item in items):
+        raise TableTypeError("hash_ids takes a list of strings. Integers are ids already.")
+    return torch.from_numpy(_hashed(items, salt_of(column)))
