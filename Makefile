@@ -1,8 +1,10 @@
+.DEFAULT_GOAL := demo
+
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: test lint test-paddle paddle-environments
+.PHONY: demo test lint test-slow conformance bench test-paddle paddle-environments
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -12,6 +14,9 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet $(TORCH) -e ".[$*]"
 	touch $@
 
+demo: .venv/installed-examples
+	$(BIN)/oarlock run -n 2 examples/train_lm.py --tp 2
+
 lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -19,8 +24,19 @@ lint: .venv/installed-test
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m 'not slow'
 	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m ranks
+
+test-slow: .venv/installed-test
+	$(BIN)/pytest -q -m slow
+
+conformance: .venv/installed-test
+	$(BIN)/python -m tests.conformance
+
+BENCHMARKS ?= dispatch training collectives backend static_step rpc_calls sparse_tables paddle_models
+
+bench: .venv/installed-bench
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 
 PADDLES := 2.6.2 3.3.1
 PADDLE_REFERENCES ?= build/paddle-references
