@@ -109,7 +109,7 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: type[Tensor]) -> None:
     """Let optimizers and gradient clipping choose their list operations for this tensor subclass."""
     _foreach_supported_types.append(cls)
     torch.utils._foreach_utils._foreach_supported_types.append(cls)
@@ -163,3 +163,27 @@ unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_den
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler until the function is called."""
     return torch._disable_dynamo(function)
+
+
+lazy_flags: Callable[[Tensor], dict[str, bool]] = _C._get_tensor_metadata
+"""Whichever of `is_conj()` and `is_neg()` hold. Those two give up the interpreter's lock, and this does not."""
+on_unwrap: Callable[[Any, Callable[[Any], None]], None] = _C.Future._set_unwrap_func
+"""Have a future pass its value to a function, which may raise, whenever the value is asked for."""
+ASYNC_RPC_MARK = "_wrapped_async_rpc_function"
+"""The attribute that `torch.distributed.rpc.functions.async_execution` sets on a function."""
+FUNCTION_PREFIX = "_VariableFunctionsClass."
+"""How the `__qualname__` of a function such as `torch.add` starts."""
+
+
+def priority(node: Any) -> int:
+    """Of the nodes that are ready, backward runs the one with the highest."""
+    return node._sequence_nr()
+
+
+def set_priority(node: Any, value: int) -> None:
+    node._set_sequence_nr(value)
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The leaf whose gradient this node accumulates, if it is such a node."""
+    return node.variable if node.name() == "torch::autograd::AccumulateGrad" else None
