@@ -100,7 +100,7 @@ class TestTrainingTechniques:
         assert_same(*twins.both(lambda *args: [one_backward(twins, *args) for _ in range(2)]), **CLOSE)
 
     @staticmethod
-    @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "resnet"])
+    @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])  # smooth ones: a ReLU that flips is noise
     def test_bfloat16_autocast_is_as_close_to_float32_as_one_process(name, dp, tp):
         twins = Twins(name, dp, tp)
 

@@ -163,3 +163,10 @@ def test_module_backward_hooks():
         return layer(x * 2)
 
     sweep(program, leaf(3, 4))
+
+
+def test_a_sparse_gradient_can_be_clipped():
+    table = ol.shard_tensor(leaf(5, 2), job_mesh(), R)
+    torch.nn.functional.embedding(torch.tensor([1, 1]), table, sparse=True).sum().backward()
+    torch.nn.utils.clip_grad_value_([table], 0.5)
+    assert table.grad.sum().item() == 1

@@ -42,7 +42,7 @@ def test_numbers_depend_on_neither_mesh_nor_placements():
     alone, ones = ol.ProcessMesh([ol.rank()]), torch.ones(5, 6)
     for name in DRAWS:
         want = drawn(name, ol.shard_tensor(ones, alone, {}))
-        for placements in layouts_of(ones, job_mesh())[1::2] + [{"tp": ol.Shard(1, groups=2)}]:
+        for placements in [*layouts_of(ones, job_mesh())[1::2], {"tp": ol.Shard(1, groups=2)}]:
             with ol.record() as log:
                 assert_same(drawn(name, ol.shard_tensor(ones, job_mesh(), placements)), want, name)
             assert not log.fallbacks, name

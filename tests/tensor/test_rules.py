@@ -122,6 +122,8 @@ def test_indexing():
     def read(x, rows):
         return x[rows], x[:, rows, None], x[rows, :, rows], x[0, :, rows], x[..., [0, 2]], x[:, 1:, :9], x[None, -1]
 
+    sweep(lambda x, row: x[row, 1:], leaf(3, 4, 3), torch.tensor(2))
+
     def write(x, value):
         y = x.clone()
         y[:, 1], y[..., [2, 0]] = value, 5.0

@@ -73,10 +73,11 @@ class Factors:
         split = [next((Shard(d, groups * at.outer, unit * at.inner) for d, at in found), None) for found in carriers]
         ins, outs = split[: len(call.operands)], split[len(call.operands) :]
         summed = own.factor in self.summed
+        results: tuple[Placement, ...]
         if summed or own.factor in self.merged:
             results = (SUM if summed else REPLICATE,) * len(outs)
         elif all(outs):
-            results = tuple(filter(None, outs))
+            results = tuple(shard for shard in outs if shard)
         else:
             return
         rest = [SUM if summed and t is self.added else FANNED for t in call.operands]

@@ -192,7 +192,7 @@ class _Term(torch.autograd.Function):
         return local.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         if ctx.op == "avg":
             return grad / ctx.line.size, None, None
         local = ctx.saved_tensors[0].detach()

@@ -153,6 +153,13 @@ def _remember(key: tuple, op: Op, args: tuple, kwargs: dict[str, Any], operands:
 
 
 def _without_plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if op.name in ("__getitem__", "__setitem__") and not settings.checking:
+        # Torch reads a scalar tensor as a number, and with a number there may be a plan.
+        items = args[1] if type(args[1]) is tuple else (args[1],)
+        scalars = [isinstance(i, Tensor) and i.ndim == 0 and i.dtype in (torch.int32, torch.int64) for i in items]
+        if any(scalars) and isinstance(args[0], DistTensor):
+            index = tuple(int(item) if scalar else item for item, scalar in zip(items, scalars, strict=True))
+            return dispatch(op, (args[0], index, *args[2:]), kwargs)
     # A plain tensor is whole, so writing into one needs the whole value: no rule could do better.
     into_plain = op.inplace and args and not isinstance(args[0], DistTensor)
     return (run_whole if into_plain else fallback)(op, args, kwargs)

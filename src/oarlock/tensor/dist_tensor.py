@@ -115,14 +115,18 @@ class DistTensor(Tensor):
     device = property(lambda self: self._spec.device)
     ndim = property(lambda self: len(self._spec.shape))
     is_sparse = property(lambda self: False)
+    __dir__ = object.__dir__
 
     def size(self, dim: Any = None) -> Any:
         return self._spec.shape if dim is None else self._spec.shape[dim]
 
+    def __len__(self) -> int:
+        return len(self._spec.template)
+
     def dim(self) -> int:
         return len(self._spec.shape)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Never communicates, so one rank alone may print."""
         if self._spec.coordinate is None:
             held = "none on this rank"
@@ -138,6 +142,9 @@ class DistTensor(Tensor):
         if self.ndim == 0 and (format_spec or readable):
             return format(self.item(), format_spec)
         return object.__format__(self, format_spec)
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict) -> "DistTensor":
         local = self._local
@@ -176,7 +183,7 @@ class _Nothing(torch.autograd.Function):
         return torch.empty(0, dtype=placeholder.dtype, device=device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad.new_empty(ctx.shape, device="meta"), None
 
 

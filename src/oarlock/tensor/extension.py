@@ -14,6 +14,7 @@ from oarlock.tensor.creation import shard_tensor
 from oarlock.tensor.dispatch import forget_plans
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.mesh import init_mesh
+from oarlock.tensor.op import callable_of
 from oarlock.tensor.operands import replace_tensors, tensors_in
 
 
@@ -43,7 +44,7 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
     """
     if comm.world_size() == 1:
         raise UnsupportedError("check_rule: one rank splits nothing. Start the script with `oarlock run -n 2`.")
-    mesh, call = init_mesh(all=-1), op.apply if isinstance(op, type) else op
+    mesh, call = init_mesh(all=-1), callable_of(op)
     operands = [shard_tensor(t, mesh, [REPLICATE]).full_tensor() for t in tensors_in((args, kwargs))]
     expected = _values_and_gradients(call, args, kwargs, [t.detach().requires_grad_(t.requires_grad) for t in operands])
     choices: list[list[Placement]] = [

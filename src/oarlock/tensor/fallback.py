@@ -67,7 +67,7 @@ def run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool =
     versions = {key: internals.version(full) for key, full in fulls.items()}
     inputs = [fulls.get(id(t), t) for t in operands]
     if comm.rank() in mesh.ranks:
-        result = _call_in_step(op, *replace_tensors((args, kwargs), inputs), mesh, device)
+        result = _call_in_step(op, mesh, device, *replace_tensors((args, kwargs), inputs))
     else:
         result = _call_outside(op, args, kwargs, inputs, mesh, any(id(t) not in spread for t in targets))
 
@@ -127,7 +127,7 @@ def _whole_value(tensor: DistTensor) -> Tensor:
         return torch.empty_strided(full.shape, full.stride(), dtype=full.dtype, device=full.device).copy_(full)
 
 
-def _call_in_step(op: Op, args: tuple, kwargs: dict[str, Any], mesh: Mesh, device: torch.device) -> Any:
+def _call_in_step(op: Op, mesh: Mesh, device: torch.device, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Call the function, and if it drew random numbers make sure that every rank drew the same."""
     generator = kwargs.get("generator") or default_generator(device)
     if len(mesh.ranks) == 1:

@@ -180,7 +180,7 @@ class _FromShell(torch.autograd.Function):
         return shell._local.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return show_gradient(grad, ctx.spec)
 
 

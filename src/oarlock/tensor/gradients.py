@@ -103,6 +103,8 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
     if local is None:
         self._grad_shell = None
     elif self._grad_shell is None or self._grad_shell._local is not local:
+        if local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
+            local = self._local.grad = local.to_dense()
         self._grad_shell = show_gradient(local, self._spec)
     return self._grad_shell
 
@@ -124,23 +126,23 @@ def _get_data(self: DistTensor) -> DistTensor:
     return dispatch(op_for(_DATA.__get__), (self,), {})
 
 
-def _set_data(self: DistTensor, value: Tensor) -> None:
+def _set_data(self: DistTensor, value: Any) -> None:
     """A plain value takes this tensor's placements, and a distributed one brings its own."""
     if not isinstance(value, DistTensor):
         value = reshard(value.detach(), self.process_mesh, self.placements)
     local, grad = self._local, self.grad if self.is_leaf else None
     moves = value._spec.layout != self._spec.layout
     if value._link is not None:
-        value = value.clone()  # type: ignore[assignment]
+        value = value.clone()
     local.data = value._local
     updated = wrap(local, value._spec)
-    aliasing.adopt(updated, value)  # type: ignore[arg-type]
+    aliasing.adopt(updated, value)
     aliasing.rebind(self, updated)
     if moves and grad is not None:
         self.grad = grad if grad.shape == self.shape else None
 
 
-def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> DistTensor:
+def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
     self._local.requires_grad_(requires_grad)
     return self
 
@@ -172,7 +174,7 @@ for _name, _member in {
     "grad": property(_get_grad, _set_grad, lambda self: _set_grad(self, None)),
     "_grad": property(_get_grad, _set_grad),
     "data": property(_get_data, _set_data),
-    "requires_grad": property(lambda self: self._local.requires_grad, lambda *args: _set_requires_grad(*args)),
+    "requires_grad": property(lambda self: self._local.requires_grad, _set_requires_grad),
     "requires_grad_": _set_requires_grad,
     "detach_": _detach_,
     "register_hook": _register_hook,

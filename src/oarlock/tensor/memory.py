@@ -24,7 +24,7 @@ def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
     tracked = local.requires_grad and torch.is_grad_enabled()
     if not tracked and not how.steps:
         return local
-    if local.requires_grad and local.is_leaf:
+    if local.is_leaf and (local.requires_grad or isinstance(operand, torch.nn.Parameter)):
         if tracked and how.keeps_memory and type(operand) is DistTensor and not internals.is_traced():
             return _standing(operand, local, how)
         return how(local)  # a gathered parameter is too large to keep

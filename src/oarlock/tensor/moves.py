@@ -56,7 +56,7 @@ class _Moved(torch.autograd.Function):
         return move.run(local).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         if grad is None:
             return None, None
         move, grad = ctx.move, grad.to_dense() if grad.is_sparse else grad
@@ -65,7 +65,7 @@ class _Moved(torch.autograd.Function):
         return move.transposed(grad), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return ctx.move.run(tangent).clone()
 
 

@@ -11,13 +11,18 @@ HANDLERS: dict[Any, Handler] = {}
 """By ATen name, for every native spelling, or by the function itself."""
 
 
+def callable_of(func: Any) -> Callable[..., Any]:
+    """An autograd Function is called through its `apply`."""
+    return getattr(func, "apply") if isinstance(func, type) else func  # noqa: B009
+
+
 class Op:
     __slots__ = ("composite", "func", "ignores_numbers", "inplace", "name", "rule", "run", "schemas", "user_rule")
     run: Handler
 
     def __init__(self, func: Any) -> None:
         operation = rules.describe(func)
-        self.func = func.apply if isinstance(func, type) else func
+        self.func = callable_of(func)
         self.name, self.inplace, self.rule = operation.name, operation.inplace, operation.rule
         self.schemas, self.composite = operation.schemas, operation.composite
         self.user_rule = rules.has_user_rule(func)

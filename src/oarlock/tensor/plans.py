@@ -30,10 +30,12 @@ class Plan:
         self.func: Callable[..., Any] = op.func if self.outside else build_kernel(site) or op.func
         moves = [move(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
         slots = {id(value): slot for slot, value in enumerate(call.args)}
-        self.moves = [(i, slots.get(id(call.operands[i])), how) for i, how in enumerate(moves) if not how.is_identity]
-        """Each operand that moves: its place among the operands, its place among the arguments, and its move."""
+        self.moves = [
+            (i, slots.get(id(call.operands[i]), -1), how) for i, how in enumerate(moves) if not how.is_identity
+        ]
+        """Each operand that moves: its place among the operands, among the arguments (or -1), and its move."""
         self.settles = op.inplace and layouts[0] != choice.inputs[0]
-        self.simple = not (self.outside or self.settles) and all(slot is not None for _, slot, _ in self.moves)
+        self.simple = not (self.outside or self.settles) and all(slot >= 0 for _, slot, _ in self.moves)
 
         self._sums: list[Move | None] = []
         self._specs: list[Spec] = []
@@ -122,7 +124,8 @@ def make_plan(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) 
     mesh = common_mesh(op.name, operands)
     with internals.unobserved(), torch.inference_mode(False), torch.no_grad():
         metas = [t._spec.meta() if isinstance(t, DistTensor) else _meta(t) for t in operands]
-        call = rules.Call(op.name, op.schemas, *replace_tensors((args, kwargs), metas), metas)
+        meta_args, meta_kwargs = replace_tensors((args, kwargs), metas)
+        call = rules.Call(op.name, op.schemas, meta_args, meta_kwargs, metas)
         shape = metas[0].shape
         result = _infer(op, call)
         if result is NotImplemented:
@@ -156,7 +159,7 @@ def _infer(op: Op, call: rules.Call) -> Any:
         results = [torch.empty(shape, dtype=call.x.dtype, device="meta") for shape in shapes]
         return results[0] if len(results) == 1 else tuple(results)
     kwargs = {**call.kwargs, "device": "meta"} if "device" in call.kwargs else call.kwargs
-    attempts = [(op.func, call.args, kwargs)]
+    attempts: list[tuple] = [(op.func, call.args, kwargs)]
     if op.name == "view":
         # Meta kernels do not always give a real kernel's strides, so they may refuse a view that one process allows.
         attempts.append((lambda x, *rest, **named: _view_anyway(op, x, rest, named), call.args, kwargs))

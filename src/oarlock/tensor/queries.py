@@ -87,7 +87,3 @@ def _raw_memory(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 @handles("set")
 def _set(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     raise UnsupportedError("set_: a DistTensor cannot share storage with another tensor. Use copy_, or full_tensor().")
-
-
-DistTensor.__len__ = lambda self: len(self._spec.template)  # type: ignore[method-assign]
-DistTensor.__dir__ = object.__dir__  # type: ignore[method-assign]
