@@ -3,8 +3,8 @@
 import dataclasses
 import enum
 from collections import UserDict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,55 +15,72 @@ from oarlock.static.watch import VALUES, facts
 from oarlock.tensor import DistTensor
 from oarlock.tensor import random as spread_random
 
-BY_VALUE = (*VALUES, enum.Enum, Mesh, Replicate, Shard, Partial)
+BY_VALUE = (*VALUES, enum.Enum, Mesh, Replicate, Shard, Partial, torch.Size)
+_WHOLE = (Tensor, *BY_VALUE, type, torch.nn.Module)
 
 
-@dataclasses.dataclass(frozen=True)
-class Structure:
-    """`records` describes each leaf of torch's tree: None, or the class and contents of an object that it leaves whole."""
+class Structure(NamedTuple):
+    """A leaf has no `kind`. Any other is tuple, list, dict, a dataclass, or torch's description of one container."""
 
-    tree: Any
-    records: tuple["tuple[type, Structure] | None", ...]
+    kind: Any = None
+    keys: tuple | None = None
+    children: tuple["Structure", ...] = ()
 
     def fill(self, leaves: Iterator[Any], plain: bool = False) -> Any:
-        """With `plain`, dataclasses come back as dicts."""
-        filled = []
-        for record in self.records:
-            value = next(leaves) if record is None else record[1].fill(leaves, plain)
-            if record is not None and not plain:
-                fields, value = value, object.__new__(record[0])
-                vars(value).update(fields)
-            filled.append(value)
-        return private.tree_unflatten(filled, self.tree)
+        """With `plain`, only tuples, lists and dicts are made."""
+        kind, keys = self.kind, self.keys
+        if kind is None:
+            return next(leaves)
+        items = [child.fill(leaves, plain) for child in self.children]
+        if kind is tuple or kind is list:
+            return kind(items)
+        if kind is dict or plain:
+            return tuple(items) if keys is None else dict(zip(keys, items, strict=True))
+        if not isinstance(kind, type):
+            return private.tree_unflatten(items, kind)
+        record = object.__new__(kind)
+        vars(record).update(zip(keys or (), items, strict=True))
+        return record
+
+    def paths(self, prefix: str = "") -> Iterator[str]:
+        """For each leaf, the keys that lead to it."""
+        if self.kind is None:
+            yield prefix.removeprefix(".")
+        for i, child in enumerate(self.children):
+            yield from child.paths(prefix if self.keys is None else f"{prefix}.{self.keys[i]}")
+
+
+_LEAF = Structure()
 
 
 def flatten(value: Any) -> tuple[list[Any], Structure]:
-    items, tree = private.tree_flatten(value)
     leaves: list[Any] = []
-    records: list[tuple[type, Structure] | None] = []
-    for item in items:
-        if isinstance(item, Tensor) or not _is_record(item):
-            leaves.append(item)
-            records.append(None)
-        else:
-            inner, structure = flatten(vars(item))
-            leaves += inner
-            records.append((type(item), structure))
-    return leaves, Structure(tree, tuple(records))
+    return leaves, _flatten(value, leaves)
 
 
-def _is_record(item: Any) -> bool:
-    if isinstance(item, (type, torch.nn.Module, *BY_VALUE)) or not hasattr(item, "__dict__"):
-        return False
-    return dataclasses.is_dataclass(item) or isinstance(item, UserDict)
+def _flatten(value: Any, leaves: list[Any]) -> Structure:
+    kind: Any = type(value)
+    keys, items = None, None
+    if kind is tuple or kind is list:
+        items = value
+    elif kind is dict:
+        keys, items = tuple(value), value.values()
+    elif not isinstance(value, _WHOLE):
+        parts, tree = private.tree_flatten(value, lambda part: part is not value)
+        if not tree.is_leaf():
+            kind, keys, items = tree, tuple(value) if isinstance(value, Mapping) else None, parts
+        elif hasattr(value, "__dict__") and (dataclasses.is_dataclass(value) or isinstance(value, UserDict)):
+            keys, items = tuple(vars(value)), vars(value).values()
+    if items is None:
+        leaves.append(value)
+        return _LEAF
+    return Structure(kind, keys, tuple([_flatten(item, leaves) for item in items]))
 
 
 def argument_keys(args: tuple, kwargs: dict[str, Any]) -> tuple[list[Any], tuple[str, ...]]:
     """The leaves of a call, and for each tensor among them the keywords and dict keys that lead to it."""
-    leaves, structure = flatten((args, dict(sorted(kwargs.items()))))
-    paths = private.tree_flatten_with_path(structure.fill(iter(leaves), plain=True))[0]
-    keys = [".".join(str(step.key) for step in path if hasattr(step, "key")) for path, _ in paths]
-    return leaves, tuple(key for key, leaf in zip(keys, leaves, strict=True) if isinstance(leaf, Tensor))
+    leaves, structure = flatten((args, kwargs))
+    return leaves, tuple(key for key, leaf in zip(structure.paths(), leaves, strict=True) if isinstance(leaf, Tensor))
 
 
 def shard_of(tensor: Tensor) -> Tensor:
@@ -74,17 +91,15 @@ class Call:
     """Calls with equal keys can share a trace, as far as their arguments and torch's modes go."""
 
     def __init__(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        self.leaves, self.structure = flatten((args, dict(sorted(kwargs.items()))))
-        self.keywords = list(kwargs)
+        self.leaves, self.structure = flatten((args, kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.shards = [shard_of(tensor) for tensor in self.tensors]
         firsts: dict[int, int] = {}
         repeats = tuple([firsts.setdefault(id(shard), i) for i, shard in enumerate(self.shards)])
-        self.key = (self.structure, tuple(self.keywords), tuple(map(_key, self.leaves)), repeats, _modes())
+        self.key = (self.structure, tuple(map(_key, self.leaves)), repeats, _modes())
 
     def rebuild(self, leaves: list[Any]) -> tuple[tuple, dict[str, Any]]:
-        args, kwargs = self.structure.fill(iter(leaves))
-        return args, {name: kwargs[name] for name in self.keywords}
+        return self.structure.fill(iter(leaves))
 
 
 def _key(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.static import private
-from oarlock.static.graph import Memory, TensorType, calls, placeholders
+from oarlock.static.graph import Memory, TensorType, calls, cut, placeholders
 from oarlock.static.recorder import Recorder
 
 
@@ -54,8 +54,7 @@ def _leaves_below(root: Tensor) -> set[int]:
     return {id(node.variable) for node in seen if hasattr(node, "variable")}  # type: ignore[union-attr]
 
 
-def record_backward(recorder: Recorder, results: list[Tensor], modes: Callable[[], Any]) -> Backward:
-    roots = list({recorder.node_of(result): result for result in results}.values())
+def record_backward(recorder: Recorder, roots: list[Tensor], modes: Callable[[], Any]) -> Backward:
     backward = Backward([recorder.node_of(root) for root in roots], set(calls(recorder.graph)))
     inputs = {node: x for node, x in recorder.inputs.items() if isinstance(x, Tensor) and x.requires_grad and x.is_leaf}
     backward.reached = [{n for n, x in inputs.items() if id(x) in below} for below in map(_leaves_below, roots)]
@@ -75,26 +74,16 @@ def record_backward(recorder: Recorder, results: list[Tensor], modes: Callable[[
 
 
 def split(graph: fx.Graph, backward: Backward) -> tuple[fx.Graph, list[fx.Node]]:
-    """Move the backward steps out of `graph`, which has no output yet, into a graph of their own.
-
-    Also returns the values that they read, which are that graph's inputs after the cotangents.
-    """
+    """Move the backward steps out of `graph`. Also returns the values that they read from it."""
     steps = [node for node in calls(graph) if node not in backward.forward_steps]
-    wanted, memory = list(backward.gradients.values()), Memory(graph)
-    own = {*steps, *backward.cotangents}
-    read = [] if backward.error else [*(operand for node in steps for operand in node.all_input_nodes), *wanted]
-    saved = [node for node in dict.fromkeys(read) if node not in own]
-    second, twins, blocks = fx.Graph(), {}, {}  # type: ignore[var-annotated]
-    for number, node in enumerate([*backward.cotangents, *saved]):
-        twins[node] = second.placeholder(f"input{number}")
-        label = node.meta.get("label", f"saved{number - len(backward.cotangents)}")
-        twins[node].meta.update(label=label, val=node.meta["val"], memory=blocks.setdefault(memory.owner[node], number))
-    for node in [] if backward.error else steps:
-        twins[node] = second.node_copy(node, twins.__getitem__)
-    second.output([twins[node] for node in wanted])
-    for node in [*reversed(steps), *backward.cotangents]:
-        graph.erase_node(node)
-    return second, saved
+    second, saved = cut(graph, steps, list(backward.gradients.values()), backward.cotangents)
+    return second, [] if backward.error else saved
+
+
+def must_not_change(graph: fx.Graph) -> list[bool]:
+    """For each input of a backward graph, whether autograd should check it. A counter that it adds to may change."""
+    memory = Memory(graph)
+    return [node.meta["val"] is not float and memory.owner[node] not in memory.written for node in placeholders(graph)]
 
 
 class Differentiated(torch.autograd.Function):
@@ -103,8 +92,8 @@ class Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Any, results: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
         saved = [results[i] for i in plan.saved]
-        ctx.plan, ctx.numbers = plan, [None if isinstance(x, Tensor) else x for x in saved]
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in saved])
+        ctx.plan, ctx.others = plan, [None if check else x for x, check in zip(saved, plan.checked, strict=True)]
+        ctx.save_for_backward(*[x if check else None for x, check in zip(saved, plan.checked, strict=True)])
         ctx.set_materialize_grads(False)
         return tuple(results[i].detach() for i in plan.roots)
 
@@ -119,7 +108,7 @@ class Differentiated(torch.autograd.Function):
         cotangents = [
             kind.empty().zero_() if x is None else x.contiguous() for kind, x in zip(kinds, given, strict=True)
         ]
-        saved = [number if x is None else x for x, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+        saved = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
         gradients = plan.run_backward([*cotangents, *saved])
         # An optimizer treats a gradient of zeros differently from none.
         unused = (

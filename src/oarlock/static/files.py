@@ -253,7 +253,8 @@ def _build(body: Any, blocks: dict[str, Tensor], allow: Sequence[str]) -> Progra
     for step in body["steps"]:
         name, args, kwargs, kind, site = _decode(step, nodes, 1)
         nodes.append(add_call(graph, operators[name], args, kwargs, kind, site and str(site)))
-    if not all(isinstance(node, fx.Node) for node in (results := _decode(body["outputs"], nodes))):
+    results = _decode(body["outputs"], nodes)
+    if not all(isinstance(node, fx.Node) for node in results):
         raise ProgramError("it is damaged: an output is not one of its values")
     graph.output(results)
     kinds = [node.meta["val"] for node in nodes[max(count - len(body["state"]), 0) : count]]

@@ -1,11 +1,13 @@
 """`to_static`: call a function through traces of it, making a new one whenever none of them holds."""
 
 import collections
+import contextlib
 import copy
 import functools
+import gc
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -13,6 +15,7 @@ from torch import nn
 from oarlock.static import absence, private
 from oarlock.static.arguments import Call
 from oarlock.static.errors import ProgramError, RetraceWarning
+from oarlock.static.inductor import compile_graph
 from oarlock.static.pairing import Agreements
 from oarlock.static.program import Program
 from oarlock.static.replay import Trace
@@ -44,6 +47,18 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program
         return Trace(_name(function), recording, call, None, None, []).program
     finally:
         recording.watch.restore()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many objects that last, and scanning them again and again would take time that is not linear."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _name(function: Any) -> str:
@@ -94,13 +109,13 @@ class StaticFunction:
         return self._trace_and_run(call, reason)
 
     def _trace_and_run(self, call: Call, reason: str) -> Any:
-        recording = record(self._function, call)
-        compiler = None
-        if self._backend:
-            from oarlock.static.inductor import compile_graph as compiler
+        compiler = compile_graph if self._backend else None
+        with _collector_paused():
+            recording = record(self._function, call)
         try:
-            idle = self._roll_call.groups_expecting_us(recording)
-            made = Trace(_name(self._function), recording, call, compiler, self._agreements, idle)
+            with _collector_paused():
+                idle = self._roll_call.groups_expecting_us(recording)
+                made = Trace(_name(self._function), recording, call, compiler, self._agreements, idle)
             result = made.run(call, made.first_inputs(call))
         except BaseException:
             recording.watch.restore()  # what the trace left there is hollow

@@ -161,6 +161,11 @@ def written(target: Any, args: Iterable[Any], kwargs: Any) -> list[Any]:
     return [x for value in found for x in (value if isinstance(value, list | tuple) else [value]) if x is not None]
 
 
+def counts_writes(node: fx.Node) -> bool:
+    """Whether torch tells autograd of this step's writes. It does not of a batch norm's running statistics."""
+    return "running_mean" not in traits(node.target).writes
+
+
 def add_call(graph: fx.Graph, target: Any, args: Any, kwargs: Any, kind: Any, site: str | None = None) -> fx.Node:
     node = graph.create_node("call_function", target, tuple(args), kwargs, name="v")
     node.meta.update(val=kind, site=site)
@@ -171,6 +176,29 @@ def copy_graph(graph: fx.Graph) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
     copy, twins = fx.Graph(), {}  # type: ignore[var-annotated]
     copy.output(copy.graph_copy(graph, twins))
     return copy, twins
+
+
+def cut(
+    graph: fx.Graph, steps: list[fx.Node], results: list[fx.Node], given: list[fx.Node]
+) -> tuple[fx.Graph, list[fx.Node]]:
+    """Move the last `steps` of `graph`, which has no output yet, and its inputs `given`, into a graph of their own.
+
+    Also returns the other values that the new graph needs, which are its inputs after those.
+    """
+    memory, own = Memory(graph), {*steps, *given}
+    read = [*(operand for node in steps for operand in node.all_input_nodes), *results]
+    carried = [node for node in dict.fromkeys(read) if node not in own]
+    second, twins, blocks = fx.Graph(), {}, {}  # type: ignore[var-annotated]
+    for number, node in enumerate([*given, *carried]):
+        twins[node] = second.placeholder(f"input{number}")
+        label = node.meta.get("label", f"saved{number - len(given)}")
+        twins[node].meta.update(label=label, val=node.meta["val"], memory=blocks.setdefault(memory.owner[node], number))
+    for node in steps:
+        twins[node] = second.node_copy(node, twins.__getitem__)
+    second.output([twins[node] for node in results])
+    for node in [*reversed(steps), *given]:
+        graph.erase_node(node)
+    return second, carried
 
 
 class Memory:

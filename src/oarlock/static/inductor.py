@@ -4,6 +4,7 @@ Inductor would drop or reorder such steps, and draw other random numbers. So eac
 that writes to a token, an input of the graph.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,24 +16,41 @@ from oarlock.static import private
 from oarlock.static.graph import (
     ARITHMETIC,
     TensorType,
+    calls,
+    copy_graph,
+    cut,
     outputs,
     placeholders,
     read_number,
     traits,
     written,
 )
-from oarlock.static.runner import Runner, direct_call, guarded
+from oarlock.static.runner import Runner, direct_call, guarded, interpret
 
 _library = torch.library.Library("oarlock_static", "DEF")
-_library.define("step(Tensor(a!) token, str name, Tensor[] operands) -> Tensor[]")
 _steps: dict[str, tuple[Callable[[list[Tensor]], list[Tensor]], list[TensorType]]] = {}
-_library.impl("step", lambda token, name, operands: _steps[name][0](operands), "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "oarlock_static::step", lambda token, name, operands: [kind.empty() for kind in _steps[name][1]], lib=_library
-)
 
 # Inductor's defaults that trade eager's results for speed.
 _OPTIONS = {"fallback_random": True, "emulate_precision_casts": True, "shape_padding": False}
+
+
+@functools.cache
+def _step_operator(count: int) -> Any:
+    """One for each number of results, since an operator that writes cannot return a list."""
+
+    def packed(results: list[Tensor]) -> Any:
+        return tuple(results) if count > 1 else next(iter(results), None)
+
+    def shapes(token: Tensor, name: str, operands: list[Tensor]) -> Any:
+        return packed([kind.empty() for kind in _steps[name][1]])
+
+    def run(token: Tensor, name: str, operands: list[Tensor]) -> Any:
+        return packed(_steps[name][0](operands))
+
+    _library.define(f"step{count}(Tensor(a!) token, str name, Tensor[] operands) -> ({', '.join(['Tensor'] * count)})")
+    _library.impl(f"step{count}", run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"oarlock_static::step{count}", shapes, lib=_library)
+    return getattr(torch.ops.oarlock_static, f"step{count}").default
 
 
 def _opaque(node: fx.Node) -> tuple[str, list[fx.Node]]:
@@ -97,7 +115,9 @@ def _replay(graph: fx.Graph) -> Callable[..., list[Tensor]]:
         for node in graph.nodes:
             if node in steps:
                 name, targets = steps[node]
-                made = torch.ops.oarlock_static.step(token, name, [values[x] for x in node.all_input_nodes])
+                step = _step_operator(len(_steps[name][1]))
+                made = step(token, name, [values[x] for x in node.all_input_nodes])
+                made = [made] if isinstance(made, Tensor) else list(made or ())
                 for target in reversed(targets):
                     values[target].copy_(made.pop())
                 kind = node.meta["val"]
@@ -115,7 +135,7 @@ def _takes_numbers(node: fx.Node) -> bool:
 
 def _is_opaque(node: fx.Node) -> bool:
     about = traits(node.target)
-    if about.effects or about.declaration or about.name.startswith("_fused_"):
+    if about.effects or about.declaration:
         return True
     if node.target in ARITHMETIC.values() or not _takes_numbers(node):
         return False
@@ -133,6 +153,27 @@ def _local(node: Any, args: Any, kwargs: Any) -> Any:
 
 
 def compile_graph(graph: fx.Graph) -> Runner:
+    """A fused optimizer is compiled already, and Inductor would copy all its state, so the work stops short of one."""
+    steps = calls(graph)
+    first = next((i for i, node in enumerate(steps) if traits(node.target).name.startswith("_fused_")), None)
+    if first is None:
+        return guarded(graph, _compiled(graph))
+    head, twins = copy_graph(graph)
+    head.erase_node(head.output_node())
+    tail, carried = cut(head, [twins[node] for node in steps[first:]], [twins[node] for node in outputs(graph)], [])
+    made = [node for node in carried if node.op != "placeholder"]
+    head.output(made)
+    places = {node: i for i, node in enumerate([*placeholders(head), *made])}
+    run_head, run_tail, picks = _compiled(head), interpret(tail), [places[node] for node in carried]
+
+    def run(values: Sequence[Any]) -> list[Any]:
+        known = [*values, *run_head(values)]
+        return run_tail([known[i] for i in picks])
+
+    return guarded(graph, run)
+
+
+def _compiled(graph: fx.Graph) -> Runner:
     """Compiles on its first call, since Inductor needs to see which inputs share memory."""
     token, compiled = torch.zeros(1), []  # type: ignore[var-annotated]
     takes = [i for i, node in enumerate(placeholders(graph)) if node.meta["val"] is float]
@@ -149,4 +190,4 @@ def compile_graph(graph: fx.Graph) -> Runner:
             results[i] = float(results[i])
         return results
 
-    return guarded(graph, run)
+    return run

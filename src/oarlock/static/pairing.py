@@ -53,7 +53,7 @@ def _entry(node: fx.Node) -> Entry:
         ranks = [values.pop("dst" if role == "send" else "src")]
     tensors = [x for value in values.values() for x in (value if isinstance(value, list) else [value])]
     kinds = [x.meta["val"] for x in tensors if isinstance(x, fx.Node)]
-    if any(values.get(name) for name in _UNEVEN_ARGUMENTS):
+    if "like" in values or values.get("sent"):
         parts = [str(kinds[0].dtype).removeprefix("torch.")]
     else:
         parts = [type_text(kind) for kind in kinds]

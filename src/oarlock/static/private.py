@@ -1,5 +1,7 @@
 """Every private name of torch that static programs rely on, beyond those in `oarlock.internals`."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +22,7 @@ no_autocast = _C._DisableAutocast
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_unflatten = torch.utils._pytree.tree_unflatten
-tree_flatten_with_path = torch.utils._pytree.tree_flatten_with_path
+hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 DATA = vars(_C.TensorBase)["data"]
 
 
@@ -38,8 +40,12 @@ def is_dispatched(op: Any) -> bool:
     return _C._dispatch_has_kernel(op.name())
 
 
+@functools.cache
 def is_composite(op: Any) -> bool:
-    return is_dispatched(op) and op.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd)
+    """Whether its only kernel is one that calls other operators."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU")
+    found = [is_dispatched(op) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys]
+    return found == [True, False, False]
 
 
 def decompose(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -57,6 +63,11 @@ def generator_id(generator: Any) -> int:
 
 def saved_hooks(leaf: Tensor) -> list[dict]:
     return [hooks for hooks in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if hooks]
+
+
+def tensor_guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A quick test that as many tensors have these ones' types, shapes, strides, devices and `requires_grad`."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def global_hooks() -> list[dict]:

@@ -176,7 +176,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc, valid-type]
 
     def _refuse_history(self, args: tuple) -> None:
         for x in internals.tree_leaves(args):
-            if isinstance(x, Tensor) and x.grad_fn is not None and self.node_of(x).op == "placeholder":
+            if isinstance(x, Tensor) and x.grad_fn is not None and self.inputs.get(self.node_of(x)) is x:
                 self.refuse(
                     "this uses a tensor that was computed outside the static function and carries a gradient graph",
                     "Pass it as an argument, or detach() it.",
@@ -269,11 +269,12 @@ class Recorder(private.DispatchMode):  # type: ignore[misc, valid-type]
     def _change_view(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """`t_` and the like: from here on, the tensor stands for a view of what it was."""
         tensor, name = args[0], traits(func).name
-        view = getattr(getattr(aten, name.removesuffix("_"), None), str(func).rpartition(".")[2], None)
-        is_input = any(tensor is value for value in self.inputs.values()) or not self.withholds(tensor)
+        packet = getattr(aten, name.removesuffix("_"), None)
+        forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+        view = next((form for form in forms if traits(form).arguments == traits(func).arguments), None)
         if name == "detach_":
             return tensor
-        if view is None or not traits(view).is_view or (is_input and self.node_of(tensor).op == "placeholder"):
+        if view is None or not traits(view).is_view or self.inputs.get(self.node_of(tensor)) is tensor:
             self.refuse(f"{name} changes the shape or the storage of a tensor", "Make a new tensor or a view instead.")
         return self._view(view, (self._operands(args), kwargs), func(*args, **kwargs))
 

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from oarlock import comm
 from oarlock.static import passes, private
 from oarlock.static.arguments import Call, argument_keys
-from oarlock.static.backward import Differentiated, split
+from oarlock.static.backward import Differentiated, must_not_change, split
 from oarlock.static.errors import TraceError
 from oarlock.static.graph import Memory, calls, placeholders, traits
 from oarlock.static.pairing import Agreements, Ranks
@@ -46,6 +46,7 @@ class Trace:
         graph, saved = recording.graph, []  # type: ignore[var-annotated]
         if self.backward:
             self.backward_graph, saved = split(graph, self.backward)
+            self.checked = must_not_change(self.backward_graph)[len(self.backward.roots) :][: len(saved)]
             if any(node not in self.backward.forward_steps for _, node in recording.kept):
                 problem = "a hook in the static function's backward stores a tensor. Return that tensor instead."
                 self.backward.error = self.backward.error or TraceError(problem)
@@ -148,19 +149,18 @@ class Trace:
             value.new_empty(0).set_(storage, 0, kind.shape, kind.strides).copy_(value)
         for source, grad in recording.gradients:
             source(call).grad = None if grad is None else results[places[grad]]
+        roots = ()
         if self.backward:
             inputs = [recording.sources[node](call) for node in self.backward.gradients]
-            for place, root in zip(self.roots, Differentiated.apply(self, results, _ANCHOR, *inputs), strict=True):
-                results[place] = root
-        return recording.structure.fill(self._present(returned, call, results) for returned in recording.returned)
+            roots = Differentiated.apply(self, results, _ANCHOR, *inputs)
+        return recording.structure.fill(self._present(leaf, call, results, roots) for leaf in recording.returned)
 
-    def _present(self, returned: Returned, call: Call, results: list[Any]) -> Any:
+    def _present(self, returned: Returned, call: Call, results: list[Any], roots: tuple[Tensor, ...]) -> Any:
         if returned.argument is not None:
             return call.leaves[returned.argument]
         if returned.output is None or returned.value is not None:
             return returned.value
-        place = self._places[returned.output]
-        value = results[place]
-        if isinstance(value, Tensor) and value.requires_grad and not returned.tracked:
+        value = results[self._places[returned.output]] if returned.root is None else roots[returned.root]
+        if returned.root is None and isinstance(value, Tensor) and value.requires_grad:
             value = value.detach()
         return value if returned.spec is None else wrap(value, returned.spec)

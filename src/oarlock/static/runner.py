@@ -14,7 +14,7 @@ from torch import fx
 from oarlock.internals import OpOverload
 from oarlock.ops import registry
 from oarlock.static import private, tables
-from oarlock.static.graph import Memory, calls, named, outputs, placeholders, traits
+from oarlock.static.graph import Memory, calls, counts_writes, named, outputs, placeholders, traits
 
 Runner = Callable[[Sequence[Any]], list[Any]]
 """From the values of a graph's placeholders to those of its outputs."""
@@ -74,7 +74,8 @@ def _holds_nodes(values: Sequence[Any]) -> bool:
 def guarded(graph: fx.Graph, run: Runner) -> Runner:
     """Run with autograd and autocast off, since the graph spells out their work, and let autograd know of writes."""
     memory = Memory(graph)
-    changed = [i for i, node in enumerate(placeholders(graph)) if memory.owner[node] in memory.written]
+    counted = {owner for node, owners in memory.writes.items() if counts_writes(node) for owner in owners}
+    changed = [i for i, node in enumerate(placeholders(graph)) if memory.owner[node] in counted]
     views = [i for i, node in enumerate(outputs(graph)) if memory.owner[node] is not node and node.op != "placeholder"]
 
     def run_guarded(values: Sequence[Any]) -> list[Any]:

@@ -40,7 +40,8 @@ class Returned:
     spec: Spec | None = None
     argument: int | None = None
     value: Any = None
-    tracked: bool = False
+    root: int | None = None
+    """Its place among the results that carry a gradient."""
 
 
 @dataclass
@@ -235,15 +236,23 @@ class _Tracer:
             items, structure = flatten(result)
             returned = [self._returned(item, leaves) for item in items]
             gradients = self._new_gradients()
-            roots = [shard_of(x) for x, r in zip(items, returned, strict=True) if r.output and _is_tracked(x)]
-            backward = None
-            if roots and torch.is_grad_enabled() and not self.reads.ran_backward:
-                backward = record_backward(self.recorder, roots, self.modes)
+            backward = self._backward(items, returned)
         sources = {node: self.sources.get(node) or _fixed(value) for node, value in self.recorder.inputs.items()}
         conditions, offsets = list(self.numbers.conditions.values()), self.recorder.uses_offsets
         return Recording(
             self.recorder.graph, self.watch, sources, returned, structure, gradients, conditions, offsets, backward
         )
+
+    def _backward(self, items: list[Any], returned: list[Returned]) -> Backward | None:
+        if self.reads.ran_backward or not torch.is_grad_enabled():
+            return None
+        roots: dict[int, Tensor] = {}
+        for item, found in zip(items, returned, strict=True):
+            is_new = isinstance(item, Tensor) and found.argument is None and found.value is None
+            if is_new and (shard := shard_of(item)).grad_fn is not None:
+                roots[id(shard)] = shard
+                found.root = list(roots).index(id(shard))
+        return record_backward(self.recorder, list(roots.values()), self.modes) if roots else None
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
@@ -262,7 +271,7 @@ class _Tracer:
             raise
         if self.recorder.error:
             raise self.recorder.error
-        now, structure = flatten((args, dict(sorted(kwargs.items()))))
+        now, structure = flatten((args, kwargs))
         if structure != self.call.structure or not all(map(operator.is_, now, leaves)):
             raise TraceError("the static function changes a list or dict that it was passed. Copy it there first.")
         for tensor, (local, spec, writes) in zip(spread, before, strict=True):
@@ -286,7 +295,6 @@ class _Tracer:
             shard = shard_of(item)
         found = Returned(self.recorder.node_of(shard), item._spec if isinstance(item, DistTensor) else None)
         found.argument = next((i for i, leaf in enumerate(leaves) if leaf is item), None)
-        found.tracked = shard.requires_grad
         found.value = item if item in self.watch else None
         return found
 
@@ -303,7 +311,7 @@ class _Tracer:
         """See what the function left behind, now that its results have been dropped."""
         untouched = self._restore_settings()
         if self.recorder.survivors() or self.numbers.kept():
-            gc.collect()
+            gc.collect(1)  # the collector is paused, so what the function made is still young
         if not untouched or (self.follow_settings and any(number.formula for number in self.numbers.kept())):
             raise _SettingsKept
         if numbers := self.numbers.kept():
@@ -319,10 +327,6 @@ class _Tracer:
             for tensor in self.recorder.live_tensors():
                 if tensor.grad_fn is not None and recording.backward:
                     tensor.register_hook(_refuse_gradient)
-
-
-def _is_tracked(item: Any) -> bool:
-    return isinstance(item, Tensor) and shard_of(item).grad_fn is not None
 
 
 def _fixed(value: Any) -> Source:

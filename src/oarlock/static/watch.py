@@ -88,6 +88,27 @@ def facts(tensor: Tensor) -> tuple:
     return *found, hooks, None if tensor.grad is None else facts(tensor.grad)
 
 
+def _glance(tensors: list[Tensor]) -> Callable[[], bool] | None:
+    """A faster way to see that the tensors' `facts` are still what they are now. It may fail when they are."""
+    leaves = [tensor for tensor in tensors if tensor.is_leaf]
+    tracked = [tensor for tensor in leaves if tensor.requires_grad]
+
+    def present() -> tuple[list[Tensor], list[Any]]:
+        grads = [leaf.grad for leaf in leaves]
+        hooks = [tuple(hooks or ()) for pair in map(private.hooks_of, tracked) for hooks in pair]
+        return [*tensors, *[grad for grad in grads if grad is not None]], [hooks, [grad is None for grad in grads]]
+
+    def glance() -> bool:
+        now = present()
+        return now[1] == pattern and guard(*now[0])
+
+    everything, pattern = present()
+    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in everything):
+        return None
+    guard = private.tensor_guard(everything)
+    return glance
+
+
 class _Slot:
     """A variable, with how to read it and how to put a value back."""
 
@@ -112,6 +133,7 @@ class Watch:
         self._slots: list[_Slot] = []
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._facts: list[tuple] = []
+        self._glance: Callable[[], bool] | None = None
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in private.global_hooks())])
         while self._pending:
             label, value = self._pending.popleft()
@@ -165,7 +187,7 @@ class Watch:
         if isinstance(tensor, DistTensor):
             self.spread.append(tensor)
             self.labels[id(tensor._local)] = label
-            self._slots.append(_Slot(label, lambda: tensor._local, lambda _: None))
+            self._slots.append(_Slot(label, functools.partial(getattr, tensor, "_local"), lambda _: None))
             self._pending.append((label, tensor._local))
         else:
             self.add_tensor(tensor)
@@ -250,9 +272,11 @@ class Watch:
             if name := self._changed_value():
                 return name
             self._items = items
-        for tensor, known in zip(self.tensors, self._facts, strict=True):
-            if facts(tensor) != known:
-                return f"the shape, dtype, hooks or gradient of {self.labels.get(id(tensor), 'a tensor')}"
+        if not (self._glance and self._glance()):
+            for tensor, known in zip(self.tensors, self._facts, strict=True):
+                if facts(tensor) != known:
+                    return f"the shape, dtype, hooks or gradient of {self.labels.get(id(tensor), 'a tensor')}"
+            self._glance = _glance(self.tensors)
         return next((label for label, probe, value in self._probes if probe() != value), None)
 
     def _changed_value(self) -> str | None:
