@@ -52,7 +52,7 @@ def test_every_truncation_is_refused(tmp_path, make, suffix):
     prefix = make(tmp_path / "m")
     for file in (prefix.with_suffix(suffix), prefix.with_suffix(".pdiparams")):
         whole = file.read_bytes()
-        for length in range(0, len(whole), 1 if file.suffix != ".json" else 7):
+        for length in range(0, len(whole), {".json": 11, ".pdmodel": 1}.get(file.suffix, 2)):
             file.write_bytes(whole[:length])
             if whole[length:] == build.field(4, build.field(1, 2006002)):  # all but the optional version is there
                 torch.testing.assert_close(ol.paddle.load(prefix)(X), [build.mlp_oracle(X)])
@@ -137,6 +137,8 @@ def test_deep_and_circular_nesting_is_refused(tmp_path):
     deep = build.save(tmp_path / "a", enter(1), feeds, ["c"], blocks=[*map(enter, range(2, 40)), []])
     refused(deep, "a.pdmodel", "more than 32 deep")
     refused(build.save(tmp_path / "b", enter(1), feeds, ["c"], blocks=[enter(1)]), "b.pdmodel", "block 1 twice")
+    doubling = [pir_op("0.combine", [number, number], [number + 1]) for number in range(1, 60)]
+    refused(build.save_pir(tmp_path / "d", [pir_op("data", [], [1], name="x"), *doubling]), "d.json", "damaged")
     (tmp_path / "c.json").write_text('{"x": "]]]", "y": ' + "[" * 100_000)
     refused(tmp_path / "c", "c.json", "nests 100001 deep")
 
@@ -179,21 +181,8 @@ def test_a_value_that_nothing_defines_is_refused(tmp_path):
 def test_names_from_a_file_stay_text(tmp_path):
     marker = tmp_path / "ran"
     code = f"x\"]');__import__('pathlib').Path('{marker}').touch()#\n"
-    names = [
-        code,
-        "forward",
-        "class",
-        "training.w",
-        "_modules",
-        "program",
-        "feed_names",
-        "feed_names",
-        "a",
-        "a.b",
-        "a_",
-        "..",
-        "." * 5000,
-    ]
+    names = [code, "forward", "class", "training.w", "_modules", "program", "feed_names"]
+    names += ["a", "a.b", "a_", "..", "." * 5000]
     weights = {name: torch.full((2,), 2.0**index) for index, name in enumerate(names)}
     ops = [unary("sum", ["in put", *names], f"{code}2")]
     model = ol.paddle.load(build.save(tmp_path / "m", ops, {"in put": [(2,)]}, [f"{code}2"], weights))

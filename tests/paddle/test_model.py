@@ -63,6 +63,18 @@ def test_a_sharded_model_trains_as_one_process_does(tmp_path):
     assert_close({name: x.full_tensor() for name, x in model.named_parameters()}, weights)
 
 
+def test_the_program_is_a_static_program(tmp_path):
+    model = ol.paddle.load(build.legacy_mlp(tmp_path / "m"))
+    assert [step.name for step in model.program.ops] == ["mm", "add", "tanh", "mm"]
+    assert "state %up.w_0: float32[4, 6]" in str(model.program)
+    model(X)
+    model.program.verify()
+    model.program.save(tmp_path / "saved")
+    assert_close(ol.Program.load(tmp_path / "saved")(X), [mlp_oracle(X)])
+    static = ol.to_static(model)
+    assert train(lambda x: static(x)[0], model.parameters()) == pytest.approx(trained_oracle()[0])
+
+
 def test_inputs_are_checked(tmp_path):
     model = ol.paddle.load(build.legacy_mlp(tmp_path / "m"), fetch=["y", "hidden"])
     assert (model.feed_names, model.fetch_names) == (["x"], ["y", "hidden"])
@@ -141,6 +153,10 @@ def test_loops_and_branches_follow_the_data(tmp_path, make):
         x = torch.tensor(start, requires_grad=True)
         (y,) = model(x)
         assert (y.item(), torch.autograd.grad(y, x)[0].item(), exported(x.detach())[0].item()) == (want, slope, want)
+    assert {"while", "square"} <= {step.name for step in model.program.ops}
+    assert "\n    " in str(model.program)
+    with pytest.raises(ol.OarlockError, match="only an outline, since its control flow"):
+        model.program.save(tmp_path / "saved")
 
 
 def test_sequences_with_offsets(tmp_path):
@@ -162,6 +178,9 @@ def test_sequences_with_offsets(tmp_path):
     nested = torch.nested.nested_tensor(list(X.split(lengths)), layout=torch.jagged)
     for given in ((X, offsets), (X.numpy(), [offsets]), nested):
         assert_close(model(given), want)
+    assert_close(model.program((X, torch.tensor(offsets))), want)
+    with pytest.raises(RuntimeError, match="offsets must rise"):
+        model.program((X, torch.tensor(offsets).flip(0)))
     for wrong in (X, (X, [0, 2]), (X, [1, 5]), (X, [0, 4, 2, 5]), (X, [])):
         with pytest.raises(FeedError, match="offsets"):
             model(wrong)
@@ -194,6 +213,7 @@ def test_modes_and_freezing(tmp_path):
 
     frozen = model.frozen()
     assert not model.training and sorted(dict(model.named_buffers())) == ["bn.mean", "bn.var"]
+    assert [step.name for step in frozen._steps] == ["conv2d", "pool2d", "dropout"]
     for size in range(3, 9):
         x = seeded(size, 2, 8, size, 5)
         for run in (model, frozen):
@@ -202,6 +222,24 @@ def test_modes_and_freezing(tmp_path):
     assert_close(y, want)
     assert ((dropped == 0) | (dropped == 2 * y)).all() and 0.3 < (dropped != 0).sum() / (y != 0).sum() < 0.7
     assert_close(model.variables["bn.var"], 0.75 * variance + 0.25 * hidden.var([0, 2, 3], correction=0))
+
+
+@pytest.mark.ranks(2)
+def test_batch_statistics_cover_a_split_batch(tmp_path):
+    prefix, mesh, x = convolutional(tmp_path / f"rank{ol.rank()}")[0], ol.init_mesh(dp=2), seeded(0, 3, 8, 4, 4)
+    plain, model = (ol.paddle.load(prefix).train() for _ in range(2))
+    got = ol.shard_layer(model, mesh)(ol.shard_tensor(x, mesh, [ol.Shard(0)]))[0]
+    assert_close(got.full_tensor(), plain(x)[0], rtol=1e-4, atol=1e-5)
+    assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
+
+
+def test_channels_last_group_norm_can_be_trained(tmp_path):
+    x, scale = seeded(0, 5, 9, 8, 4), seeded(1, 4).requires_grad_()
+    ops = [op("group_norm", {"X": "x", "Scale": "w"}, {"Y": "y"}, groups=2, data_layout="NHWC")]
+    model = ol.paddle.load(save(tmp_path / "m", ops, {"x": [x.shape]}, ["y"], {"w": scale.detach()}))
+    model(x)[0].sin().mean().backward()
+    F.group_norm(x.movedim(-1, 1).contiguous(), 2, scale).sin().mean().backward()
+    assert_close(model.w.grad, scale.grad)
 
 
 def test_state_that_the_program_writes_is_kept(tmp_path):

@@ -41,9 +41,11 @@ def test_outputs_are_paddles(shared, name):
         close(model.frozen()(**inputs), want)
         with torch.no_grad():
             close(model(*(inputs[feed] for feed in model.feed_names)), want)
+    if name not in ("cond", "while_loop"):
+        close(model.program(*(inputs[feed] for feed in model.feed_names)), want)
 
 
-@pytest.mark.parametrize("name", INFERENCE)
+@pytest.mark.parametrize("name", ["resnet", "lstm", "gpt", "sequence_pool", "cond", "while_loop", "pir_lenet"])
 def test_an_export_gives_the_same_outputs_at_other_sizes(shared, name):
     model, recorded = ol.paddle.load(shared / "paddle" / name), runs(shared / "paddle" / name)
     calls = [(tuple(inputs[feed] for feed in model.feed_names), want) for inputs, want in recorded]
@@ -81,6 +83,22 @@ def test_collectives_give_what_two_paddle_processes_gave(shared):
             if inputs := group(arrays, f"rank{ol.rank()}/in{n}"):
                 close(model(**inputs), list(group(arrays, f"rank{ol.rank()}/out{n}").values()))
             assert inputs or n
+        assert name[2:].replace("_sum", "").replace("all", "all_") in [step.name for step in model.program.ops]
+
+
+@pytest.mark.ranks(2)
+def test_sharded_models_give_the_same_outputs_and_gradients(shared):
+    def split_matrices(name, parameter):
+        return [ol.Shard(0 if "conv" in name else 1)] if parameter.dim() > 1 else None
+
+    for name in ("resnet", "gpt", "lstm", "deepfm", "pir_transformer_encoder", "sequence_pool", "while_loop"):
+        plain, model = (ol.paddle.load(shared / "paddle" / name) for _ in range(2))
+        inputs, want = runs(shared / "paddle" / name)[0]
+        got = ol.shard_layer(model, ol.init_mesh(tp=2), split_matrices)(**inputs)
+        close([x.full_tensor() if ol.is_dist(x) else x for x in got], want)
+        for outputs in (got, plain(**inputs)):
+            sum(x.sin().mean() for x in outputs if x.requires_grad).backward()
+        close([x.grad.full_tensor() for x in model.parameters()], [x.grad for x in plain.parameters()])
 
 
 @pytest.mark.ranks(2)

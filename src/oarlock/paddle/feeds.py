@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from oarlock import internals
 from oarlock.paddle.binding import offsets_name
 from oarlock.paddle.description import FeedError, Variable, shown
 from oarlock.paddle.steps import Scope
@@ -35,14 +35,14 @@ def _offsets(feed: Variable, given: Any, values: Tensor) -> Tensor:
     offsets = torch.as_tensor(given, device=values.device)
     if offsets.dim() == 2 and len(offsets) == 1:  # Paddle's own form has a list for each level
         offsets = offsets[0]
-    valid = offsets.dim() == 1 and offsets.numel() > 0 and not offsets.is_floating_point()
-    if valid and not is_fake(offsets):
-        valid = bool(offsets[0] == 0 and offsets[-1] == len(values) and (offsets.diff() >= 0).all())
-    if not valid:
-        raise FeedError(
-            f"The offsets of {shown(feed.name)} must be integers that rise from 0 to its {len(values)} rows,"
-            f" and are {shown(offsets.tolist())}."
-        )
+    problem = f"The offsets of {shown(feed.name)} must be integers that rise from 0 to the number of its rows"
+    if offsets.dim() != 1 or not offsets.numel() or offsets.is_floating_point():
+        raise FeedError(f"{problem}, and are {shown(offsets.tolist())}.")
+    valid = (offsets[0] == 0) & (offsets[-1] == values.shape[0]) & (offsets.diff() >= 0).all()
+    if torch.compiler.is_exporting() or internals.is_withheld(valid):
+        torch._assert_async(valid, "Sequence offsets must rise from 0 to the number of rows.")
+    elif not valid:
+        raise FeedError(f"{problem}, {len(values)}, and are {shown(offsets.tolist())}.")
     return offsets.long()
 
 

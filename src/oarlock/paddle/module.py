@@ -3,7 +3,8 @@
 import keyword
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from oarlock.paddle.steps import Scope, execute
 from oarlock.paddle.training import GRADIENT
 from oarlock.paddle.translation import Translation
 from oarlock.paddle.values import Run, tensor
+
+if TYPE_CHECKING:
+    from oarlock.static import Program
 
 _CPU = torch.device("cpu")
 _MAX_NESTING = 8
@@ -51,6 +55,13 @@ class Frozen:
         return _outputs(translation.fetches, scope, run)
 
 
+@dataclass(slots=True)
+class _LastCall:
+    """Kept apart from the module's attributes, where a tracer would take a change for a side effect."""
+
+    inputs: dict[str, tuple[torch.Size, torch.dtype]] | None = None
+
+
 class Layer(nn.Module):
     """Holds the tensors whose Paddle names share a prefix, so that `named_parameters()` gives those very names."""
 
@@ -63,12 +74,13 @@ class Model(nn.Module):
         self._translation = translation
         self.feed_names = [feed.name for feed in translation.feeds]
         self.fetch_names = list(translation.fetches)
+        self._last_call = _LastCall()
         self._homes: dict[str, tuple[nn.Module, str]] = {}
         variables = [translation.variable(name) for name in state]
         # Paddle 2 exports mark no variable as a parameter, and some exports mark every one as frozen.
         marked = any(variable.is_parameter for variable in variables)
         some_train = any(variable.is_parameter and not variable.stop_gradient for variable in variables)
-        prefixes = {name[:index] for name in state for index, letter in enumerate(name) if letter == "."}
+        prefixes = {".".join(name.split(".", n)[:-1]) for name in state for n in range(1, _MAX_NESTING + 1)}
         for variable in variables:
             name, value = variable.name, state[variable.name]
             home, key = self._homes[name] = self._place(f"{name}_" if name in prefixes else name)
@@ -101,10 +113,23 @@ class Model(nn.Module):
         """The parameters and buffers, by their exact names in the program."""
         return {name: getattr(home, key) for name, (home, key) in self._homes.items()}
 
+    @property
+    def program(self) -> "Program":
+        """The forward pass as a static program, for the sizes of the last call."""
+        from oarlock.paddle.program import program_of  # the tracer is slow to import, and most calls never need it
+
+        device, last = next((value.device for value in self.variables.values()), _CPU), self._last_call.inputs
+        try:
+            return program_of(self, self._translation, last or {}, device)
+        finally:
+            self._last_call.inputs = last
+
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], stepping: bool) -> tuple[Scope, Run]:
         translation, state = self._translation, self.variables
         device = next((value.device for value in state.values()), None)
         feeds = bind_feeds(translation.feeds, translation.read, args, kwargs, device)
+        if not torch.compiler.is_compiling():
+            self._last_call.inputs = {name: (value.shape, value.dtype) for name, value in feeds.items()}
         device = device or next((value.device for value in feeds.values()), _CPU)
         run = Run(device, self.training, stepping, translation.rings)
         scope = translation.known | state | feeds

@@ -55,7 +55,8 @@ class Translation:
         modes = [op.attrs.get("is_test", False) for op in ops if self._has_mode(op)]
         self.saved_for_inference = all(modes) and not parts.loss
         offsets = {feed.name: offsets_name(feed.name) for feed in self.feeds if feed.lod_level}
-        self._binder = Binder(description.version, self.known, offsets, parts.problems)
+        nested = [f"{shown(feed.name)}: LoD of {feed.lod_level} levels" for feed in self.feeds if feed.lod_level > 1]
+        self._binder = Binder(description.version, self.known, offsets, parts.problems + nested)
 
         self.forward = self._steps(parts.forward)
         self._need_defined("its outputs include", [*self.fetches, *filter(None, [parts.loss])])
@@ -203,8 +204,8 @@ class Translation:
     def _pir_control(self, op: Op) -> Step | None:
         match op.type, op.reads, op.blocks:
             case "if", [condition], [_, _] if all(len(block.results) == len(op.writes) for block in op.blocks):
+                outer = [name for inner in walk([op]) for name in inner.writes if name in self._defined]
                 then, otherwise = (self._body(block, op.writes) for block in op.blocks)
-                outer = [name for name in (*then.writes, *otherwise.writes) if self._write_counts[name] > 1]
                 return Branch(op.type, condition, then, otherwise, list(dict.fromkeys(op.writes + outer)))
             case "while", [_, *starts], [block] if len(starts) == len(block.args) == len(block.results) - 1:
                 if len(starts) != len(op.writes):

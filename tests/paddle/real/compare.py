@@ -49,6 +49,14 @@ def test_outputs_are_paddles(folder):
         check(model.frozen()(**feeds(arrays, run)), arrays, run)
 
 
+@cases("op", "model")
+def test_every_weight_gets_a_finite_gradient(folder):
+    model = ol.paddle.load(folder).train()
+    if weights := [weight for weight in model.parameters() if weight.requires_grad]:
+        total = sum(x.sin().sum() for x in model(**feeds(np.load(folder / "io.npz"), 1)) if x.requires_grad)
+        assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(total, weights))
+
+
 @cases("train")
 def test_training_follows_paddles(folder):
     arrays = np.load(folder / "io.npz")

@@ -70,7 +70,7 @@ class Generator(nn.Layer):
             if state.mean() > 0:
                 state = state - 0.3
             states.append(state)
-        return paddle.stack(states, 1), self.head(state).argmax(-1)
+        return paddle.stack(states, 1), self.head(state).topk(2)
 
 
 class Vit(nn.Layer):

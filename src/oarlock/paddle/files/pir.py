@@ -110,7 +110,7 @@ class _Reader:
         attrs = {_typed(entry["N"], str): _attribute(entry["AT"]) for entry in item["A"]}
         inputs = {str(index): self.values(operand["%"]) for index, operand in enumerate(item["I"]) if operand["%"]}
         if kind == "0.combine":
-            self.lists[item["O"][0]["%"]] = [name for names in inputs.values() for name in names]
+            self.lists[item["O"][0]["%"]] = [self.value(operand["%"]) for operand in item["I"]]
             return None
         if kind in ("0.split", "0.slice"):
             members = inputs["0"] if kind == "0.split" else [inputs["0"][attrs["index"]]]

@@ -12,6 +12,7 @@ from oarlock.paddle.operators import (  # noqa: F401
     losses,
     optimizers,
     pointwise,
+    recurrent,
     reductions,
     resampling,
     sequences,

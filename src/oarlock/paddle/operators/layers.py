@@ -1,4 +1,4 @@
-"""Normalisation, dropout, embeddings and recurrent layers."""
+"""Normalisation, dropout and embeddings."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from oarlock.errors import UnsupportedError
 from oarlock.paddle.operators.convolution import Layout, channels_first, restored
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Ints, Run, Tensors
+from oarlock.paddle.values import Ints, Run
 
 _LOOKUP_SETTINGS = "remote_prefetch entry_config entry table_class table_names trainer_id slot grad_inplace epmap"
 
@@ -75,7 +75,10 @@ def group_norm(
     epsilon: float = 1e-5,
     data_format: Layout = "NCHW",
 ) -> Tensor:
-    return restored(F.group_norm(channels_first(x, data_format), groups, scale, bias, epsilon), data_format)
+    # torch's channels-last backward crashes when the weights need a gradient and the input does not.
+    return restored(
+        F.group_norm(channels_first(x, data_format).contiguous(), groups, scale, bias, epsilon), data_format
+    )
 
 
 @op("instance_norm(X, Scale, Bias) -> Y", ignores="momentum")
@@ -87,7 +90,7 @@ def instance_norm(
     epsilon: float = 1e-5,
     data_format: Literal["NCL", "NCHW", "NCDHW"] = "NCHW",
 ) -> Tensor:
-    return F.group_norm(x, x.shape[1], scale, bias, epsilon)
+    return group_norm(x, scale, bias, groups=x.shape[1], epsilon=epsilon)
 
 
 @op("lrn")
@@ -175,47 +178,3 @@ def data_norm(
     data_layout: Literal["NCHW"] = "NCHW",
 ) -> Tensor:
     return (x - total / count) * (count / squares).sqrt()
-
-
-_RECURRENT: dict[str, Any] = {
-    "LSTM": torch.lstm,
-    "GRU": torch.gru,
-    "RNN_TANH": torch.rnn_tanh,
-    "RNN_RELU": torch.rnn_relu,
-}
-
-
-@op(
-    "rnn(Input, PreState, WeightList, SequenceLength) -> Out, DropoutState, State",
-    ignores="4 input_size hidden_size seed",
-)
-def recurrent(
-    x: Tensor,
-    state: Tensors,
-    weights: Tensors,
-    lengths: Tensor | None = None,
-    *,
-    mode: Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"],
-    num_layers: int = 1,
-    is_bidirec: bool = False,
-    dropout_prob: float = 0.0,
-    is_test: bool = False,
-    run: Run,
-) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """Time-major. Paddle lists all the pairs of matrices before all the pairs of biases."""
-    half = len(weights) // 2
-    by_layer = [weights[start + part] for start in range(0, half, 2) for part in (0, 1, half, half + 1)]
-    dropping = run.training and not is_test
-    # torch keeps what backward needs only if told that it trains.
-    settings = (by_layer, True, num_layers, dropout_prob * dropping, dropping or torch.is_grad_enabled(), is_bidirec)
-    no_dropout_state = x.new_empty(0, dtype=torch.uint8)
-    if lengths is None:
-        out, *last = _RECURRENT[mode](x, state if mode == "LSTM" else state[0], *settings, False)
-        return out, no_dropout_state, last
-    packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths.clamp(min=1).cpu(), enforce_sorted=False)
-    ordered = [part[:, packed.sorted_indices] for part in state]
-    out, *last = _RECURRENT[mode](packed.data, packed.batch_sizes, ordered if mode == "LSTM" else ordered[0], *settings)
-    out, _ = torch.nn.utils.rnn.pad_packed_sequence(packed._replace(data=out), total_length=x.shape[0])
-    empty = (lengths == 0).unsqueeze(-1)
-    last = [torch.where(empty, old, new[:, packed.unsorted_indices]) for old, new in zip(state, last, strict=True)]
-    return out.masked_fill(empty, 0), no_dropout_state, last

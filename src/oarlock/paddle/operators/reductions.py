@@ -189,7 +189,7 @@ def kthvalue(x: Tensor, *, k: int = 1, axis: int = -1, keepdim: bool = False) ->
 
 @op(None, pir="median")
 def median(x: Tensor, *, axis: Ints = (), keepdim: bool = True, mode: Literal["avg"] = "avg") -> Tensor:
-    (only,) = axis or [None]
+    (only,) = axis if axis else (None,)
     return torch.quantile(x if x.is_floating_point() else x.float(), 0.5, only, keepdim, interpolation="midpoint")
 
 
