@@ -98,7 +98,7 @@ def shutdown(graceful: bool = True, timeout: float | None = None) -> None:
         raise RpcError("shutdown() inside a call or its callback would wait for itself. Call it from the main thread.")
     limit = agent.seconds(timeout) if timeout else math.inf
     # Everyone has read the store. Once they leave here, they must not find this one when they look for the next.
-    agent.mesh.job.store = None
+    agent.mesh.job.leave_store()
     try:
         if graceful:
             agent.rounds.wait_for_quiet(agent.is_idle, limit)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
+from oarlock import internals
 from oarlock.rpc import contexts, state
 from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError
 from oarlock.rpc.futures import Future
@@ -116,8 +117,8 @@ class Sweep:
                         "another autograd context. Make that call again in this one, or detach() its result."
                     )
                 found.append(origin[1:])
-            elif node.name() == "torch::autograd::AccumulateGrad":
-                self._leaves.append(node.variable)  # type: ignore[attr-defined]
+            elif (leaf := internals.leaf_of(node)) is not None:
+                self._leaves.append(leaf)
             else:
                 stack += [child for child, _ in node.next_functions if child is not None]
         return found
@@ -133,10 +134,10 @@ class Sweep:
         # other work, and the latest first: its gradient cannot depend on that of anything sent before it. The
         # numbers that nodes were given mean nothing here, since each thread counts on its own.
         for node in self._nodes:
-            if node._sequence_nr() < len(self._sent):
-                node._set_sequence_nr(len(self._sent))  # type: ignore[attr-defined]
+            if internals.priority(node) < len(self._sent):
+                internals.set_priority(node, len(self._sent))
         for place, serial in enumerate(sorted(self._sent)):
-            self._sent[serial].grad_fn._set_sequence_nr(place)  # type: ignore[union-attr]
+            internals.set_priority(self._sent[serial].grad_fn, place)
         outer, contexts.backward.sweep = contexts.backward.sweep, self
         try:
             # One thread, or a root could wait while a device's thread still had work to hand back.

@@ -1,4 +1,4 @@
-"""The errors of RPC, and how any exception is copied or carried to another worker."""
+"""The errors of RPC, and how any exception is carried to another worker."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,23 +47,9 @@ def reduce_error(error: BaseException, keep: Callable[[Any], Any] = lambda value
     Pickle calls the class with `error.args`, which fails, or formats the message a second time, for any
     class whose `__init__` takes something other than what it passes up.
     """
-    _, args, *state = _builtin_base(type(error)).__reduce__(error)
+    kind = error.__class__  # the original, if type(error) is a subclass that shows a traceback
+    _, args, *state = _builtin_base(kind).__reduce__(error)
     attributes = dict(state[0] or {}) if state else {}
     if isinstance(with_slots := object.__getstate__(error), tuple):
         attributes.update(with_slots[1])
-    return _rebuild, (type(error), tuple(map(keep, args)), {name: keep(value) for name, value in attributes.items()})
-
-
-def fresh(error: BaseException) -> BaseException:
-    """A copy of `error` with no traceback, to raise in place of one that is stored.
-
-    Raising the stored one would tie it to the frames that it passes, and so keep their tensors and RRefs alive.
-    """
-    try:
-        rebuild, args = reduce_error(error)
-        copy = rebuild(*args)
-    except Exception:
-        return error
-    if hasattr(error, "__notes__"):
-        copy.__notes__ = list(error.__notes__)
-    return copy
+    return _rebuild, (kind, tuple(map(keep, args)), {name: keep(value) for name, value in attributes.items()})

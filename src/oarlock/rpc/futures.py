@@ -1,15 +1,14 @@
 """A `torch.futures.Future` that keeps the type of its error and never stalls the pool."""
 
-import os
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from oarlock import internals
 from oarlock.rpc import state
-from oarlock.rpc.errors import fresh
+from oarlock.rpc.tracebacks import fresh, with_traceback_text
 
 
 class Future(torch.futures.Future):
@@ -33,7 +32,7 @@ class Future(torch.futures.Future):
 
     def set_exception(self, result: Any) -> None:
         # As PyTorch's, which raises the stored error itself, in a cycle with its frames that the collector cannot see.
-        self._set_unwrap_func(_raise_a_copy)
+        internals.on_unwrap(self, _raise_a_copy)
         self.set_result(result)
 
     def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
@@ -55,8 +54,8 @@ class Future(torch.futures.Future):
         def run(done: Any) -> None:
             try:
                 result = callback(done)
-            except Exception as error:
-                chained.set_exception(with_traceback_note(error, "in a callback"))
+            except BaseException as error:
+                chained.set_exception(with_traceback_text(error, "in a callback"))
             else:
                 chained.set_result(result)
 
@@ -73,14 +72,3 @@ class Later:
 
     def __init__(self, future: torch.Future) -> None:
         self.future = future
-
-
-def with_traceback_note(error: BaseException, where: str) -> BaseException:
-    """A copy of `error` that holds its traceback as text, and so holds no frames."""
-    report = traceback.TracebackException.from_exception(error)
-    report.__notes__ = None  # the copy has them already
-    while len(report.stack) > 1 and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
-        del report.stack[0]
-    copy = fresh(error)
-    copy.add_note(f"\nRaised {where}:\n{''.join(report.format()).rstrip()}")
-    return copy

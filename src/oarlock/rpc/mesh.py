@@ -25,6 +25,7 @@ class Mesh:
         limit = int(min(options.max_message_bytes, 1 << 62))
         links: dict[int, Link] = {}
         with contextlib.closing(local.Door()) as door, contextlib.ExitStack() as on_failure:
+            on_failure.callback(job.leave_store)  # or the error's frames would keep it, and a retry would meet there
             job.meet(Card(job.rank, job.world_size, name, _host(job), door.address, job.ip, *this_script(), limit))
             self.cards = job.cards
             limits = [min(limit, card.limit) for card in self.cards]

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from oarlock.internals import lazy_flags
+
 # What is sent: flat bytes, or a dense CPU tensor of any strides. It is copied once, straight to where it is going.
 Part = memoryview | torch.Tensor
 
@@ -28,13 +30,11 @@ _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _READ_ONLY = 0x100
-_metadata = torch._C._get_tensor_metadata  # type: ignore[attr-defined]
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:
-    # A zero tensor, which autograd makes, has elements and no memory. The metadata are is_conj() and is_neg(),
-    # which are not called because each gives up the interpreter's lock.
-    return tensor.is_contiguous() and tensor.data_ptr() != 0 and not _metadata(tensor)
+    # A zero tensor, which autograd makes, has elements and no memory.
+    return tensor.is_contiguous() and tensor.data_ptr() != 0 and not lazy_flags(tensor)
 
 
 def as_tensor(buffer: Any, name: str, shape: tuple[int, ...]) -> torch.Tensor:

@@ -5,6 +5,7 @@ later. A handle that goes tells the owner its generation and how many it gave ri
 zero only when every handle has gone, in whatever order the messages come, and passing a handle on costs no message.
 """
 
+import contextlib
 import itertools
 import queue
 import threading
@@ -12,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock.rpc import state
-from oarlock.rpc.errors import RpcTypeError, fresh
+from oarlock.rpc.errors import RpcTypeError
+from oarlock.rpc.tracebacks import fresh
 
 Key = tuple[int, int]  # the rank that made the reference, and its serial number there
 
@@ -99,9 +101,10 @@ class Ledger:
     def take_dropped(self) -> dict[int, list[tuple[Key, int, int]]]:
         """What to tell each owner about the handles that have gone here."""
         by_owner: dict[int, list[tuple[Key, int, int]]] = {}
-        for _ in range(self.dropped.qsize()):
-            owner, key, generation, children = self.dropped.get()
-            by_owner.setdefault(owner, []).append((key, generation, children))
+        with contextlib.suppress(queue.Empty):  # another thread may be taking them too
+            for _ in range(self.dropped.qsize()):
+                owner, key, generation, children = self.dropped.get_nowait()
+                by_owner.setdefault(owner, []).append((key, generation, children))
         return by_owner
 
     def settle(self, drops: list[tuple[Key, int, int]]) -> None:

@@ -110,6 +110,10 @@ class Job:
                     return [ports[rank] for rank in range(self.world_size)]
         raise RpcTimeoutError("init_rpc: some workers joined the job but opened no port. Did they fail?")
 
+    def leave_store(self) -> None:
+        """Let go of the store. If it lives in this process it ends, and the next job at its port gets a new one."""
+        self.store = None
+
     def _problem(self) -> str | None:
         for field, fix in [
             ("protocol", "Install the same version of oarlock everywhere."),
@@ -118,6 +122,8 @@ class Job:
             values = {card.name: getattr(card, field) for card in self.cards}
             if len(set(values.values())) > 1:
                 return f"the workers disagree on {field}: {values}. {fix}"
+        if [card.rank for card in self.cards] != list(range(self.world_size)):
+            return f"the store lists ranks {[card.rank for card in self.cards]} for a job of {self.world_size}."
         first: dict[str, int] = {}
         for card in self.cards:
             if first.setdefault(card.name, card.rank) != card.rank:
@@ -125,15 +131,16 @@ class Job:
                     f"ranks {first[card.name]} and {card.rank} are both named {card.name!r}. "
                     "Worker names must be unique: put the rank in the name."
                 )
+        # Without a secret anyone can write a card and derive ZeroMQ's keys, so no card may lead to an open port.
+        if not self.has_secret and any(card.host != host_identity() for card in self.cards):
+            return f"the job spans hosts, and will not listen beyond loopback without a secret. {_SET_A_SECRET}"
         # What follows a slash sets apart workers that use ZeroMQ although they share a host.
-        if len({card.host.partition("/")[0] for card in self.cards}) > 1:
-            if not self.has_secret:
-                return f"the job spans hosts, and will not listen beyond loopback without a secret. {_SET_A_SECRET}"
-            if hidden := [card.name for card in self.cards if is_loopback(card.ip)]:
-                return (
-                    f"the job spans hosts, but {hidden} reach the master over loopback, so their own address is not "
-                    "known. Give the master's address on the network, or set OARLOCK_RPC_HOST to each host's."
-                )
+        spans_hosts = len({card.host.partition("/")[0] for card in self.cards}) > 1
+        if spans_hosts and (hidden := [card.name for card in self.cards if is_loopback(card.ip)]):
+            return (
+                f"the job spans hosts, but {hidden} reach the master over loopback, so their own address is not "
+                "known. Give the master's address on the network, or set OARLOCK_RPC_HOST to each host's."
+            )
         return None
 
     def _gather_cards(self, card: Card) -> list[Card]:

@@ -10,10 +10,11 @@ import torch
 from oarlock.rpc import autograd, functions, state
 from oarlock.rpc.agent import Agent, Destination
 from oarlock.rpc.api import function_of
-from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcTypeError, fresh
+from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcTypeError
 from oarlock.rpc.futures import Future, Later
 from oarlock.rpc.options import WorkerInfo
 from oarlock.rpc.refs import Handle
+from oarlock.rpc.tracebacks import fresh
 
 T = TypeVar("T")
 

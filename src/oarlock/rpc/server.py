@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from oarlock.rpc import functions, state
+from oarlock.rpc import functions, state, tracebacks
 from oarlock.rpc.codec import Codec, Packet
 from oarlock.rpc.contexts import Context
 from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError, reduce_error
-from oarlock.rpc.futures import Later, with_traceback_note
+from oarlock.rpc.futures import Later
 from oarlock.rpc.link import FAILURE, HAS_HANDLES, KEEP, OVERHEAD, RESULT, Link, Message
 from oarlock.rpc.options import WorkerInfo
 from oarlock.rpc.pool import REPLIES
@@ -59,15 +59,14 @@ def read_reply(codec: Codec, link: Link, message: Message, label: str) -> tuple[
     report = bytes(message.parts.pop(0)).decode() if message.kind == FAILURE else None
     try:
         value = codec.unpack(message.body, message.parts, handles)
-    except Exception as error:
+        return (value, None) if report is None else (None, tracebacks.restore(*value))
+    except BaseException as error:
+        if not isinstance(error, Exception) and not state.thread.runner:
+            raise  # Ctrl-C. On a thread of the pool, raising would leave a future unset for ever.
         source = f"of {label} from worker {link.peer.name!r}"
         if report:
             return None, RpcError(f"The exception {source} cannot be rebuilt here ({error!r}). It was:\n{report}")
-        return None, with_traceback_note(error, f"while unpickling the result {source}")
-    if report is None:
-        return value, None
-    value[0].__notes__ = value[1]  # a class with its own __reduce__ may have dropped them
-    return None, value[0]
+        return None, tracebacks.with_traceback_text(error, f"while unpickling the result {source}")
 
 
 class Request:
@@ -120,7 +119,7 @@ class Request:
             result = future.wait()
         except Exception as error:
             self._fail(error)
-            error.__traceback__ = None  # the future stores it, out of the collector's sight
+            error.with_traceback(None)  # the future stores it, out of the collector's sight
         else:
             self._answer(result)
 
@@ -135,23 +134,15 @@ class Request:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        where = f"by {self.label} on worker {self.me.name!r}"
-        if not isinstance(error, Exception):
-            # SystemExit and its like would end the caller, which did nothing to deserve it.
-            cause, error = error, RpcError(f"{error!r} was raised {where}.")
-            error.__cause__ = cause
-        error = with_traceback_note(error, where)
+        error = tracebacks.with_traceback_text(error, f"by {self.label} on worker {self.me.name!r}")
         if self.kept:
             self.kept.set(None, error)
         report = "".join(traceback.format_exception_only(error))[-self.link.limit // 16 :]
         text = memoryview(report.encode(errors="replace"))
-        for form, notes in (
-            (error, error.__notes__),
-            (_Reduced(error, self.codec), error.__notes__),
-            (RpcError(report), []),
-        ):
+        remarks = tracebacks.remarks(error)
+        for form in ((error, remarks), (_Reduced(error, self.codec), remarks), (RpcError(report), {})):
             try:
-                packet = self.codec.pack((form, notes))
+                packet = self.codec.pack(form)
             except Exception:
                 continue
             if packet.nbytes + text.nbytes <= self.link.limit:
