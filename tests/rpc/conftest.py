@@ -1,7 +1,17 @@
 import pytest
+import torch
 
 from oarlock import rpc
 from tests.rpc.jobs import TRANSPORTS, job
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """This process is a worker too, and torch's spinning threads would take the cores from the others."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="module", params=TRANSPORTS)

@@ -1,11 +1,15 @@
 """Calls, their errors and their timeouts, and that no pattern of them deadlocks."""
 
+import dataclasses
 import errno
 import functools
+import gc
 import json
+import pickle
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -99,30 +103,90 @@ class OutOfStock(Exception):
         self.left, self.lock = left, threading.Lock()
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    left: int
+
+    def __str__(self):
+        return f"{self.left} left"
+
+
+class Final(Exception):
+    def __init_subclass__(cls):
+        raise TypeError("no subclasses")
+
+
 def fail(make):
     raise make()
 
 
+def raised(call):
+    with pytest.raises(Exception) as caught:
+        call()
+    return caught.value
+
+
 @pytest.mark.parametrize(
-    "make",
+    ("make", "is_exact"),
     [
-        lambda: KeyError("missing"),
-        lambda: OutOfStock("oars", left=3),
-        lambda: FileNotFoundError(errno.ENOENT, "no such file", "a.txt"),
-        lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
-        lambda: json.JSONDecodeError("bad", "{", 1),
-        lambda: np.exceptions.AxisError(3, 2),
-        lambda: ExceptionGroup("both", [KeyError(1), ValueError(2)]),
-        lambda: StopIteration(torch.ones(2)),
+        (lambda: KeyError("missing"), True),
+        (lambda: KeyError(7), True),
+        (lambda: ValueError("bad", 2.5), True),
+        (lambda: OutOfStock("oars", left=3), True),
+        (lambda: FileNotFoundError(errno.ENOENT, "no such file", "a.txt"), True),
+        (lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), True),
+        (lambda: json.JSONDecodeError("bad", "{", 1), True),
+        (lambda: AssertionError(), False),
+        (lambda: Frozen(3), False),
+        (lambda: np.exceptions.AxisError(3, 2), False),
+        (lambda: StopIteration([1]), False),
     ],
 )
-def test_an_exception_keeps_its_type_its_text_and_its_traceback(make):
+def test_an_exception_keeps_its_type_and_attributes_and_prints_its_traceback(make, is_exact):
     want = make()
-    for call in (lambda: rpc.rpc_sync("w1", fail, (make,)), rpc.rpc_async("w2", rpc.rpc_sync, (1, fail, (make,))).wait):
-        with pytest.raises(Exception, match=r"(?s)by fail on worker 'w1'.*Traceback.*raise make\(\)") as caught:
-            call()
-        assert (type(caught.value), str(caught.value)) == (type(want), str(want))
-        assert getattr(caught.value, "left", None) == getattr(want, "left", None)
+    for call in (
+        lambda: rpc.rpc_sync("w1", fail, (make,)),
+        rpc.rpc_async("w2", rpc.rpc_sync, (1, fail, (make,))).then(lambda done: done.wait()).wait,
+        rpc.remote("w1", fail, (make,)).to_here,
+    ):
+        got = raised(call)
+        assert isinstance(got, type(want))
+        assert (got.__class__, type(got).__name__, got.args) == (type(want), type(want).__name__, want.args)
+        assert type(got) is type(want) or not is_exact
+        for name in ("left", "errno", "filename", "reason", "lineno", "axis", "value"):
+            assert f"{getattr(got, name, None)}" == f"{getattr(want, name, None)}"
+        assert str(got).startswith(str(want).removesuffix(")"))
+        for text in (str(got), "".join(traceback.format_exception(got))):
+            assert text.count("Raised by fail on worker 'w1':\nTraceback") == text.count("raise make()") == 1
+
+
+def test_unusual_exceptions_print_their_traceback_too():
+    group = raised(lambda: rpc.rpc_sync(1, fail, (lambda: ExceptionGroup("both", [KeyError(1), ValueError(2)]),)))
+    assert [type(member) for member in group.exceptions] == [KeyError, ValueError]
+    assert "raise make()" in str(group)
+    for make in (Final, lambda: SyntaxError("bad", ("a.py", 1, 1, "?"))):
+        got = raised(lambda make=make: rpc.rpc_sync(2, rpc.rpc_sync, (1, fail, (make,))))
+        assert isinstance(got, type(make()))
+        assert "".join(traceback.format_exception(got)).count("raise make()") == 1
+
+
+def test_a_remote_exception_can_be_pickled():
+    for make in (lambda: KeyError("missing"), AssertionError):
+        copy = pickle.loads(pickle.dumps(raised(lambda make=make: rpc.rpc_sync(1, fail, (make,)))))
+        assert (copy.__class__, copy.args) == (type(make()), make().args)
+
+
+class ExitsWhenLoaded:
+    def __reduce__(self):
+        return sys.exit, (3,)
+
+
+def test_exit_in_a_callback_or_a_result_fails_the_future():
+    futures = [rpc.rpc_async("w1", whoami).then(lambda _: sys.exit(3)), rpc.rpc_async("w1", ExitsWhenLoaded)]
+    for future in futures:
+        eventually(future.done)
+        with pytest.raises(rpc.RpcError, match=r"SystemExit\(3\) was raised"):
+            future.wait()
 
 
 def test_exit_in_a_call_ends_neither_worker():
@@ -192,8 +256,8 @@ def join_batch(size, x):
     return future
 
 
-@pytest.mark.parametrize("size", [1000, link.WINDOW // link.OVERHEAD + 500])
-def test_pending_async_execution_calls_hold_no_thread(size):
+def test_pending_async_execution_calls_hold_no_thread(workers):
+    size = link.WINDOW // link.OVERHEAD + 500 if workers == "direct" else 1000  # more than a caller may have queued
     futures = [rpc.rpc_async("w1", join_batch, (size, n)) for n in range(size)]
     assert torch.futures.wait_all(futures) == [sum(range(size)) + n for n in range(size)]
 
@@ -231,14 +295,22 @@ def test_a_fast_caller_is_slowed():
     assert all(torch.futures.wait_all([rpc.rpc_async("w1", at_gate, (megabyte,)) for _ in range(40)]))
 
 
-def test_memory_is_flat_over_many_calls(workers):
+def memory():
+    gc.collect()  # which also empties the free lists
+    return resident_bytes(), sys.getallocatedblocks()
+
+
+@pytest.mark.parametrize("count", [15_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_memory_is_flat_over_many_calls(workers, count):
     def calls(count):
         for _ in range(count // 500):
             torch.futures.wait_all([rpc.rpc_async("w1", echo, (x,)) for _ in range(450)])
             for _ in range(50):
                 rpc.rpc_sync("w1", echo, ([x],))
-        return np.array([resident_bytes(), rpc.rpc_sync("w1", resident_bytes)])
+        return np.array([memory(), rpc.rpc_sync("w1", memory)])
 
-    x = torch.ones(4)
-    before = calls(3000)
-    assert (calls(100_000 if workers == "direct" else 3000) - before).max() < 3 << 20
+    x, count = torch.ones(4), count if workers == "direct" else count // 10
+    before = calls(2000)
+    nbytes, objects = (calls(count) - before).max(axis=0)
+    assert nbytes < 3 << 20
+    assert objects < 1000

@@ -31,7 +31,7 @@ def fork_a_sleeper():
 
 @both_transports
 def test_a_killed_worker_fails_its_calls_and_no_others(extra):
-    with job(3, extra, heartbeat_timeout=3) as (victim, survivor):
+    with job(3, extra, heartbeat_timeout=2) as (victim, survivor):
         rref = rpc.remote("w1", torch.ones, (1 << 16,))
         fetched = rref.to_here()
         # A child that outlives its parent, as a DataLoader's may, must not hide the death.

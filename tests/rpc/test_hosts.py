@@ -17,6 +17,7 @@ from tests.rpc.jobs import Process, echo, serve
 
 CLONE_NEWNET = 0x40000000
 MASTER = "192.0.2.1:8003"
+BRISK = {"heartbeat_timeout": 2}
 SECRET = {"OARLOCK_SECRET": "for both hosts"}
 
 
@@ -60,7 +61,7 @@ def watch_the_cable(action):
 
 
 def drive():
-    rpc.init_rpc("w0", 0, 3, MASTER)
+    rpc.init_rpc("w0", 0, 3, MASTER, rpc_backend_options=rpc.RpcBackendOptions(**BRISK))
     assert [worker.ip for worker in rpc.get_all_worker_infos()] == ["192.0.2.1", "192.0.2.1", "192.0.2.2"]
     assert [type(link).__name__ for link in state.agent().mesh.links] == ["LocalLink", "LocalLink", "NetworkLink"]
     x = torch.randn(1 << 20, requires_grad=True)
@@ -83,8 +84,8 @@ def drive():
 def test_a_job_on_two_hosts_is_encrypted_and_survives_a_cut(hosts):
     with (
         Process(on_host, hosts[0], drive, extra=SECRET) as zero,
-        Process(on_host, hosts[0], serve, "w1", 1, 3, MASTER, extra=SECRET) as one,
-        Process(on_host, hosts[1], serve, "w2", 2, 3, MASTER, extra=SECRET) as two,
+        Process(on_host, hosts[0], serve, "w1", 1, 3, MASTER, BRISK, extra=SECRET) as one,
+        Process(on_host, hosts[1], serve, "w2", 2, 3, MASTER, BRISK, extra=SECRET) as two,
     ):
         assert zero.outcome() == "done"
         assert one.outcome() == two.outcome() == "done"

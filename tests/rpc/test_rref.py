@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import queue
 import random
 import threading
 import time
@@ -185,3 +186,16 @@ def test_the_count_is_right_in_any_order_of_news():
             elif news:
                 ledger.settle([news.pop(chance.randrange(len(news)))])
         assert not ledger.owned
+
+
+def test_two_threads_can_take_the_dropped_handles_at_once():
+    class Contested(queue.SimpleQueue):
+        def qsize(self):
+            return super().qsize() + 1  # as if another thread took one just after it was counted
+
+    ledger, taken = Ledger(0), []
+    ledger.dropped = Contested()
+    key = ledger.new_handle(1).key
+    threading.Thread(target=lambda: taken.append(ledger.take_dropped()), daemon=True).start()
+    eventually(lambda: taken, 20)
+    assert taken == [{1: [(key, 0, 0)]}]

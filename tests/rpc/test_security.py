@@ -15,7 +15,7 @@ import torch.distributed as dist
 import zmq
 
 from oarlock import rpc
-from oarlock.rpc import link, local, state
+from oarlock.rpc import link, local, mesh, rendezvous, state
 from tests.rpc.jobs import ZMQ, Process, echo, environment, eventually, free_endpoint, job, serve
 
 SECRET = {"OARLOCK_SECRET": "the right one"}
@@ -60,6 +60,18 @@ def test_a_port_is_never_opened_without_a_secret():
         rpc.init_rpc("w0")
 
 
+def ask_for_the_network(endpoint):
+    """Skips the check that a worker makes of its own settings, which leaves the others' check of its card."""
+    mesh._host = lambda job: f"{rendezvous.host_identity()}/{job.rank}"
+    return serve("w1", 1, 2, endpoint)
+
+
+def test_another_workers_card_cannot_open_a_port_without_a_secret():
+    endpoint = free_endpoint()
+    with Process(serve, "w0", 0, 2, endpoint) as zero, Process(ask_for_the_network, endpoint):
+        assert "without a secret" in zero.outcome()
+
+
 def test_strangers_at_the_network_port(tmp_path):
     with job(2, ZMQ), zmq.Context() as context:
         worker, network = rpc.get_worker_info("w1"), state.agent().mesh.network
@@ -100,6 +112,11 @@ def first_card(endpoint):
     return store, json.loads(store.get("oarlock/rpc/0/cards").split(maxsplit=1)[1])
 
 
+def serve_impatiently(*arguments):
+    rendezvous._PATIENCE_FOR_THE_MASTER = 0.1
+    return serve(*arguments)
+
+
 def test_strangers_while_the_job_forms(tmp_path):
     endpoint = free_endpoint()
     with Process(serve, "w0", 0, 2, endpoint, extra=SECRET) as zero, contextlib.ExitStack() as stack:
@@ -111,7 +128,7 @@ def test_strangers_while_the_job_forms(tmp_path):
             stranger.connect(f"\0{card['door']}")
             if stray:
                 socket.send_fds(stranger, [stray], [stranger.fileno()])
-        with Process(serve, "w1", 1, 2, endpoint, extra={"OARLOCK_SECRET": "another"}) as wrong:
+        with Process(serve_impatiently, "w1", 1, 2, endpoint, extra={"OARLOCK_SECRET": "another"}) as wrong:
             assert "rank 0 does not hold the same secret" in wrong.outcome()
         with Process(serve, "w1", 1, 2, endpoint, extra=SECRET) as right:
             assert zero.outcome() == right.outcome() == "done"

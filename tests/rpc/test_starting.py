@@ -70,8 +70,11 @@ def test_a_busy_port_and_missing_workers():
             assert "rank 0 cannot listen on 127.0.0.1" in other.outcome()
     with pytest.raises(TimeoutError, match="nothing answered"):
         rpc.init_rpc("w1", 1, 2, endpoint, rpc_backend_options=brief)
-    with pytest.raises(TimeoutError, match=r"ranks \[1, 2\] of 3 did not join"):
-        rpc.init_rpc("w0", 0, 3, endpoint, rpc_backend_options=brief)
+    errors = []  # held, as an `except` block or a notebook holds them, while the worker tries again
+    for _ in range(2):
+        with pytest.raises(TimeoutError, match=r"ranks \[1, 2\] of 3 did not join") as caught:
+            rpc.init_rpc("w0", 0, 3, endpoint, rpc_backend_options=brief)
+        errors.append(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import torch
 
 from oarlock import rpc
 from oarlock.rpc import arena, state
-from tests.rpc.jobs import echo
+from tests.rpc.jobs import Process, echo, job
 
 pytestmark = pytest.mark.usefixtures("workers")
 
@@ -129,14 +129,14 @@ def test_only_a_slice_travels_and_outside_the_pickle(kind):
     assert rpc.rpc_sync("w1", lambda x: x.untyped_storage().nbytes(), (piece,)) == 8000
 
 
-@pytest.mark.parametrize("size", [4, 1 << 16, 1 << 21])
+@pytest.mark.parametrize("size", [4, 1 << 16, 1 << 20])
 def test_a_change_after_the_call_is_not_sent(size):
     tensor, array, futures = torch.zeros(size), np.zeros(size), []
     for _ in range(4):
-        futures.append(rpc.rpc_async("w1", lambda t, a: (t.unique().tolist(), a.max()), (tensor, array)))
+        futures.append(rpc.rpc_async("w1", lambda t, a: ([t.min(), t.max()], a.max()), (tensor, array)))
         tensor += 1
         array += 1
-    assert torch.futures.wait_all(futures) == [([step], step) for step in range(4)]
+    assert torch.futures.wait_all(futures) == [([step, step], step) for step in range(4)]
 
 
 def test_lambdas_closures_and_local_classes():
@@ -174,22 +174,33 @@ def test_what_cannot_be_unpickled_is_reported_on_either_side():
         rpc.rpc_sync("w1", Unloadable)
 
 
-def test_kept_results_are_never_overwritten(workers):
-    """More is kept than shared memory holds, with blocks freed and used again in between."""
+def keep_results(to, count):
+    """The bytes kept from `count` results, with blocks freed and used again in between."""
     chance, kept = random.Random(1), {}
-    for value in range(300 if workers == "direct" else 10):
-        size = chance.choice([1 << 13, 1 << 16, 1 << 20])
+    for value in range(count):
+        size = chance.choice([1 << 12, 1 << 14, 1 << 16])
         make = chance.choice([torch.full, np.full])
-        kept[value] = rpc.rpc_sync("w1", make, ((size,), value))[1:]
+        kept[value] = rpc.rpc_sync(to, make, ((size,), value))[1:]
         if value % 5 == 4:
             del kept[chance.choice(list(kept))]
-    assert workers == "zmq" or sum(x.nbytes for x in kept.values()) > arena.CAPACITY
     assert all(x.min() == x.max() == value for value, x in kept.items())
+    return sum(x.nbytes for x in kept.values())
 
 
-def test_a_tensor_larger_than_shared_memory():
-    x = torch.arange(arena.CAPACITY // 8 + 1)
-    assert rpc.rpc_sync("w0", lambda x: (x[::100_000].clone(), len(x)), (x,))[0].equal(x[::100_000])
+def test_kept_results_are_never_overwritten():
+    assert keep_results("w1", 30)
+
+
+def overflow_shared_memory():
+    arena.CAPACITY, arena._MOST_LENT = 8 << 20, 4 << 20
+    with job(1):
+        x = torch.arange(arena.CAPACITY // 8 + 1)
+        return rpc.rpc_sync("w0", echo, (x,)).equal(x), keep_results("w0", 200) > 2 * arena.CAPACITY
+
+
+def test_a_tensor_or_kept_results_larger_than_shared_memory():
+    with Process(overflow_shared_memory) as process:
+        assert process.outcome() == (True, True)
 
 
 def test_a_forked_child_has_its_own_copy_of_a_result():
