@@ -12,7 +12,7 @@ import typer
 
 from oarlock.errors import OarlockError
 
-HELP = "Show what PATH holds: a saved Program, or a Paddle model (its prefix, either file, or its folder)."
+HELP = "Show what PATH holds: a saved Program, a sparse table, or a Paddle model (its prefix, file or folder)."
 
 
 def section(title: str, items: Iterable[object]) -> list[str]:
@@ -43,6 +43,18 @@ def _program(path: Path) -> Iterator[str]:
     yield from section(f"Operators ({len(program.ops)})", counted(Counter(op.name for op in program.ops)))
 
 
+def _is_table(path: Path) -> bool:
+    return (path.name == "table.json" and path.is_file()) or any(
+        any(path.glob(pattern)) for pattern in ("table.json", "rows-*.safetensors") if path.is_dir()
+    )
+
+
+def _table(path: Path) -> Iterator[str]:
+    from oarlock.sparse.transfer import describe
+
+    return (f"{name}: {value}" for name, value in describe(path).items())
+
+
 def _paddle(path: Path) -> Iterator[str]:
     from oarlock.paddle.description import shown, walk
     from oarlock.paddle.files import find_program, read_program
@@ -63,6 +75,7 @@ def _paddle(path: Path) -> Iterator[str]:
 
 # The first that matches is used. Paddle comes last: a prefix is no file, so its reader judges whatever is left.
 KINDS: list[tuple[Callable[[Path], bool], Callable[[Path], Iterable[str]]]] = [
+    (_is_table, _table),
     (_is_program, _program),
     (lambda path: True, _paddle),
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock.errors import UnsupportedError
-from oarlock.paddle import operators, table, training  # noqa: F401  (importing the operators fills the table)
+from oarlock.paddle import operators, table, training
 from oarlock.paddle.binding import Binder, offsets_name
 from oarlock.paddle.control import Body, Branch, Loop, Select
 from oarlock.paddle.description import Block, Description, Op, PaddleFileError, Variable, shown, walk
@@ -41,6 +41,7 @@ class Translation:
         rings: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
         self.description, self.rings = description, dict(rings or {})
+        operators.tables.annotate(description)
         self.parts = parts = training.split(description)
         ops = list(walk([*parts.forward, *parts.seed, *parts.update]))
         self._write_counts = Counter(name for op in ops for name in op.writes)

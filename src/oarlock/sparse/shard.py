@@ -221,7 +221,7 @@ class Shard:
         """If `base` names this shard's last save, the snapshot holds only what has changed since."""
         store, is_partial = self._store, base is not None and base == self._last_save
         self._snapshots[name] = Snapshot(store, is_partial)
-        removed = np.concatenate([np.empty(0, np.int64), *self._removed]) if is_partial else None
+        removed = np.unique(np.concatenate([np.empty(0, np.int64), *self._removed])) if is_partial else None
         if is_save:
             self._note_save(name)
         return Moment(store.count, self._steps, removed)

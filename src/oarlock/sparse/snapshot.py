@@ -27,12 +27,18 @@ class Snapshot:
 
     def read(self, most: int) -> Update | None:
         """Up to `most` rows that have not been read, or None at the end."""
-        while not self._copied and self._cursor < len(self._unread):
-            start, self._cursor = self._cursor, self._cursor + most
-            self.preserve(start + np.flatnonzero(self._unread[start : self._cursor]))
-        if not self._copied:
-            return None
-        block = self._copied.popleft()
-        if len(block.ids) > most:
-            self._copied.appendleft(block.part(slice(most, None)))
-        return block.part(slice(most))
+        blocks: list[Update] = []
+        span = most
+        while most and (self._copied or self._cursor < len(self._unread)):
+            if not self._copied:
+                start, self._cursor = self._cursor, self._cursor + span
+                self.preserve(start + np.flatnonzero(self._unread[start : self._cursor]))
+                continue
+            block = self._copied.popleft()
+            if len(block.ids) > most:
+                self._copied.appendleft(block.part(slice(most, None)))
+            blocks.append(block.part(slice(most)))
+            most -= len(blocks[-1].ids)
+        if len(blocks) > 1:
+            return Update(np.concatenate([b.ids for b in blocks]), np.concatenate([b.values for b in blocks]))
+        return blocks[0] if blocks else None

@@ -127,17 +127,17 @@ def describe(path: str | Path) -> dict[str, str]:
             pass
     spec, parts = contents.spec, files.parts_of(index)
     return {
-        "kind": f"sparse table, format version {index['version']}",
-        "table_id": str(index["table_id"]),
-        "rows": f"{contents.count:,}",
-        "dim": str(spec.dim),
-        "optimizer": repr(spec.optimizer),
-        "accessor": repr(spec.accessor),
-        "seed": str(spec.seed),
-        "steps": f"{contents.steps:,}",
-        "columns": ", ".join(f"{name}[{part.stop - part.start}]" for name, part in spec.layout.columns.items()),
-        "saves": f"1 whole, {len(index['saves']) - 1} incremental",
-        "files": f"{len(parts)}, {sum(part['bytes'] for part in parts):,} bytes, checksums correct",
+        "Sparse table": f"format version {index['version']}",
+        "Table id": repr(index["table_id"]),
+        "Rows": f"{contents.count:,}",
+        "Dimension": str(spec.dim),
+        "Optimizer": repr(spec.optimizer),
+        "Accessor": repr(spec.accessor),
+        "Seed": str(spec.seed),
+        "Steps": f"{contents.steps:,}",
+        "Columns": ", ".join(f"{name}[{part.stop - part.start}]" for name, part in spec.layout.columns.items()),
+        "Saves": f"1 whole, {len(index['saves']) - 1} incremental",
+        "Files": f"{len(parts)}, {sum(part['bytes'] for part in parts):,} bytes, checksums correct",
     }
 
 

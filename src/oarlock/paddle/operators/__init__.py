@@ -17,4 +17,5 @@ from oarlock.paddle.operators import (  # noqa: F401
     resampling,
     sequences,
     shapes,
+    tables,
 )

@@ -43,7 +43,8 @@ def _header(rows: list[list[str]], width: int, label: int | str | None) -> int |
         filled = [cell for cell in row if cell]
         has_label_name = any(cell.casefold() in wanted for cell in row)
         is_wide = len(filled) > max(width / 2, 1)
-        if is_wide and has_label_name and not _IS_LABEL(row[0]):
+        has_gaps_and_numbers = "" in _named(row)[1:] and any(map(_IS_NUMBER, filled))
+        if is_wide and has_label_name and not _IS_LABEL(row[0]) and not has_gaps_and_numbers:
             return position
         if len(row) >= width and any(map(_IS_LABEL, row)):
             break
