@@ -11,6 +11,14 @@ from torch.testing import assert_close
 import oarlock as ol
 from tests.pool import Pool
 
+# Trying out the CPU's vector instructions, and precompiling headers, would take longer than all the rest.
+QUICK_COMPILER = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
 
 def train(wrap):
     torch.manual_seed(0)
@@ -45,6 +53,5 @@ def compare():
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_a_compiled_step_keeps_its_effects_random_numbers_and_learning_rate():
-    # Trying out the CPU's vector instructions would take longer than all the rest.
-    with Pool(2, {"ATEN_CPU_CAPABILITY": "default", "TORCHINDUCTOR_COMPILE_THREADS": "1"}) as pool:
+    with Pool(2, QUICK_COMPILER) as pool:
         pool.run(compare)

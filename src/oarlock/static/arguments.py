@@ -38,7 +38,7 @@ class Structure(NamedTuple):
             return tuple(items) if keys is None else dict(zip(keys, items, strict=True))
         if not isinstance(kind, type):
             return private.tree_unflatten(items, kind)
-        record = object.__new__(kind)
+        record: Any = object.__new__(kind)
         vars(record).update(zip(keys or (), items, strict=True))
         return record
 

@@ -143,7 +143,8 @@ def _blocks(state: Sequence[Any]) -> tuple[dict[str, Tensor], list[Any]]:
     for value in state:
         if isinstance(value, Tensor) and not value.is_meta:
             sharing.setdefault(private.memory_id(value), []).append(value)
-    blocks, starts = {}, {}
+    blocks: dict[str, Tensor] = {}
+    starts = {}
     for key, tensors in sharing.items():
         start = min(int(t.storage_offset()) * t.itemsize for t in tensors) // 16 * 16
         end = max((int(t.storage_offset()) + _extent(t)) * t.itemsize for t in tensors)

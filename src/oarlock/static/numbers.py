@@ -64,6 +64,8 @@ class Numbers:
         """Run a torch function with a tag, a float that nothing else has, for each Number, and find it again below."""
         leaves = internals.tree_leaves((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
+        if func is Tensor.__setitem__:  # it would put a tag into a tensor without dispatching
+            return func(*_replaced(lambda number: self._as_tensor(number, torch.float64), args))
         if torch.is_grad_enabled() and (tracked := [x for x in tensors if x.requires_grad]):
             # Backward would do arithmetic on a tag.
             dtype = torch.float64 if tracked[0].ndim else tracked[0].dtype

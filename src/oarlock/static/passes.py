@@ -15,7 +15,7 @@ from torch import fx
 
 from oarlock import comm
 from oarlock.ops import registry
-from oarlock.static.graph import Memory, TensorType, add_call, aten, calls, copy_graph, is_view, named, traits
+from oarlock.static.graph import Memory, TensorType, add_call, aten, copy_graph, is_view, named, traits
 from oarlock.static.inference import infer
 from oarlock.static.pairing import Agreements, collectives
 
@@ -84,12 +84,12 @@ def _repeats(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
             for owner in memory.writes[node]:
                 versions[owner] = position
             result = node.args[0] if about.writes else node
-            if about.effects == ("communicates",) and type(result.meta["val"]) is TensorType:  # type: ignore[union-attr]
+            if about.effects == ("communicates",) and type(result.meta["val"]) is TensorType:
                 first, owner, version = earlier.get(call, (node, node, -1))
                 if versions[owner] == version:
                     repeats[node] = first
                 else:
-                    earlier[call] = node, memory.owner[result], versions[memory.owner[result]]  # type: ignore[index]
+                    earlier[call] = node, memory.owner[result], versions[memory.owner[result]]
         identity[node] = numbers.setdefault(key, len(numbers))
     return repeats
 

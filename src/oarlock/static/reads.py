@@ -35,6 +35,7 @@ class Reads(TorchFunctionMode):
             Tensor.__deepcopy__: lambda func, args, kwargs: args[0].detach().clone(),
             private.DATA.__set__: self._set_data,
             torch.nn.functional.one_hot: self._one_hot,
+            torch.lstm: self._lstm,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -77,7 +78,7 @@ class Reads(TorchFunctionMode):
     def _literal(self, item: Any) -> Any:
         if isinstance(item, Tensor) and (item := self._recorder.value_of(_whole(item))) is None:
             self._recorder.refuse("this reads tensors' values into a new tensor", "Use torch.stack.")
-        return float(item) if isinstance(item, Number) else item
+        return item.owner.ask(float, item) if isinstance(item, Number) else item
 
     def _backward(self, func: Any, args: tuple, kwargs: Any) -> Any:
         """Hooks and custom Functions run in there, so this mode has to stay on."""
@@ -103,6 +104,16 @@ class Reads(TorchFunctionMode):
             "assigning to .data gives a tensor other memory, which a program cannot repeat",
             "Write into it instead: x.data.copy_(value).",
         )
+
+    def _lstm(self, func: Any, args: tuple, kwargs: Any) -> Any:
+        """oneDNN's kernel keeps what its backward needs only while autograd is on, which in a program it is not."""
+        onednn: Any = torch.backends.mkldnn
+        enabled = onednn.enabled
+        onednn.enabled = enabled and not torch.is_grad_enabled()
+        try:
+            return func(*args, **kwargs)
+        finally:
+            onednn.enabled = enabled
 
     def _one_hot(self, func: Any, args: tuple, kwargs: Any) -> Any:
         """Torch's own reads the largest index in order to check it. `scatter_` checks as it runs."""

@@ -30,7 +30,7 @@ BRANCH_FIX = (
 )
 
 
-class Recorder(private.DispatchMode):  # type: ignore[misc, valid-type]
+class Recorder(private.DispatchMode):
     def __init__(self, on_state: Callable[[Tensor], str]) -> None:
         """`on_state` hears of each outside tensor that the function uses, and names it."""
         super().__init__()

@@ -79,8 +79,8 @@ class Trace:
         def leaf(returned: Returned) -> Any:
             if returned.output is None:
                 return returned.value
-            spec = returned.spec
-            return Result(self._places[returned.output], spec and spec.layout, spec and spec.device)
+            place, spec = self._places[returned.output], returned.spec
+            return Result(place) if spec is None else Result(place, spec.layout, spec.device)
 
         returns = self.recording.structure.fill(map(leaf, self.recording.returned), plain=True)
         shared = bool(self.recording.watch.spread) or any(isinstance(x, DistTensor) for x in call.tensors)

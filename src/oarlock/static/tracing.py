@@ -24,7 +24,7 @@ from oarlock.static.errors import TraceError
 from oarlock.static.numbers import Formula, Number, Numbers
 from oarlock.static.reads import Reads
 from oarlock.static.recorder import Recorder
-from oarlock.static.watch import Watch, is_setting
+from oarlock.static.watch import Watch, is_setting, numpy_state
 from oarlock.tensor import DistTensor
 from oarlock.tensor.spec import Spec
 
@@ -88,7 +88,7 @@ def _argument_labels(function: Callable[..., Any], call: Call) -> list[str]:
         named = inspect.signature(getattr(function, "forward", function)).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):
         named = {"args": args, **kwargs}
-    labels = {}
+    labels: dict[int, str] = {}
     for name, value in named.items():
         numbers = flatten(value)[0]
         labels |= {number: name if len(numbers) == 1 else f"{name}.{i}" for i, number in enumerate(numbers)}
@@ -96,7 +96,7 @@ def _argument_labels(function: Callable[..., Any], call: Call) -> list[str]:
 
 
 def _python_random_state() -> Any:
-    return random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()  # type: ignore[index]
+    return random.getstate(), numpy_state(np.random)
 
 
 class _Tracer:
@@ -262,7 +262,7 @@ class _Tracer:
     def _run(self, leaves: list[Any]) -> Any:
         args, kwargs = self.call.rebuild(leaves)
         spread = [x for x in leaves if isinstance(x, DistTensor)]
-        before = [(x._local, x._spec, x._family and x._link and x._family.writes) for x in spread]
+        before = list(map(_identity, spread))
         try:
             result = self.function(*args, **kwargs)
         except RuntimeError as error:
@@ -274,14 +274,11 @@ class _Tracer:
         now, structure = flatten((args, kwargs))
         if structure != self.call.structure or not all(map(operator.is_, now, leaves)):
             raise TraceError("the static function changes a list or dict that it was passed. Copy it there first.")
-        for tensor, (local, spec, writes) in zip(spread, before, strict=True):
-            if tensor._spec is not spec or (
-                tensor._family.writes != writes if tensor._link else tensor._local is not local
-            ):
-                raise TraceError(
-                    "the static function writes to a DistTensor argument that is Partial, or is a view that needed a"
-                    " move. Clone it there first."
-                )
+        if before != list(map(_identity, spread)):
+            raise TraceError(
+                "the static function writes to a DistTensor argument that is Partial, or is a view that needed a move."
+                " Clone it there first."
+            )
         return result
 
     def _returned(self, item: Any, leaves: list[Any]) -> Returned:
@@ -327,6 +324,11 @@ class _Tracer:
             for tensor in self.recorder.live_tensors():
                 if tensor.grad_fn is not None and recording.backward:
                     tensor.register_hook(_refuse_gradient)
+
+
+def _identity(tensor: DistTensor) -> tuple:
+    """Changes if a write to the tensor went anywhere but into its shard."""
+    return tensor._spec, tensor._family.writes if tensor._link and tensor._family else id(tensor._local)
 
 
 def _fixed(value: Any) -> Source:

@@ -42,9 +42,8 @@ _LIBRARIES = (
 _ABSENT = object()
 _chain = itertools.chain.from_iterable
 # What follows the load of a variable in `n += 1`, `d["n"] += 1` and `seen.append(...)`.
-_TALLY = re.compile(
-    r"(LOAD_(ATTR|METHOD):(append|add) |((LOAD_(CONST|SMALL_INT|ATTR)|COPY|BINARY_SUBSCR):\S* |BINARY_OP:\[] )+BINARY_OP:\+= )"
-)
+_OPERAND = r"(LOAD_(CONST|SMALL_INT|ATTR)|COPY|BINARY_SUBSCR):\S* |BINARY_OP:\[] "
+_TALLY = re.compile(rf"LOAD_(ATTR|METHOD):(append|add) |({_OPERAND})+BINARY_OP:\+= ")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,9 +54,8 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     names, read = set(code.co_names), set()
     for i, step in enumerate(steps):
         loads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
-        if loads and not _TALLY.match("".join(words[i + 1 : i + 9])):
-            read.add(step.argval)
-        elif step.opname in ("STORE_GLOBAL", "STORE_DEREF") and words[i - 1] != "BINARY_OP:+= ":
+        replaces = step.opname in ("STORE_GLOBAL", "STORE_DEREF") and words[i - 1] != "BINARY_OP:+= "
+        if replaces or (loads and not _TALLY.match("".join(words[i + 1 : i + 9]))):
             read.add(step.argval)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
@@ -320,4 +318,9 @@ def _probe(value: Any) -> Callable[[], Any] | None:
         return value.getstate
     if isinstance(value, np.random.Generator):
         return lambda: repr(value.bit_generator.state)
-    return (lambda: repr(value.get_state()[1:])) if isinstance(value, np.random.RandomState) else None
+    return functools.partial(numpy_state, value) if isinstance(value, np.random.RandomState) else None
+
+
+def numpy_state(source: Any) -> tuple:
+    _, words, *position = source.get_state()
+    return words.tobytes(), position
