@@ -117,6 +117,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def prepare(options: argparse.Namespace) -> tuple[Any, Any, torch.Tensor, Callable[[list[int]], str]]:
+    if not options.lr > 0:
+        raise ValueError(f"--lr is {options.lr}. Give a number above 0.")
     mesh = ol.init_mesh(dp=options.dp, tp=options.tp)
     torch.manual_seed(options.seed)
     model, tokens, decode = load_model(options.model, read_text(options.text), options.length)

@@ -17,10 +17,11 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGE, RESULTS = ROOT / "docs" / "operators.md", ROOT / "build" / "conformance"
 MARK = "<!-- `make conformance` writes what follows. -->"
 JOBS = {2: "2 ranks", 3: "3 ranks", 4: "2x2 mesh"}
-THOROUGH = {2: None, 3: 4, 4: 4}  # more ranks than cores are slow
+# For each operator: how many samples run, and how many of those in every placement. More ranks than cores are slow.
+EFFORT = {2: (None, 16), 3: (10, 2), 4: (10, 2)}
 
 
-def run_job(size):
+def run_job(size, effort):
     path = RESULTS / f"{size}.json"
     outcomes = json.loads(path.read_text()) if path.exists() else {}
     pool = Pool(size)
@@ -29,9 +30,7 @@ def run_job(size):
             if name in outcomes:
                 continue
             try:
-                outcomes[name] = dataclasses.asdict(
-                    pool.run(run_operator, (name, None, THOROUGH[size]), timeout=900)[0]
-                )
+                outcomes[name] = dataclasses.asdict(pool.run(run_operator, (name, *effort), timeout=900)[0])
             except RankError as error:
                 outcomes[name] = {"checks": 1, "fallbacks": 0, "errors": [], "wrong": [f"hung or crashed: {error}"]}
                 pool.close()
@@ -74,11 +73,13 @@ def table(jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resume", action="store_true", help="keep the outcomes of an earlier run")
+    parser.add_argument("--exhaustive", action="store_true", help="give every sample every placement: it takes hours")
+    options = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
-    if not parser.parse_args().resume:
+    if not options.resume:
         for size in JOBS:
             (RESULTS / f"{size}.json").unlink(missing_ok=True)
-    text, overall = table({size: run_job(size) for size in JOBS})
+    text, overall = table({size: run_job(size, (None, None) if options.exhaustive else EFFORT[size]) for size in JOBS})
     PAGE.write_text(f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n\n{text}\n")
     print(text.partition("\n\n")[0])
     found = [label for label in overall.values() if label]

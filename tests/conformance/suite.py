@@ -6,6 +6,7 @@ import random
 import warnings
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -41,8 +42,9 @@ def run_operator(name, most_samples=None, thorough=None, seed=0):
     """Samples run in a seeded order. After the first `thorough`, each gets one mix of placements instead of all."""
     op, outcome, rng = operators()[name], Outcome(), random.Random(f"{name} {seed}")
     with warnings.catch_warnings(action="ignore"), ol.exact_rng():
-        torch.manual_seed(0)
-        samples = list(enumerate(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)))
+        for seed_with in (torch.manual_seed, random.seed, np.random.seed):  # samples draw from all three
+            seed_with(0)
+        samples = list(enumerate(op.sample_inputs_func(op, "cpu", torch.float32, op.supports_autograd)))
         rng.shuffle(samples)
         for done, (number, sample) in enumerate(samples[:most_samples]):
             brief = thorough is not None and done >= thorough
@@ -109,7 +111,7 @@ def _evaluate(op, variant, function, arguments, shapes, place):
         blanks = [place(len(leaves), torch.zeros_like(t)) for t in _tensors(shapes)]
         kwargs = {**kwargs, "out": blanks[0] if isinstance(shapes, torch.Tensor) else tuple(blanks)}
         operands = operands + blanks
-    torch.manual_seed(1)
+    torch.default_generator.manual_seed(1)  # `torch.manual_seed` takes as long as the check
     result = function(first, *args, **kwargs)
     results = [t.to_dense() if isinstance(t, torch.Tensor) and t.is_sparse else t for t in tree_leaves(result)]
     found = {"structure": result, "results": full(results), "operands": full(operands)}

@@ -112,3 +112,31 @@ def test_a_batch_that_differs_between_ranks_is_caught_by_default():
     model = ol.shard_layer(Model(), job_mesh(), PLAN)
     with pytest.raises(ol.CommError, match=r"plain input 'ids' differs between ranks.*shard_dataloader"):
         model(ids=IDS - ol.rank())
+
+
+def test_parameters_that_share_memory_without_being_tied_are_refused():
+    model = Model()
+    model.mlp[2].weight = nn.Parameter(model.mlp[0].weight.t())
+    with pytest.raises(ol.LayoutError, match=r"mlp.0.weight and mlp.2.weight share memory"):
+        ol.shard_layer(model, job_mesh())
+
+
+def test_a_model_built_on_the_meta_device_is_filled_after_sharding():
+    with torch.device("meta"):
+        model = nn.Linear(4, 5)
+    ol.shard_layer(model, job_mesh(), {"weight": [ol.Shard(0)]}).to_empty(device="cpu")
+    plain = nn.Linear(4, 5)
+    model.load_state_dict(plain.state_dict())
+    for each in (model, plain):
+        each(torch.ones(2, 4)).square().sum().backward()
+    assert_same(model.weight.grad, plain.weight.grad)
+
+
+def test_distributed_data_parallel_is_refused():
+    model = ol.shard_layer(Model(), job_mesh())
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(ol.UnsupportedError, match="shard_dataloader"):
+            nn.parallel.DistributedDataParallel(model)
+    finally:
+        torch.distributed.destroy_process_group()

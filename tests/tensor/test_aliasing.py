@@ -147,3 +147,21 @@ def test_nothing_needs_the_garbage_collector():
         assert [reference() for reference in references] == [None] * len(references)
     finally:
         gc.enable()
+
+
+def test_writes_through_the_shard_of_a_users_own_tensor_are_seen():
+    own = seeded(4, 3).chunk(2)[ol.rank()].clone()
+    x, want = ol.from_local(own.data, job_mesh(), [ol.Shard(0)]), seeded(4, 3)
+    x.cumsum(0)
+    if ol.rank() == 0:
+        own.numpy()[:] = 0
+    want[:2] = 0
+    assert_same(x.cumsum(0), want.cumsum(0))
+
+
+def test_resolving_a_conjugate_copies():
+    sweep(lambda x: x.conj().resolve_conj().add_(1), torch.complex(seeded(4, 3), seeded(4, 3, seed=1)))
+
+
+def test_as_strided_of_a_view_that_covers_its_base():
+    sweep(lambda x: x.view(4, 3, 2).transpose(1, 2).as_strided((4, 5, 2), (6, 1, 1)), leaf(4, 6), fallback=True)

@@ -170,3 +170,23 @@ def test_a_sparse_gradient_can_be_clipped():
     torch.nn.functional.embedding(torch.tensor([1, 1]), table, sparse=True).sum().backward()
     torch.nn.utils.clip_grad_value_([table], 0.5)
     assert table.grad.sum().item() == 1
+
+
+def test_a_hook_reads_a_later_layers_gradient_while_backward_runs():
+    def program(x, weight):
+        hidden, seen = x * 2, []
+        hidden.register_hook(lambda _: seen.append(weight.grad.clone()))
+        (hidden.sin() @ weight).square().sum().backward()
+        return seen
+
+    check(program, [leaf(3, 4), leaf(4, 2)], [S0, R])
+
+
+def test_a_retained_gradient_survives_a_write():
+    def program(x, weight):
+        y = x @ weight
+        y.retain_grad()
+        y.relu_().square().sum().backward()
+        return y.grad
+
+    sweep(program, leaf(3, 4), leaf(4, 2))

@@ -82,6 +82,8 @@ def test_bad_input_raises_on_every_rank():
         ol.from_local(torch.ones(2, 2 + rank), mesh, [ol.Shard(0)], shape=(4, 2))
     with pytest.raises(ol.LayoutError, match=r"float32.*rank 1 has torch.int64"):
         ol.from_local(torch.ones(2, dtype=[torch.float32, torch.int64][rank]), mesh, [ol.Shard(0)])
+    with pytest.raises(ol.CommError, match="placements differs between ranks"):
+        ol.shard_tensor(torch.ones(2, 2), mesh, [ol.Shard(rank)])
     with pytest.raises(ol.MeshError, match=r"names rank 5.*only 2 ranks.*oarlock run -n 6"):
         ol.ProcessMesh([0, 5])
     with pytest.raises(ol.MeshError, match="needs a multiple of 3 ranks"):

@@ -88,3 +88,12 @@ def test_clipping(order, foreach, world):
     assert_same(results[1], results[0])
     assert not log.fallbacks
     assert foreach is False or world > 2 or traffic(log).count("all_gather") <= 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_parameters_on_different_meshes(mode):
+    plain = parameters(False)[:2]
+    apart = [ol.shard_tensor(p, ol.ProcessMesh([rank]), {}) for rank, p in enumerate(plain)]
+    got, want = (train(params, optim.Adam(params, **mode)) for params in (apart, plain))
+    assert_same([ol.reshard(p, job_mesh(), {}) for p in got], want)

@@ -106,6 +106,7 @@ def test_checkpointing_repeats_an_exact_draw_after_the_block_has_ended():
     x = ol.shard_tensor(leaf(4, 8), job_mesh(), [ol.Shard(0)])
     with ol.exact_rng():
         y = checkpoint(F.dropout, x, use_reentrant=True)
+    F.dropout(x)
     y.sum().backward()
     assert_same(x.grad * x, y.full_tensor())
 

@@ -103,6 +103,8 @@ def test_sub_meshes():
     )
     own = ol.shard_tensor(seeded(5, 3, seed=rank // 2), mesh["tp"], [ol.Shard(0)])
     assert_same(own.mean(0), seeded(5, 3, seed=rank // 2).mean(0))
+    with pytest.raises(ol.CommError, match="on each sub-mesh differs"):
+        ol.reshard(own, mesh, {})
 
     def there_and_back(x):
         for to, placements in ((mesh, [ol.Shard(1), ol.Shard(0)]), (mesh["dp"], [ol.Shard(0)]), (mesh["tp"], {})):

@@ -113,7 +113,9 @@ def test_reductions_over_uneven_and_empty_shards():
 
 
 @pytest.mark.ranks(2)
-def test_a_mean_of_halves_does_not_overflow():
+def test_halves_are_added_in_float32():
+    check(torch.sum, [torch.tensor([4e4, 4e4, -4e4, -4e4]).half().requires_grad_()], [S0])
+    check(lambda x: x.sum(0), [torch.tensor([[256], [1], [-256], [0]]).bfloat16()], [S0])
     assert_same(ol.shard_tensor(torch.full((8,), 6e4).half(), job_mesh(), S0).mean(), torch.tensor(6e4).half())
 
 

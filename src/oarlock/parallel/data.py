@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DistributedSampler
 
 from oarlock.errors import LayoutError
@@ -69,7 +70,7 @@ def _map_batch(change: Callable[[Tensor], Any], batch: Any) -> Any:
         for key, value in batch.items():
             result[key] = _map_batch(change, value)
         return result
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):  # its rows are not samples
         items = [_map_batch(change, item) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_make") else type(batch)(items)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):

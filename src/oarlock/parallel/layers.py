@@ -2,16 +2,19 @@
 
 import difflib
 import fnmatch
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from oarlock import comm, internals
-from oarlock.errors import LayoutError, OarlockError
+from oarlock.errors import LayoutError, OarlockError, UnsupportedError
 from oarlock.layout import Layout, Mesh, Placements
-from oarlock.tensor import DistTensor, reshard
+from oarlock.tensor import DistTensor, is_dist, reshard
 from oarlock.tensor.agreement import fingerprint, require_same, share_random_state
 from oarlock.tensor.mesh import require_in_job
 
@@ -32,6 +35,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | None = None) -> Model:
     layouts = _layouts(model, mesh, {} if plan is None else plan)
     require_in_job(mesh)
     state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    _require_separate(state)
     summary = {f"shard_layer: {name}": f"{t.dtype}{list(t.shape)} {layouts.get(t, '')}" for name, t in state.items()}
     require_same(mesh, summary, "Build the same model, and give the same plan, on every rank.")
     if comm.rank() in mesh.ranks:
@@ -92,6 +96,33 @@ def _require_matches(plan: Mapping[str, Placements], names: list[str]) -> None:
 
             near = sorted(names, key=likeness, reverse=True)[:3]
             raise LayoutError(f"shard_layer: the pattern {pattern!r} matches no parameter. The nearest are {near}.")
+
+
+def _require_separate(state: dict[str, Tensor]) -> None:
+    """Each parameter gets memory of its own, which would quietly untie two that share some."""
+    spans = sorted(
+        (t.data_ptr(), t.data_ptr() + t.nbytes, name)
+        for name, t in state.items()
+        if not isinstance(t, DistTensor) and not t.is_meta and t.layout == torch.strided and t.numel()
+    )
+    for (_, end, first), (start, _, second) in itertools.pairwise(spans):
+        if start < end and any(isinstance(state[name], nn.Parameter) for name in (first, second)):
+            raise LayoutError(
+                f"shard_layer: {first} and {second} share memory, but are different objects. "
+                "Tie them by assigning one parameter to both names, and transpose it in forward if need be."
+            )
+
+
+def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Its reducer reads parameters' memory and autograd nodes directly, and would crash the process on a shell."""
+    if isinstance(parent, DistributedDataParallel) and child is not None and any(map(is_dist, child.parameters())):
+        raise UnsupportedError(
+            "DistributedDataParallel cannot wrap a sharded model, and is not needed. Call ol.shard_layer with a mesh "
+            "that has a data-parallel dimension, and split the batches with ol.shard_dataloader."
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_ddp)
 
 
 def _become(parameter: Any, value: DistTensor) -> None:

@@ -13,7 +13,7 @@ _UNTAGGED = frozenset(
     """
     absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip divide fix multiply negative subtract
     greater greater_equal less less_equal not_equal floor_divide true_divide rsub float_power isclose isreal isfinite
-    heaviside complex polar conj resolve_conj resolve_neg real imag positive square copy fill zero detach alias data
+    heaviside complex polar conj real imag positive square copy fill zero detach alias data
     alias_copy detach_copy clone to _to_copy bfloat16 bool byte cdouble cfloat chalf char double float half int long
     short zeros_like ones_like full_like celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu
     log_sigmoid mish relu6 selu softplus softshrink threshold ldexp masked_fill polygamma

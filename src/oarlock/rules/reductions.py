@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from oarlock.rules.call import Call
 from oarlock.rules.elementwise import pointwise
 from oarlock.rules.factors import Factors, Labels, all_but, broadcast
@@ -21,6 +23,9 @@ def total(call: Call) -> Factors | None:
     linear = [call.x] if call.name in ("sum", "mean") else []
     kernel = "mean" if call.name == "mean" else None
     inputs = {call.x: range(call.x.ndim)}
+    if call.out.dtype in (torch.float16, torch.bfloat16):
+        # One process adds in float32 and rounds once. Terms rounded on each rank could overflow, or cancel wrongly.
+        return Factors(inputs, _reduced(call, dims), merged=dims, kernel="wide_total", empty_ok=True)
     return Factors(inputs, _reduced(call, dims), summed=dims, linear=linear, kernel=kernel, empty_ok=True)
 
 

@@ -44,6 +44,8 @@ class Link:
             if self.local.is_leaf and self.local.requires_grad and not fresh.requires_grad:
                 self.local.data = fresh  # it was made a parameter, and must stay the same leaf
             else:
+                if self.local.retains_grad and fresh.requires_grad:
+                    fresh.retain_grad()
                 self.local = fresh
             self.stamp = stamp_of(self.root)
         return self.local
@@ -66,7 +68,8 @@ def adopt(view: DistTensor, base: DistTensor) -> None:
     if base._family is None:
         base._family = Family()
     view._family = base._family
-    view._partial_view = base._partial_view or view._spec is not base._spec
+    view._partial_view = base._partial_view or view._spec.dense_size != base._spec.dense_size
+    view._exposed = base._exposed
 
 
 def link(view: DistTensor, base: DistTensor, take: Callable[[Tensor], Tensor], writable: bool = True) -> None:

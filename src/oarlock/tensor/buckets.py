@@ -27,9 +27,11 @@ class _Backward:
 
     def __init__(self) -> None:
         self.open: dict[tuple, _Bucket] = {}
+        self.owed: set[Tensor] = set()
         self.started: list[tuple[Any, Tensor, list[Tensor]]] = []
 
     def add(self, leaf: Tensor, grad: Tensor, group: comm.Group, elements: int) -> None:
+        self.owed.add(leaf)
         key = (group, grad.dtype, grad.device)
         bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(group))
         if leaf in bucket.grads:
@@ -60,7 +62,7 @@ class _Backward:
                 else:
                     # Fused optimizers assume that a gradient has its parameter's strides.
                     leaf.grad = total.data if leaf.is_contiguous() else torch.empty_like(leaf).copy_(total)
-        self.open, self.started = {}, []
+        self.open, self.owed, self.started = {}, set(), []
 
 
 _running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
@@ -69,7 +71,12 @@ _running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDiction
 def defer(node: Any, grad: Tensor, move: "Move") -> bool:
     """Take over a leaf's unsummed gradient, unless something needs the sum while backward still runs."""
     leaf = node.variable
-    if torch.is_grad_enabled() or internals.has_hooks(leaf) or not internals.accumulates(node):
+    if (
+        torch.is_grad_enabled()
+        or not leaf.requires_grad
+        or internals.has_hooks(leaf)
+        or not internals.accumulates(node)
+    ):
         return False
     if (backward := _running.get(internals.backward_id())) is None:
         backward = _running[internals.backward_id()] = _Backward()
@@ -78,3 +85,10 @@ def defer(node: Any, grad: Tensor, move: "Move") -> bool:
     # Counted by the largest shard, so that all ranks close their buckets at the same parameter.
     backward.add(leaf, grad, move.sum_group, move.source.largest)
     return True
+
+
+def settle(leaf: Tensor) -> None:
+    """A hook wants this gradient before backward has ended."""
+    for backward in list(_running.values()):
+        if leaf in backward.owed:
+            backward.finish()

@@ -98,6 +98,13 @@ def _new(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     return result
 
 
+@handles("resolve_conj resolve_neg")
+def _resolve(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    """Plans do not know of these two lazy bits, and would take the tensor to be resolved already."""
+    (tensor,) = tensors_in((args, kwargs))
+    return tensor.clone() if getattr(tensor, op.name.replace("resolve", "is"))() else tensor
+
+
 @handles("empty_like")
 def _empty_like(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     return torch.zeros_like(*args, **kwargs)  # replicas must agree

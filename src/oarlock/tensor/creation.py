@@ -23,6 +23,8 @@ _FROM_LOCAL = "For parts that differ by rank, use ol.from_local."
 
 
 def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if not isinstance(dtype, torch.dtype | None):
+        raise LayoutError(f"dtype is {dtype!r}. Give a torch dtype, such as torch.float16.")
     if isinstance(data, Tensor):
         if data.layout != torch.strided or data.is_quantized or data.is_nested:
             raise LayoutError("only dense tensors can be distributed. Call to_dense() or dequantize() first.")
@@ -53,9 +55,9 @@ def shard_tensor(
     if not in_graph:
         tensor = tensor.detach()
     if not isinstance(tensor, DistTensor):
-        read_placements(mesh, placements)
+        placed = read_placements(mesh, placements)
         require_in_job(mesh)
-        tensor = _first_ranks(tensor, mesh)
+        tensor = _first_ranks(tensor, mesh, placed)
     result = reshard(tensor, mesh, placements)
     if in_graph:
         return result
@@ -65,14 +67,13 @@ def shard_tensor(
     return result
 
 
-def _first_ranks(tensor: Tensor, mesh: Mesh) -> Tensor:
-    """Shards cut from different values would make up a tensor that no rank has."""
-    own = fingerprint(tensor)
-    if (problem := differences(mesh, {"shard_tensor: the data": own})) is None:
+def _first_ranks(tensor: Tensor, mesh: Mesh, placements: tuple) -> Tensor:
+    """Shards cut from different values, or in different ways, would make up a tensor that no rank has."""
+    own, asked = fingerprint(tensor), {"shard_tensor: the list of placements": str(list(placements))}
+    if (problem := differences(mesh, {**asked, "shard_tensor: the data": own})) is None:
         return tensor
-    mismatched = differences(mesh, {"": own.partition(" with ")[0]})
-    if mismatched or comm.checking() or tensor.requires_grad:
-        raise CommError(f"{problem}. Pass the same full value on every rank. {_FROM_LOCAL}")
+    if differences(mesh, {**asked, "": own.partition(" with ")[0]}) or comm.checking() or tensor.requires_grad:
+        raise CommError(f"{problem}. Pass the same full value and placements on every rank. {_FROM_LOCAL}")
     warnings.warn(
         f"shard_tensor: the data differs between ranks, so rank {mesh.ranks[0]}'s is used. {_FROM_LOCAL}",
         stacklevel=user_stacklevel(),
@@ -102,6 +103,7 @@ def reshard(x: Tensor, mesh: Mesh, placements: Placements) -> DistTensor:
     # A view of a larger tensor would keep all of it alive.
     result = wrap(_own_memory(local, original, spec.strides), spec)
     dense = isinstance(x, DistTensor) or (x.stride() == spec.strides and x.storage_offset() == 0)
+    result._exposed = True
     result._partial_view = not dense or getattr(x, "_partial_view", False)
     return result
 
@@ -116,7 +118,10 @@ def _own_memory(local: Tensor, original: Tensor, global_strides: tuple[int, ...]
 
 def _carry(local: Tensor, source: Layout, target: Layout, device: torch.device) -> Tensor:
     if not source.mesh.same_grid(target.mesh) or source.mesh.parent != target.mesh.parent:
-        source, target = _on_parent(source), _on_parent(target)
+        leaves_sub_mesh, source, target = source.mesh.parent is not None, _on_parent(source), _on_parent(target)
+        if leaves_sub_mesh:
+            name, fix = "reshard: the tensor on each sub-mesh", "To join different values, use ol.from_local."
+            require_same(source.mesh, {name: fingerprint(local)}, fix, {name: source})
     if source.mesh.same_grid(target.mesh):
         return move(Layout(target.mesh, source.shape, source.placements, source.order), target)(local)
     local = move(source, source.settled())(local)
@@ -152,7 +157,9 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
         if isinstance(placement, Partial) and placement.op != "sum" and local.requires_grad:
             line = comm.group_of(mesh.line(axis, mesh.coordinate(comm.rank()) or ()))
             local = internals.native_apply(_Term)(local, placement.op, line)
-    return wrap(local, spec_of(layout, local.dtype, local.device))
+    result = wrap(local, spec_of(layout, local.dtype, local.device))
+    result._exposed = True
+    return result
 
 
 def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int] | None) -> Layout:

@@ -22,7 +22,7 @@ from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.fallback import fallback, run_whole
 from oarlock.tensor.memory import moved
 from oarlock.tensor.op import HANDLERS, Handler, Op
-from oarlock.tensor.operands import check_agreement, refuse_transformed, tensors_in
+from oarlock.tensor.operands import check_agreement, map_tensors, refuse_transformed, tensors_in
 from oarlock.tensor.plans import Plan, make_plan
 
 MAX_PLANS = 4096
@@ -157,7 +157,7 @@ def _without_plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         # Torch reads a scalar tensor as a number, and with a number there may be a plan.
         items = args[1] if type(args[1]) is tuple else (args[1],)
         scalars = [isinstance(i, Tensor) and i.ndim == 0 and i.dtype in (torch.int32, torch.int64) for i in items]
-        if any(scalars) and isinstance(args[0], DistTensor):
+        if any(scalars):
             index = tuple(int(item) if scalar else item for item, scalar in zip(items, scalars, strict=True))
             return dispatch(op, (args[0], index, *args[2:]), kwargs)
     # A plain tensor is whole, so writing into one needs the whole value: no rule could do better.
@@ -187,6 +187,13 @@ def _decompose(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return torch.overrides.redispatch_function(op.func, (DistTensor,), args, kwargs)
 
 
+def _refuse_collective(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
+    raise UnsupportedError(
+        f"torch.distributed.{op.name} works on each rank's own tensor, and a DistTensor is one value for all. "
+        "Pass x.to_local(), or use ol.reshard. A reduction such as a loss is global already."
+    )
+
+
 def by_rule(op: Op) -> Handler:
     """What runs the operation if no handler does."""
     return _decompose if op.composite else dispatch if op.rule else fallback
@@ -197,6 +204,8 @@ def op_for(func: Any) -> Op:
     if op is None:
         op = Op(func)
         named = None if op.composite or op.user_rule else HANDLERS.get(op.name)
+        if op.composite and func.__module__ == "torch.distributed.distributed_c10d":
+            named = _refuse_collective
         op.run = HANDLERS.get(func) or named or by_rule(op)
         _ops[func] = op
     return op
@@ -225,7 +234,15 @@ def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
     if op.name == "set":
         return op.run(op, args, {})
     with internals.above_autograd():
-        return run_whole(op, args, kwargs or {}, plain_results=True)
+        result = run_whole(op, args, kwargs or {}, plain_results=True)
+        if not func.is_view:
+            return result
+        # The layer above will declare the result a view of the shell, which it can do only to a tensor with no history.
+        if any(t.requires_grad for t in tensors_in([result])):
+            raise UnsupportedError(
+                f"{op.name}: this call hides a DistTensor's gradient from us. Pass its full_tensor()."
+            )
+        return map_tensors(Tensor.clone, result)
 
 
 def _method(func: Any) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from oarlock.tensor.aliasing import Family, Link
 
 _PICKLE_VERSION = 1
-_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_standing", "_partial_view", "_grad_shell")
+_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_standing", "_partial_view", "_exposed", "_grad_shell")
 
 
 class _ThroughLink:
@@ -42,6 +42,8 @@ class DistTensor(Tensor):
     _standing: dict | None = None
     _partial_view = False
     """Whether, in one process, its storage might hold more than its own elements."""
+    _exposed = False
+    """Whether its shard is likely to be written to behind dispatch's back, as a user's own tensor or a gradient is."""
     _grad_shell: "DistTensor | None" = None
 
     def __new__(cls, data: Any, dist_attr: DistAttr) -> "DistTensor":

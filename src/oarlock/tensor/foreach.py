@@ -91,16 +91,26 @@ def _one_by_one(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     name = op.name.removeprefix("_foreach_")
     lengths = {len(value) for value in args if isinstance(value, list | tuple)}
     # These take their arguments as the operation on one tensor does.
-    if len(lengths) != 1 or set(kwargs) - {"alpha", "value"} or len(args) > 3 or not _is_tensor_list(args[0]):
+    if len(lengths) != 1 or set(kwargs) - {"alpha", "value"} or not _is_tensor_list(args[0]):
         return fallback(op, args, kwargs)
     name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name, name) + "_" * op.inplace
     rows = [[v[i] if isinstance(v, list | tuple) else v for v in args] for i in range(lengths.pop())]
-    results = tuple(getattr(first, name)(*rest, **kwargs) for first, *rest in rows)
+    if len(args) == 4:  # addcmul and addcdiv, whose numbers may come in one tensor
+        values = args[3].tolist() if isinstance(args[3], Tensor) else [row[3] for row in rows]
+        results = tuple(getattr(row[0], name)(*row[1:3], value=v) for row, v in zip(rows, values, strict=True))
+    else:
+        results = tuple(getattr(first, name)(*rest, **kwargs) for first, *rest in rows)
     return args[0] if op.inplace else results
 
 
 @handles("_fused_adam _fused_adamw _fused_sgd _fused_adagrad")
 def _fused_step(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    # Where parameters live on several meshes, a rank steps those that it holds.
+    held = [i for i, p in enumerate(args[0]) if type(p) is not DistTensor or p._spec.coordinate is not None]
+    if not held:
+        return None
+    if len(held) < len(args[0]):
+        args = tuple([value[i] for i in held] if _is_tensor_list(value) else value for value in args)
     if not _aligned(args, kwargs):
         return fallback(op, args, kwargs)
     result = _on_shards(op, args, kwargs)

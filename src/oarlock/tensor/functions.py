@@ -59,10 +59,10 @@ class _Context:
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         pairs = zip(self._ctx.saved_tensors, self._ctx.oarlock_saved, strict=True)
-        return tuple(local if spec is None else wrap(local, spec) for local, spec in pairs)
+        return tuple(local if twin is None else _with_shard(twin, local) for local, twin in pairs)
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self._ctx.oarlock_saved = [spec_or_none(t) for t in tensors]
+        self._ctx.oarlock_saved = [_with_shard(t, None) if isinstance(t, DistTensor) else None for t in tensors]
         self._ctx.save_for_backward(*map(local_of, tensors))
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
@@ -74,6 +74,13 @@ class _Context:
                 "mark_dirty: this view needed a move, so its base would miss the gradient. Clone it."
             )
         self._ctx.mark_dirty(*map(local_of, tensors))
+
+
+def _with_shard(tensor: DistTensor, local: Any) -> DistTensor:
+    """Another shell for the same memory. It is kept empty in `ctx`, since autograd must hold the shard itself."""
+    twin = wrap(local, tensor._spec)
+    aliasing.adopt(twin, tensor)
+    return twin
 
 
 def _tuple(value: Any) -> tuple:

@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock import internals
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout
-from oarlock.tensor import aliasing
+from oarlock.tensor import aliasing, buckets
 from oarlock.tensor.creation import reshard
 from oarlock.tensor.dispatch import dispatch, op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
@@ -99,6 +99,8 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _get_grad(self: DistTensor) -> DistTensor | None:
+    if internals.backward_id() >= 0:
+        buckets.settle(self._local)
     local = self._local.grad
     if local is None:
         self._grad_shell = None
@@ -106,6 +108,7 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
         if local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
             local = self._local.grad = local.to_dense()
         self._grad_shell = show_gradient(local, self._spec)
+        self._grad_shell._exposed = True
     return self._grad_shell
 
 
@@ -134,7 +137,10 @@ def _set_data(self: DistTensor, value: Any) -> None:
     moves = value._spec.layout != self._spec.layout
     if value._link is not None:
         value = value.clone()
-    local.data = value._local
+    if local.is_meta == value._local.is_meta:
+        local.data = value._local
+    else:  # `to_empty`: torch cannot give a meta tensor real data
+        local = value._local.detach().requires_grad_(local.requires_grad)
     updated = wrap(local, value._spec)
     aliasing.adopt(updated, value)
     aliasing.rebind(self, updated)

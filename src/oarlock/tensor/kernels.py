@@ -131,7 +131,17 @@ def _mean(site: Site) -> Kernel | None:
     if not site.axes(dims):
         return None
     count, keepdim = math.prod(call.x.shape[dim] for dim in dims), call.get("keepdim", False)
-    return lambda x: (x.sum(dims, keepdim, dtype=_wide(dtype)) / count).to(dtype)
+    return lambda x: x.sum(dims, keepdim, dtype=dtype) / count
+
+
+def _wide_total(site: Site) -> Kernel | None:
+    call = site.call
+    dims, dtype = sorted(call.dims("dim")), call.out.dtype
+    if not (axes := site.axes(dims)):
+        return None
+    count = math.prod(call.x.shape[dim] for dim in dims) if call.name == "mean" else 1
+    add, keepdim = torch.nansum if call.name == "nansum" else torch.sum, call.get("keepdim", False)
+    return lambda x: (site.add_up(add(x.to(dtype), dims, keepdim, dtype=torch.float32), axes) / count).to(dtype)
 
 
 def _weigh_mean(site: Site) -> Kernel | None:
@@ -261,4 +271,5 @@ _BUILDERS: dict[str, Callable[[Site], Kernel | None]] = {
     "reshape": _reshape,
     "split": _split,
     "weigh_mean": _weigh_mean,
+    "wide_total": _wide_total,
 }

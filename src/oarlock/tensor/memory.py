@@ -29,6 +29,8 @@ def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
             return _standing(operand, local, how)
         return how(local)  # a gathered parameter is too large to keep
     if type(operand) is DistTensor:
+        if operand._exposed and not tracked:
+            return how(local)
         stamp: tuple = stamp_of(operand)
         if operand._moved is None:
             operand._moved = {}

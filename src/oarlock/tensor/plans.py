@@ -77,7 +77,7 @@ class Plan:
         spec, local = target._spec, target._local
         if summed is local:
             return
-        in_graph = local.requires_grad and (local.is_leaf or not torch.is_grad_enabled())
+        in_graph = local.requires_grad and (local.is_leaf or local.retains_grad or not torch.is_grad_enabled())
         if target._family is None and not in_graph:
             aliasing.rebind(target, wrap(summed, spec.placed(spec.layout.settled())))
         else:

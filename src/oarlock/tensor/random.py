@@ -16,12 +16,13 @@ from torch import Tensor
 
 from oarlock import comm, internals
 from oarlock.layout import REPLICATE, Layout, Shard
+from oarlock.tensor.agreement import default_generator, fingerprint
 from oarlock.tensor.composites import bind
 from oarlock.tensor.dispatch import dispatch
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import fallback, run_whole
 from oarlock.tensor.op import Op, handles
-from oarlock.tensor.operands import map_tensors
+from oarlock.tensor.operands import map_tensors, tensors_in
 from oarlock.tensor.spec import contiguous_strides, spec_of
 
 _GAMMA = 0x9E3779B97F4A7C15
@@ -30,7 +31,11 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 class _Mode:
     exact = False
-    exact_in_forward = False
+
+
+_exact_draws: dict[str, None] = {}
+"""The generator's state before each of the latest exact draws."""
+_REMEMBERED_DRAWS = 4096
 
 
 @contextlib.contextmanager
@@ -43,11 +48,20 @@ def exact_rng() -> Iterator[None]:
         _Mode.exact = before
 
 
-def _is_exact() -> bool:
+def _is_exact(device: torch.device) -> bool:
+    if not _Mode.exact and not _exact_draws:
+        return False
     # Checkpointing repeats a draw during backward, which may run after the `with` block has ended.
-    if internals.backward_id() < 0:
-        _Mode.exact_in_forward = _Mode.exact
-    return _Mode.exact_in_forward
+    with internals.unobserved():
+        state = fingerprint(default_generator(device).get_state())
+    if internals.backward_id() >= 0:
+        return state in _exact_draws or _Mode.exact
+    _exact_draws.pop(state, None)
+    if _Mode.exact:
+        _exact_draws[state] = None
+        if len(_exact_draws) > _REMEMBERED_DRAWS:
+            del _exact_draws[next(iter(_exact_draws))]
+    return _Mode.exact
 
 
 @functools.lru_cache(maxsize=256)
@@ -116,7 +130,7 @@ _DISTRIBUTIONS: dict[str, Callable[[Tensor, torch.dtype, dict[str, Any]], Tensor
 
 @handles(*_DISTRIBUTIONS)
 def _sample(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if _is_exact():
+    if _is_exact(tensors_in((args, kwargs))[0].device):
         return run_whole(op, args, kwargs)
     bound = bind(op, args, kwargs) or {}
     tensors = [value for value in bound.values() if isinstance(value, Tensor)]
@@ -168,7 +182,7 @@ def _dropout(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     x, p = next(iter(bound.values())), bound["p"]
     if p == 0 or not bound["train"] or x.shape.numel() == 0:
         return x
-    if _is_exact() or not x.dtype.is_floating_point or (op.name == "feature_dropout" and x.ndim < 2):
+    if _is_exact(x.device) or not x.dtype.is_floating_point or (op.name == "feature_dropout" and x.ndim < 2):
         return run_whole(op, args, kwargs)
     noise: Any = 0.0
     if p < 1:
@@ -194,7 +208,7 @@ def _attention(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     if not (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
         return dispatch(op, args, kwargs)
     bound = bind(op, args, kwargs)
-    if bound is None or _is_exact() or (bound["is_causal"] and bound["attn_mask"] is not None):
+    if bound is None or _is_exact(bound["query"].device) or (bound["is_causal"] and bound["attn_mask"] is not None):
         return run_whole(op, args, kwargs)
     query, key, value, mask = (bound[name] for name in ("query", "key", "value", "attn_mask"))
     if bound["enable_gqa"]:

@@ -33,6 +33,16 @@ class Spec:
             return spec_of(layout, self.dtype, self.device, torch.empty_like(self.meta()).stride())
 
     @cached_property
+    def dense_size(self) -> int | None:
+        """The bytes that it covers, if its strides leave no gap and no overlap."""
+        reach = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride != reach:
+                return None
+            reach *= size
+        return reach * self.dtype.itemsize
+
+    @cached_property
     def gradient(self) -> "Spec":
         return self.placed(self.layout.settled())
 
