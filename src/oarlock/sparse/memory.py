@@ -37,7 +37,7 @@ def pages(size: int, old: mmap.mmap | None = None) -> mmap.mmap:
 
 
 def floats(rows: int, width: int) -> np.ndarray:
-    """Uninitialised, and aligned to a cache line. Large ones are reused, since fresh pages cost more than filling them."""
+    """Uninitialised, and aligned to a cache line. Large ones are reused: fresh pages cost more than their filling."""
     size = 4 * rows * width
     if not _SMALLEST_REUSED <= size <= _LARGEST_REUSED:
         return torch.empty(rows, width, dtype=torch.float32, device="cpu").numpy()

@@ -94,7 +94,7 @@ def _take_role(count: int) -> tuple[list[str], list[str]]:
         after_this_host = rank - int(os.environ["LOCAL_RANK"]) + int(os.environ["LOCAL_WORLD_SIZE"])
         local_servers = max(after_this_host - len(trainers), 0)
         os.environ["LOCAL_WORLD_SIZE"] = str(int(os.environ["LOCAL_WORLD_SIZE"]) - local_servers)
-    # Exit handlers run last first, so ranks that wait in a collective hear that this one ended before it waits for them.
+    # Exit handlers run last first, so ranks stuck in a collective hear that this one ended before it waits for them.
     atexit.register(_finish, os.getpid())
     if comm.world_size() != len(trainers):
         raise ServerError(

@@ -1,7 +1,7 @@
 """A server's side: it holds one shard of each table, and applies trainers' steps exactly once and in order.
 
-Each trainer numbers its steps, and sends every step to every server. The numbers make a repeated request harmless, match
-up the trainers of a synchronous step, and let a snapshot cut all servers at the same steps.
+Each trainer numbers its steps, and sends every step to every server. The numbers make a repeated request harmless,
+match up the trainers of a synchronous step, and let a snapshot cut all servers at the same steps.
 """
 
 import threading

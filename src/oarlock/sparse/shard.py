@@ -206,8 +206,8 @@ class Shard:
         return rows
 
     @_locked
-    def candidates(self, count: int) -> np.ndarray:
-        return coldest(self._coldness(), count)
+    def candidates(self, count: int) -> tuple[int, np.ndarray]:
+        return self._store.count, coldest(self._coldness(), count)
 
     @_locked
     def evict(self, last: Sequence[Any]) -> int:

@@ -165,7 +165,7 @@ class Table(nn.Module):
         update.check_finite("weight")
         with self.lock:
             self.home.step("assign", update, together=True)
-            self._keep_within_cap(len(self), together=True)
+            self._keep_within_cap(len(self))
 
     def _matrix(self, name: str, values: Any, ids: Tensor) -> np.ndarray:
         try:
@@ -274,25 +274,23 @@ class Table(nn.Module):
             if counts := self.home.step("push", update, self.optimizer.settings(), wait=False):
                 self._keep_within_cap(sum(counts))
 
-    def _keep_within_cap(self, count: int, together: bool = False) -> None:
+    def _keep_within_cap(self, count: int) -> None:
         """The cut is chosen over all shards, so the same rows go whatever the number of servers."""
         cap, home = self.spec.max_rows, self.home
         if cap is None or count <= cap:
             return
-        if not home.is_synchronous:
-            # That count is out of date, and the other trainers will not wait.
-            home.flush()
-            count, together = sum(count for count, _ in home.ask("status")), False
-        if count > cap:
-            excess = count - max(int(cap * _KEPT_AFTER_EVICTION), 1)
-            if len(doomed := coldest(np.concatenate(home.ask("candidates", excess)), excess)):
-                home.step("evict", doomed[-1].item(), together=together)
+        home.flush()
+        kept = max(int(cap * _KEPT_AFTER_EVICTION), 1)
+        # In asynchronous mode another trainer may have evicted since, so the count comes again with the candidates.
+        counts, candidates = zip(*home.ask("candidates", count - kept), strict=True)
+        if sum(counts) > cap:
+            doomed = coldest(np.concatenate(candidates), min(count, sum(counts)) - kept)
+            home.step("evict", doomed[-1].item())
 
     def _restore(self, contents: transfer.Contents) -> None:
         saved = contents.spec
-        if (saved.layout.columns, saved.paddle) != (self.spec.layout.columns, self.spec.paddle) or not (
-            type(saved.optimizer) is type(self.optimizer)
-        ):
+        forms = [(spec.layout.columns, spec.paddle, type(spec.optimizer)) for spec in (saved, self.spec)]
+        if forms[0] != forms[1]:
             raise TableError(
                 f"The state is of Table({saved.dim}, {saved.optimizer}, {saved.accessor}), and does not fit {self}."
                 " Make the table with the same dimension, kind of optimizer and accessor."

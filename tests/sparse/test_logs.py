@@ -1,0 +1,239 @@
+"""Click logs, against Python's own parsing of the rows that were written."""
+
+import gzip
+import random
+
+import pytest
+import torch
+
+from oarlock import sparse
+from oarlock.sparse.logs import lines
+
+HEADER = ["label", "user", "price", "city"]
+ROWS = [
+    ["1", "u1", "3.5", "Zürich"],
+    ["0", "u2", "", "New York"],
+    ["0", "", "-2e3", 'The "Hague"'],
+    ["1", "u1", "7", ""],
+]
+TABLE = [HEADER, *ROWS]
+
+
+def text(rows=TABLE, delimiter=",", end="\n"):
+    return "".join(delimiter.join(row) + end for row in rows)
+
+
+def read(path, content=None, batch_size=3, **options):
+    if content is not None:
+        path = path / "log"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    log = sparse.ClickLog(path, **options)
+    batches = list(log.batches(batch_size))
+    return log, *(torch.cat([batch[field] for batch in batches]) for field in range(3))
+
+
+def criteo_rows(count):
+    generator = random.Random(0)
+
+    def cell(value):
+        return "" if generator.random() < 0.2 else value
+
+    return [
+        [
+            str(generator.getrandbits(1)),
+            *(cell(str(generator.randint(-3, 9999))) for _ in range(13)),
+            *(cell(f"{generator.getrandbits(32):08x}") for _ in range(26)),
+        ]
+        for _ in range(count)
+    ]
+
+
+def test_the_hash_is_fixed():
+    def oracle(data, salt):
+        value = salt ^ 0xCBF29CE484222325
+        for byte in data:
+            value = (value ^ byte) * 0x100000001B3 % 2**64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            value = (value ^ value >> shift) * factor % 2**64
+        return value ^ value >> 31
+
+    strings = ["", "u1", "Zürich", "x" * 100]
+    want = [oracle(string.encode(), oracle(b"city", 0)) for string in strings]
+    assert sparse.hash_ids(strings, "City").view(torch.uint64).tolist() == want
+
+
+FORMS = {
+    "clean": text(),
+    "tabs": text(delimiter="\t"),
+    "semicolons and decimal commas": text(delimiter=";").replace("3.5", "3,5"),
+    "byte-order mark": "\ufeff" + text(),
+    "crlf": text(end="\r\n"),
+    "cr": text(end="\r"),
+    "no last newline": text()[:-1],
+    "blank lines": "\n" + text(end="\n \n,,,\n"),
+    "title": "Clicks, May 2024\n\n" + text(),
+    "padded title": "Clicks;;;\nExported;2024-05-01;;\n" + text(delimiter=";"),
+    "title as wide as the header": "Clicks, by user, price, city\n" + text(),
+    "separator line": "sep=;\n" + text(delimiter=";"),
+    "trailing delimiters": text(end=",\n"),
+    "spaces": text(delimiter=" , "),
+    "quotes": text([['"' + cell.replace('"', '""') + '"' for cell in row] for row in TABLE]),
+    "upper-case header": text([[name.upper() for name in HEADER], *ROWS]),
+    "index column": text([["" if i == 0 else str(i - 1), *row] for i, row in enumerate(TABLE)]),
+    "label last": text([[*row[1:], row[0]] for row in TABLE]),
+    "other labels": text().replace("\n1,", "\nTRUE,").replace("\n0,", "\n0.0,").replace("u2,,", "u2,NA,"),
+    "gzip": gzip.compress(("\ufeff" + text(end="\r\n")).encode()),
+    "utf-16": text(delimiter="\t", end="\r\n").encode("utf-16"),
+    "windows-1252": text().encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("block", [7, 1 << 20])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_csv_reads_alike(tmp_path, monkeypatch, form, block):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block)
+    log, labels, dense, ids = read(tmp_path, FORMS[form], dense=["price"])
+    assert len(log) == 4 and [slot.lower() for slot in log.slots] == ["user", "city"]
+    assert labels.tolist() == [1, 0, 0, 1] and dense.flatten().tolist() == [3.5, 0, -2000, 7]
+    assert torch.equal(ids.T, torch.stack([sparse.hash_ids([row[i] for row in ROWS], HEADER[i]) for i in (1, 3)]))
+
+
+@pytest.mark.parametrize(
+    "above",
+    ["", "Day 0\n\n", "label," + ",".join([f"I{n}" for n in range(1, 14)] + [f"C{n}" for n in range(1, 27)]) + "\n"],
+)
+def test_criteo(tmp_path, above):
+    rows = criteo_rows(50)
+    _, labels, dense, ids = read(tmp_path, above + text(rows, "," if "," in above else "\t"))
+    assert labels.tolist() == [int(row[0]) for row in rows]
+    assert dense.tolist() == [[int(cell or 0) for cell in row[1:14]] for row in rows]
+    assert ids.T.tolist() == [sparse.hash_ids([row[13 + n] for row in rows], f"C{n}").tolist() for n in range(1, 27)]
+
+
+def test_numbers_are_pythons(tmp_path):
+    generator = random.Random(0)
+    cells = [
+        format(generator.uniform(-9, 9) * 10 ** generator.randint(-9, 9), kind)
+        for kind in ["e", "f", "+G", ".0f", ".25f"] * 40
+    ]
+    _, _, dense, _ = read(tmp_path, "label,I1\n" + "".join(f"0,{cell}\n" for cell in cells))
+    torch.testing.assert_close(dense.flatten(), torch.tensor([float(cell) for cell in cells]), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_trainers_split_each_batch(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1000)
+    log, _, _, ids = read(tmp_path, text(criteo_rows(40), "\t"))
+    steps = list(zip(*(log.batches(8, 4, 37, rank=rank, world_size=size) for rank in range(size)), strict=True))
+    assert torch.equal(torch.cat([batch.ids for step in steps for batch in step]), ids[4:37])
+    assert [step[-1].total for step in steps] == [8, 8, 8, 8, 1]
+    assert steps[-1][-1].ids.shape == (0, 26)
+
+
+@pytest.mark.parametrize("position", [1, 3])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("1,u3,4", "3 fields, not 4"),
+        ("1,u3,4,Oslo,more", "5 fields, not 4"),
+        ("2,u3,4,Oslo", "'label' is '2', not 0 or 1"),
+        (",u3,4,Oslo", "'label' is '', not 0 or 1"),
+        ("label,user,price,city", "'label' is 'label'"),
+        ("1,u3,4x,Oslo", "'price' is '4x', not a finite number"),
+        ("1,u3,1e99,Oslo", "not a finite number"),
+        ('1,"u3,4,Oslo', "quotes of field 2"),
+    ],
+)
+def test_a_malformed_line_is_named_or_skipped(tmp_path, line, message, position):
+    content = "\r\n" + text([*TABLE[:position], [line], *TABLE[position:]], end="\r\n")
+    with pytest.raises(sparse.ClickLogError, match=f"line {position + 2}: .*{message}"):
+        read(tmp_path, content, dense=["price"])
+    log, *got = read(tmp_path, content, dense=["price"], skip_bad_lines=True)
+    assert (len(log), log.skipped) == (4, 1)
+    torch.testing.assert_close(got, read(tmp_path, text(), dense=["price"])[1:])
+
+
+@pytest.mark.parametrize(
+    "first", [["x", *criteo_rows(1)[0][1:]], criteo_rows(1)[0][:5], ["label", *criteo_rows(1)[0][1:]]]
+)
+def test_a_malformed_first_line_of_criteo_is_no_header_or_title(tmp_path, first):
+    with pytest.raises(sparse.ClickLogError, match="line 1: "):
+        read(tmp_path, text([first, *criteo_rows(5)], "\t"))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"", {}, "is empty"),
+        (b"PK\3\4....", {}, "zip or Excel"),
+        (b"\0\1\2", {}, "not text"),
+        (b"just words\nand more\n", {}, "not a click log"),
+        (gzip.compress(text().encode())[:-12], {}, "Cannot read"),
+        (gzip.compress(b"x" * (17 << 20), 1), {}, "longer than"),
+        (text(), {"label": "sold"}, "no column 'sold'"),
+        (text(), {"dense": ["label"]}, "one role"),
+        ("label,a,A\n1,x,y\n", {}, "'a' twice"),
+        ("1:1 2:3\n", {}, "could be slot:id or id:slot"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_files_are_refused(tmp_path, content, options, message):
+    with pytest.raises(sparse.ClickLogError, match=message):
+        read(tmp_path, content, **options)
+
+
+SLOT_LINES = [
+    "click:0 dense_feature:0.05 dense_feature:0.3 1:737395 2:210498",
+    "click:1 2:18446744073709551615 dense_feature:1e-3 dense_feature:-2 2:7",
+    "click:0 10:word 1:5",
+]
+
+
+def bags(log):
+    rows = []
+    for batch in log.batches(2):
+        flat = [bag.tolist() for bag in batch.ids.tensor_split(batch.offsets.flatten()[1:])]
+        rows += [flat[start : start + len(log.slots)] for start in range(0, len(flat), len(log.slots))]
+    return rows
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_slots_in_either_order(tmp_path, order):
+    rows = [[":".join(token.split(":")[::order]) for token in line.split()] for line in SLOT_LINES]
+    log, labels, dense, _ = read(tmp_path, "\ufeffExported: today\r\n\r\n" + text(rows, " ", " \r\n"))
+    assert log.slots == ["1", "2", "10"] and labels.tolist() == [0, 1, 0]
+    assert torch.equal(dense, torch.tensor([[0.05, 0.3], [1e-3, -2], [0, 0]]))
+    assert bags(log) == [
+        [[737395], [210498], []],
+        [[], [-1, 7], []],
+        [[5], [], sparse.hash_ids(["word"], "10").tolist()],
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "click:2 1:5",
+        "1:5",
+        "click:1 1:5 oops",
+        "click:1 1:0.5",
+        "click:1 1:18446744073709551616",
+        "click:1 dense_feature:1",
+    ],
+)
+def test_a_malformed_line_of_slots(tmp_path, line):
+    content = "\n".join([*SLOT_LINES, line])
+    with pytest.raises(sparse.ClickLogError, match="line 4: "):
+        read(tmp_path, content)
+    log, labels, _, _ = read(tmp_path, content, skip_bad_lines=True)
+    assert (len(labels), log.skipped) == (3, 1)
+
+
+def test_paddlerecs_own_sample(shared):
+    path = shared / "data/paddlerec_slots.txt"
+    rows = [[token.split(":") for token in line.split()] for line in path.read_text().splitlines()]
+    log, labels, _, _ = read(path)
+    assert labels.tolist() == [int(row[0][0]) for row in rows]
+    assert {*log.slots, "1"} == {slot for row in rows for _, slot in row}
+    want = [[[int(value) for value, own in row if own == slot] for slot in log.slots] for row in rows]
+    assert [[[key % 2**64 for key in bag] for bag in row] for row in bags(log)] == want
