@@ -419,3 +419,35 @@ def test_methods_nesting_and_copies():
         for module in (one, other) * 5:
             same(module(x), F.linear(x, module.inner.weight, module.inner.bias) * 2)
     assert one.inner.weight.any() and "mul" in [op.name for op in one.forward.program.ops]
+
+
+def test_a_trace_that_never_runs_leaves_no_hollow_tensor_in_a_cache():
+    @functools.cache
+    def mask(size):
+        return torch.ones(size, size).triu_()
+
+    ol.static.trace(lambda x: x @ mask(2), torch.ones(2))
+    with pytest.raises(TraceError):
+        ol.to_static(lambda x: bool((x @ mask(3)).sum()))(torch.ones(3))
+    same([mask(2), mask(3)], [torch.ones(2, 2).triu(), torch.ones(3, 3).triu()])
+
+
+def test_variables_that_are_only_added_to_are_watched_if_they_hold_tensors():
+    def run(wrap):
+        bias, seen, results = None, [], []
+        shift, log = wrap(lambda x: bias.add(x)), wrap(lambda x: seen.append(x))
+        for bias in batches(3):
+            results.append((shift(torch.ones(4)), log(bias)))
+        return results, seen
+
+    both(run)
+
+
+def test_lstm_gradients():
+    def run(wrap):
+        f, x = wrap(lstm := nn.LSTM(4, 3)), batches(1)[0]
+        for _ in range(2):
+            f(x)[0].square().sum().backward()
+        return [p.grad for p in lstm.parameters()]
+
+    both(run, assert_close)

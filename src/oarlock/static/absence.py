@@ -7,6 +7,7 @@ the job's store, and one whose code names a collective, but whose trace has none
 import collections
 import inspect
 import json
+import os
 import time
 from typing import Any
 
@@ -22,7 +23,9 @@ _made: collections.Counter[str] = collections.Counter()
 class RollCall:
     def __init__(self, function: Any) -> None:
         code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
-        self._place: str | None = code and f"{code.co_qualname}:{code.co_firstlineno}"
+        self._place: str | None = (
+            code and f"{os.path.basename(code.co_filename)}:{code.co_qualname}:{code.co_firstlineno}"
+        )
 
     def groups_expecting_us(self, recording: Recording) -> list[Ranks]:
         """Those in which another rank's first program of this function has collectives, if ours has none at all."""

@@ -46,7 +46,7 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program
     try:
         return Trace(_name(function), recording, call, None, None, []).program
     finally:
-        recording.watch.restore()
+        recording.abandon(call)
 
 
 @contextlib.contextmanager
@@ -118,7 +118,7 @@ class StaticFunction:
                 made = Trace(_name(self._function), recording, call, compiler, self._agreements, idle)
             result = made.run(call, made.first_inputs(call))
         except BaseException:
-            recording.watch.restore()  # what the trace left there is hollow
+            recording.abandon(call)
             raise
         self._last, self._misses = made, self._misses + 1
         if not recording.once:

@@ -13,6 +13,7 @@ from oarlock.static.arguments import Call, argument_keys
 from oarlock.static.backward import Differentiated, must_not_change, split
 from oarlock.static.errors import TraceError
 from oarlock.static.graph import Memory, calls, placeholders, traits
+from oarlock.static.leftovers import tensor_on
 from oarlock.static.pairing import Agreements, Ranks
 from oarlock.static.program import Program, Result
 from oarlock.static.runner import Runner
@@ -145,8 +146,7 @@ class Trace:
                 aliasing.note_write(tensor)
         while recording.kept:
             storage, node = recording.kept.pop()
-            kind, value = node.meta["val"], results[places[node]]
-            value.new_empty(0).set_(storage, 0, kind.shape, kind.strides).copy_(value)
+            tensor_on(storage, node).copy_(results[places[node]])
         for source, grad in recording.gradients:
             source(call).grad = None if grad is None else results[places[grad]]
         roots = ()

@@ -21,6 +21,8 @@ from oarlock.static.arguments import BY_VALUE, Call, Structure, flatten, shard_o
 from oarlock.static.backward import Backward, record_backward
 from oarlock.static.capture import capturing
 from oarlock.static.errors import TraceError
+from oarlock.static.graph import placeholders
+from oarlock.static.leftovers import Kept, fill_leftovers
 from oarlock.static.numbers import Formula, Number, Numbers
 from oarlock.static.reads import Reads
 from oarlock.static.recorder import Recorder
@@ -56,10 +58,16 @@ class Recording:
     conditions: list[tuple[Formula, Any]]
     uses_offsets: bool
     backward: Backward | None
-    kept: list[tuple[torch.UntypedStorage, fx.Node]] = field(default_factory=list)
+    kept: Kept = field(default_factory=list)
     """Hollow memory that Python still holds, such as an optimizer's new state. The first run fills it."""
     once: str | None = None
     """Why the recording holds for this call alone."""
+
+    def abandon(self, call: Call) -> None:
+        """It will not run, so put Python's state back."""
+        self.watch.restore()
+        inputs = {node: self.sources[node](call) for node in placeholders(self.graph)}
+        fill_leftovers(self.graph, inputs, self.kept)
 
 
 class _SettingsKept(Exception):
@@ -222,6 +230,7 @@ class _Tracer:
         except BaseException:
             self._restore_settings()
             self.watch.restore()
+            fill_leftovers(self.recorder.graph, self.recorder.inputs, self.recorder.survivors())
             raise
         return recording
 
@@ -316,7 +325,7 @@ class _Tracer:
                 f"{numbers[0].node.meta.get('site')}: this number depends on data, and the static function stores it in"
                 " a Python object, which its program cannot do. Return it instead."
             )
-        changed = self.watch.difference()
+        changed = self.watch.difference() or self.watch.tally_with_tensors()
         recording.kept = self.recorder.survivors()
         recording.once = self.once or (changed and f"it changes {changed}")
         if recording.kept:

@@ -47,21 +47,22 @@ _TALLY = re.compile(rf"LOAD_(ATTR|METHOD):(append|add) |({_OPERAND})+BINARY_OP:\
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """All names in the code, and the outer variables whose values it uses. Those that it only adds to are no input."""
+def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+    """All names in the code, the outer variables that it loads, and those of them that it does more than add to."""
     steps = list(dis.get_instructions(code))
     words = [f"{s.opname}:{s.argrepr if s.opname == 'BINARY_OP' else str(s.argval).replace(' ', '')} " for s in steps]
-    names, read = set(code.co_names), set()
+    names, used, read = set(code.co_names), set(), set()
     for i, step in enumerate(steps):
         loads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+        used.update([step.argval] * (loads or step.opname == "STORE_GLOBAL"))
         replaces = step.opname in ("STORE_GLOBAL", "STORE_DEREF") and words[i - 1] != "BINARY_OP:+= "
         if replaces or (loads and not _TALLY.match("".join(words[i + 1 : i + 9]))):
             read.add(step.argval)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            names |= _names(inner)[0]
-            read |= _names(inner)[1]
-    return frozenset(names), frozenset(read)
+            for found, more in zip((names, used, read), _names(inner), strict=True):
+                found.update(more)
+    return frozenset(names), frozenset(used), frozenset(read)
 
 
 def _is_users(thing: Any) -> bool:
@@ -131,6 +132,7 @@ class Watch:
         self._slots: list[_Slot] = []
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._facts: list[tuple] = []
+        self._tallies: list[tuple[str, Any]] = []
         self._glance: Callable[[], bool] | None = None
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in private.global_hooks())])
         while self._pending:
@@ -202,14 +204,25 @@ class Watch:
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
         own = not code.co_filename.startswith(_LIBRARIES)
-        names, read = _names(code) if own else (frozenset(), frozenset(code.co_freevars))
+        names, used, read = _names(code) if own else (frozenset(), frozenset(), frozenset(code.co_freevars))
         self.code_names |= names
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name in read:
+            if name in read or not self._is_tally(name, _contents(cell)):
                 self._attribute(name, cell, "cell_contents", names=names)
         self._pending += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
-        for name in sorted(read & names & function.__globals__.keys()):
-            self._entry(name, function.__globals__, name, names)
+        for name in sorted(used & names & function.__globals__.keys()):
+            if name in read or not self._is_tally(name, function.__globals__[name]):
+                self._entry(name, function.__globals__, name, names)
+
+    def _is_tally(self, name: str, value: Any) -> bool:
+        """Whether a variable that the function only adds to may go unwatched, as what it prints does."""
+        if not isinstance(value, int | list | set | dict | collections.deque) or _holds_tensors(value):
+            return False
+        self._tallies.append((name, value))
+        return True
+
+    def tally_with_tensors(self) -> str | None:
+        return next((name for name, value in self._tallies if _holds_tensors(value)), None)
 
     def _entry(self, label: str, home: dict, key: Any, names: frozenset[str] = frozenset()) -> None:
         self._follow(
@@ -296,6 +309,17 @@ class Watch:
         for slot in self._slots:
             if slot.read() is not slot.value and slot.value is not _ABSENT:
                 slot.write(slot.value)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in private.tree_flatten(value)[0])
 
 
 def _flat(container: Any) -> Iterable[Any]:
