@@ -2,15 +2,12 @@
 
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oarlock import comm, internals
-
-if TYPE_CHECKING:
-    from oarlock.tensor.moves import Move
 
 BUCKET_BYTES = 25 << 20
 
@@ -18,7 +15,9 @@ BUCKET_BYTES = 25 << 20
 @dataclass
 class _Bucket:
     group: comm.Group
-    grads: dict[Tensor, Tensor] = field(default_factory=dict)
+    leaves: list[Tensor] = field(default_factory=list)
+    grads: dict[int, Tensor] = field(default_factory=dict)
+    """By the leaf's id, since a tensor's own hash is a Python call."""
     nbytes: int = 0
 
 
@@ -27,18 +26,18 @@ class _Backward:
 
     def __init__(self) -> None:
         self.open: dict[tuple, _Bucket] = {}
-        self.owed: set[Tensor] = set()
         self.started: list[tuple[Any, Tensor, list[Tensor]]] = []
 
     def add(self, leaf: Tensor, grad: Tensor, group: comm.Group, elements: int) -> None:
-        self.owed.add(leaf)
-        key = (group, grad.dtype, grad.device)
+        dtype = grad.dtype
+        key = (group, dtype, grad.is_cpu)
         bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(group))
-        if leaf in bucket.grads:
-            bucket.grads[leaf] = bucket.grads[leaf] + grad
+        if id(leaf) in bucket.grads:
+            bucket.grads[id(leaf)] = bucket.grads[id(leaf)] + grad
             return
-        bucket.grads[leaf] = grad
-        bucket.nbytes += elements * grad.itemsize
+        bucket.leaves.append(leaf)
+        bucket.grads[id(leaf)] = grad
+        bucket.nbytes += elements * dtype.itemsize
         if bucket.nbytes >= BUCKET_BYTES:
             self._start(self.open.pop(key), overlap=True)
 
@@ -46,7 +45,11 @@ class _Backward:
         # Autograd may have handed the same gradient to other nodes, so the sum needs memory of its own.
         grads = list(bucket.grads.values())
         flat = internals.flatten(grads) if len(grads) > 1 else grads[0].flatten().clone()
-        self.started.append((bucket.group.all_reduce_(flat, async_op=overlap), flat, list(bucket.grads)))
+        self.started.append((bucket.group.all_reduce_(flat, async_op=overlap), flat, bucket.leaves))
+
+    def owes(self, leaf: Tensor) -> bool:
+        lists = [bucket.leaves for bucket in self.open.values()] + [leaves for _, _, leaves in self.started]
+        return any(other is leaf for leaves in lists for other in leaves)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -62,15 +65,17 @@ class _Backward:
                 else:
                     # Fused optimizers assume that a gradient has its parameter's strides.
                     leaf.grad = total.data if leaf.is_contiguous() else torch.empty_like(leaf).copy_(total)
-        self.open, self.owed, self.started = {}, set(), []
+        self.open, self.started = {}, []
 
 
 _running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
 
 
-def defer(node: Any, grad: Tensor, move: "Move") -> bool:
-    """Take over a leaf's unsummed gradient, unless something needs the sum while backward still runs."""
-    leaf = node.variable
+def defer(leaf: Tensor, node: Any, grad: Tensor, group: comm.Group, elements: int) -> bool:
+    """Take over a leaf's unsummed gradient, unless something needs the sum while backward still runs.
+
+    `elements` is that of the largest shard, so that all ranks close their buckets at the same parameter.
+    """
     if (
         torch.is_grad_enabled()
         or not leaf.requires_grad
@@ -81,14 +86,12 @@ def defer(node: Any, grad: Tensor, move: "Move") -> bool:
     if (backward := _running.get(internals.backward_id())) is None:
         backward = _running[internals.backward_id()] = _Backward()
         internals.after_backward(backward.finish)
-    assert move.sum_group is not None
-    # Counted by the largest shard, so that all ranks close their buckets at the same parameter.
-    backward.add(leaf, grad, move.sum_group, move.source.largest)
+    backward.add(leaf, grad, group, elements)
     return True
 
 
 def settle(leaf: Tensor) -> None:
     """A hook wants this gradient before backward has ended."""
     for backward in list(_running.values()):
-        if leaf in backward.owed:
+        if backward.owes(leaf):
             backward.finish()

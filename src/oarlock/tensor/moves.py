@@ -50,7 +50,7 @@ class Move:
 class _Moved(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, move: Move) -> Tensor:
-        ctx.move, ctx.of_leaf = move, local.is_leaf
+        ctx.move, ctx.leaf = move, local if move.sum_group and local.is_leaf else None
         ctx.set_materialize_grads(False)
         # Were the result a view, autograd would forbid later writes to its base.
         return move.run(local).detach()
@@ -60,7 +60,10 @@ class _Moved(torch.autograd.Function):
         if grad is None:
             return None, None
         move, grad = ctx.move, grad.to_dense() if grad.is_sparse else grad
-        if ctx.of_leaf and move.sum_group and buckets.defer(ctx.next_functions[0][0], grad, move):
+        leaf = ctx.leaf
+        if leaf is not None and buckets.defer(
+            leaf, ctx.next_functions[0][0], grad, move.sum_group, move.source.largest
+        ):
             return None, None
         return move.transposed(grad), None
 
