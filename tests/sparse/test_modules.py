@@ -171,3 +171,12 @@ def test_bad_bags_are_refused(args, message):
     with pytest.raises(sparse.TableError, match=message):
         sparse.EmbeddingBag(table := new_table())(*args)
     assert len(table) == 0
+
+
+def test_a_table_is_an_ordinary_submodule():
+    model, visited = torch.nn.Sequential(sparse.Embedding(table := new_table()), torch.nn.Linear(DIM, 1)), []
+    model.apply(visited.append).to("cpu").zero_grad()
+    assert table in visited and "Table(5, Adagrad(lr=0.1" in repr(model)
+    assert not {name for name in vars(sparse.Table) if not name.startswith("_")} & set(dir(torch.nn.Module)) - {
+        "extra_repr"
+    }

@@ -11,7 +11,7 @@ from oarlock.sparse.vectors import Lanes, along_row, below, fence, first_equal, 
 BUCKET_IDS, FIRST_ROW, COUNT = 5, 10, 15
 SGD, ADAGRAD, ROWWISE, ADAM, PADDLE_ADAGRAD, PADDLE_ROWWISE, PADDLE_ADAM = range(7)
 
-_AHEAD = 16
+_AHEAD = 32
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 # The hashes for a batch, a bucket and a server must be unrelated: all the ids on one server share the last.
 _BATCH_SALT, _BUCKET_SALT, _SERVER_SALT = 0x243F6A8885A308D3, 0x13198A2E03707344, 0x452821E638D01377
@@ -20,7 +20,7 @@ _BATCH_SALT, _BUCKET_SALT, _SERVER_SALT = 0x243F6A8885A308D3, 0x13198A2E03707344
 @kernel("i8(i8[::1], b1, i8, i4[::1], i8[::1], i4[::1])")
 def deduplicate(ids: Any, pads: bool, padding: int, seen: Any, distinct: Any, inverse: Any) -> int:
     """Fill `distinct` from position 1, and `inverse` with positions counted from there, or -1 for padding."""
-    count, size, base = 0, len(seen), np.int64(seen.ctypes.data)
+    count, size, base = np.int64(0), len(seen), np.int64(seen.ctypes.data)
     for i in range(len(ids)):
         inverse[i] = below(mix(ids[i], _BATCH_SALT), size)
     for i in range(len(ids)):
@@ -41,7 +41,7 @@ def deduplicate(ids: Any, pads: bool, padding: int, seen: Any, distinct: Any, in
         seen[place] = number
         distinct[np.uint64(number)] = key
         inverse[i] = number - 1
-    return count
+    return int(count)
 
 
 @kernel("void(i8[::1], i8, u2[::1])")

@@ -38,7 +38,7 @@ class Use(NamedTuple):
 class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor | None, use: Use, ids: Tensor, clicks: Tensor | None) -> Tensor:
-        ctx.use, ctx.keys, ctx.clicks = use, use.table.keys(ids, use.padding), clicks
+        ctx.use, ctx.keys, ctx.clicks = use, use.table.keys_of(ids, use.padding), clicks
         rows = use.table.home.pull(ctx.keys, use.training, False, True)
         return torch.from_numpy(rows.reshape(*ids.shape, use.table.dim))
 
@@ -65,7 +65,7 @@ class _Sums(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, anchor: Any, use: Use, ids: Tensor, bounds: Tensor, weights: Any, clicks: Any) -> Tensor:
-        keys = use.table.keys(ids, use.padding)
+        keys = use.table.keys_of(ids, use.padding)
         distinct = torch.from_numpy(use.table.home.pull(keys, use.training, False, False))
         places = torch.from_numpy(keys.inverse)
         if use.padding is not None:

@@ -89,7 +89,7 @@ def _flat(ids: Sequence[Tensor]) -> Tensor:
 
 def _pull(table: Table, ids: Tensor, padding: int | None, width: int, create: bool) -> Tensor:
     counted = _is_counted(table, width)
-    return torch.from_numpy(table.home.pull(table.keys(ids, padding), create, counted, True)).to(ids.device)
+    return torch.from_numpy(table.home.pull(table.keys_of(ids, padding), create, counted, True)).to(ids.device)
 
 
 def _push(table: Table, keys: Keys, grads: np.ndarray, scale: float, clicks: Tensor | None, slots: Any = 0) -> None:
@@ -204,7 +204,7 @@ class _Record(torch.autograd.Function):
         return rows.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.counted:
             return grad * ctx.scale, None, None, None
         (clicks,) = ctx.saved_tensors
@@ -267,7 +267,7 @@ def pull_sparse_v2(
     # What would stop the push is refused now, before a row is made.
     _is_counted(table, embedding_dim)
     _slot_numbers(table, accessor_class, input_names, len(slots))
-    attributes = {
+    attributes: dict[str, Any] = {
         "embedding_dim": embedding_dim,
         "table_id": table_id,
         "accessor_class": accessor_class,

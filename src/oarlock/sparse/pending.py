@@ -32,7 +32,7 @@ class Pushes:
             tables[0].home.refuse(str(error))
             raise
         for table, update in zip(tables, merged, strict=True):
-            table.apply(update)
+            table.commit(update)
 
     def finish_backward(self) -> None:
         # Reentrant checkpointing runs a backward pass inside a node of another, and the step is the outer one.

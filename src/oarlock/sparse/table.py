@@ -130,7 +130,7 @@ class Table(nn.Module):
         create = self.training if create is None else create
         if is_traced():
             return registry.operators["pull_rows"](ids, None, self.dim, self.name, [], create, 1.0, 1.0).detach()
-        rows = self.home.pull(self.keys(ids), create, False, True)
+        rows = self.home.pull(self.keys_of(ids), create, False, True)
         return torch.from_numpy(rows).view(*ids.shape, self.dim).to(ids.device)
 
     def push(self, ids: Any, grads: Any, *, shows: Any = 1, clicks: Any = 0, slot: int = 0) -> None:
@@ -144,12 +144,12 @@ class Table(nn.Module):
         _not_traced("push with an accessor")
         try:
             ids = as_ids(plain(ids))
-            keys, counts = self.keys(ids), None
+            keys, counts = self.keys_of(ids), None
             sums = keys.sum(self._matrix("grads", grads, ids))
             if self.accessor:
-                given = ("shows", plain(shows)), ("clicks", plain(clicks))
+                shows, clicks = spread("shows", plain(shows), ids), spread("clicks", plain(clicks), ids)
                 slot = check_integer("push: slot", slot, 0, 2**24)
-                counts = keys.counts(*(spread(*x, ids).numpy(force=True) for x in given), slot)
+                counts = keys.counts(shows.numpy(force=True), clicks.numpy(force=True), slot)
         except TableError as error:
             self.home.refuse(str(error))
             raise
@@ -257,7 +257,7 @@ class Table(nn.Module):
     def waits_for_others(self) -> bool:
         return self.home.trainers > 1 and self.home.is_synchronous
 
-    def keys(self, ids: Tensor, padding: int | None = None) -> Keys:
+    def keys_of(self, ids: Tensor, padding: int | None = None) -> Keys:
         for number, (known, known_padding, keys) in enumerate(self._prefetched):
             if known_padding == padding and torch.equal(known, ids.flatten().cpu()):
                 del self._prefetched[number]
@@ -268,7 +268,7 @@ class Table(nn.Module):
         update.check_finite("gradient")
         self.optimizer.settings()
 
-    def apply(self, update: Update) -> None:
+    def commit(self, update: Update) -> None:
         with self.lock:
             self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that it came first
             if counts := self.home.step("push", update, self.optimizer.settings(), wait=False):

@@ -23,11 +23,17 @@ _FNV_START, _FNV_PRIME = 0xCBF29CE484222325 - (1 << 64), 0x100000001B3
 
 
 @register_jitable
+def _code(text: Any, i: int) -> Any:
+    """Signed, since numba makes a float of arithmetic that mixes signed and unsigned."""
+    return np.int64(text[i])
+
+
+@register_jitable
 def _word(text: Any, start: int, end: int) -> int:
     """A short word in lower case, as a number."""
     word = 0
     for i in range(start, min(end, start + 7)):
-        word = word << 8 | np.int64(text[i]) | _LOWER
+        word = word << 8 | _code(text, i) | _LOWER
     return word
 
 
@@ -39,7 +45,7 @@ def _number(text: Any, i: int, end: int, decimal_comma: bool) -> float:
         i += 1
     after_point = False
     while i < end:
-        digit = np.int64(text[i]) - _ZERO
+        digit = _code(text, i) - _ZERO
         if 0 <= digit <= 9:
             value, digits, power = 10 * value + digit, digits + 1, power - after_point
         elif not after_point and (text[i] == _POINT or (decimal_comma and text[i] == _COMMA)):
@@ -50,8 +56,8 @@ def _number(text: Any, i: int, end: int, decimal_comma: bool) -> float:
     if i + 1 < end and text[i] | _LOWER == _E:
         direction, exponent = -1 if text[i + 1] == _MINUS else 1, 0
         i += 2 if i + 2 < end and (text[i + 1] == _MINUS or text[i + 1] == _PLUS) else 1
-        while i < end and 0 <= np.int64(text[i]) - _ZERO <= 9:
-            exponent, i = min(10 * exponent + np.int64(text[i]) - _ZERO, 999), i + 1
+        while i < end and 0 <= _code(text, i) - _ZERO <= 9:
+            exponent, i = min(10 * exponent + _code(text, i) - _ZERO, 999), i + 1
         power += direction * exponent
     if i < end or not digits:
         return np.nan
@@ -63,7 +69,7 @@ def _hash(text: Any, start: int, end: int, salt: int, is_quoted: bool) -> int:
     """FNV-1a from a salted start, then mixed. Within quotes, a doubled quote is one."""
     value = salt ^ _FNV_START
     while start < end:
-        value = (value ^ np.int64(text[start])) * _FNV_PRIME
+        value = (value ^ _code(text, start)) * _FNV_PRIME
         start += 2 if is_quoted and text[start] == _QUOTE else 1
     return mix(value, 0)
 

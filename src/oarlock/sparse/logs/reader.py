@@ -39,7 +39,7 @@ def _batch(parts: list[Rows], total: int) -> Batch:
     labels, dense, ids = (torch.from_numpy(np.concatenate([part[field] for part in parts])) for field in range(3))
     if parts[0].lengths is None:
         return Batch(labels, dense, ids, None, total)
-    lengths = np.concatenate([part.lengths for part in parts])  # type: ignore[misc]
+    lengths = np.concatenate([part.lengths for part in parts])
     return Batch(labels, dense, ids, torch.from_numpy(lengths.cumsum().reshape(lengths.shape) - lengths), total)
 
 

@@ -92,7 +92,7 @@ class Slots(Layout):
         """A model needs to know them at the start, and a rare one may first appear on the last line."""
         found: set[str] = set()
         for lines in read():
-            for i in np.flatnonzero(lines.spans[:, 2] >= self.first_line):
+            for i in np.flatnonzero(lines.spans[:, 2] >= self.first_line).tolist():
                 if _IS_TOKENS(text := lines.line(i)):
                     found.update(token.partition(":")[2 * self._side] for token in text.split())
         return found - {""}
