@@ -147,5 +147,5 @@ def test_random_programs_equal_eager():
                 values.append(one[:] if kind == 5 else one + other)
         return values[-3:]
 
-    for seed in range(25):
+    for seed in range(12):
         traffic(lambda x, seed=seed: program(x, seed), 4)

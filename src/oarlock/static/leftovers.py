@@ -21,7 +21,8 @@ def fill_leftovers(graph: fx.Graph, inputs: dict[fx.Node, Any], kept: Kept) -> N
     """Give each its value, if that takes no effect and no write to an input. Fill any other with NaN, or zeros."""
     if not kept:
         return
-    memory, spoiled = Memory(graph), set()
+    memory = Memory(graph)
+    spoiled: set[fx.Node] = set()
     for node in calls(graph):
         targets = memory.writes[node]
         if traits(node.target).effects or spoiled & memory.touched(node) or any(x in inputs for x in targets):
