@@ -1,13 +1,16 @@
 """`to_static` in one process, against the same code run eagerly."""
 
+import collections
 import copy
 import dataclasses
 import functools
 import inspect
 import math
 import random
+import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -58,6 +61,8 @@ OPTIMIZERS = {
     "SGD": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.01, nesterov=True),
     "Adam": lambda p: torch.optim.Adam(p, 0.1, amsgrad=True, weight_decay=0.01),
     "AdamW fused": lambda p: torch.optim.AdamW(p, 0.1, fused=True),
+    "SGD fused": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, fused=True),
+    "Adagrad fused": lambda p: torch.optim.Adagrad(p, 0.1, lr_decay=0.1, fused=True),
     "AdamW foreach": lambda p: torch.optim.AdamW(p, 0.1, foreach=True),
     "RMSprop": lambda p: torch.optim.RMSprop(p, 0.1, momentum=0.5, centered=True),
     "NAdam": lambda p: torch.optim.NAdam(p, 0.1),
@@ -75,7 +80,7 @@ def test_a_training_step_follows_its_scheduler_without_tracing_again(name):
     def run(wrap):
         model = network(dropout=0.3)
         optimizer = OPTIMIZERS[name](model.parameters())
-        cycle = name not in ("Adagrad", "Adadelta")
+        cycle = not name.startswith(("Adagrad", "Adadelta"))
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.2, total_steps=9, cycle_momentum=cycle)
         step, seen = wrap(trainer(model, optimizer)), []
         for x in batches(6):
@@ -451,3 +456,88 @@ def test_lstm_gradients():
         return [p.grad for p in lstm.parameters()]
 
     both(run, assert_close)
+
+
+def test_attributes_of_functions_and_chained_dicts_are_never_stale():
+    def helper(x):
+        return x * helper.scale
+
+    @ol.to_static
+    def static(x):
+        return helper(x) + static.shift + settings["extra"]
+
+    helper.scale, static.shift, settings = 2, 0, collections.ChainMap({"extra": 0})
+    x = torch.ones(1)
+    assert static(x).item() == 2
+    helper.scale = 3
+    assert static(x).item() == 3
+    static.shift = 10
+    assert static(x).item() == 13
+    settings["extra"] = 100
+    assert static(x).item() == 113
+
+
+def test_a_module_of_settings_is_never_stale(tmp_path, monkeypatch):
+    (tmp_path / "late_settings.py").write_text("scale = 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @ol.to_static
+    def imports(x):
+        from late_settings import scale
+
+        return x * scale
+
+    class Holds(nn.Module):
+        def forward(self, x):
+            return x * self.settings.scale
+
+    x, holds = torch.ones(1), ol.to_static(Holds())
+    try:
+        assert imports(x).item() == 2
+        holds.settings = sys.modules["late_settings"]
+        for scale in (3, 4):
+            holds.settings.scale = scale
+            assert imports(x).item() == holds(x).item() == scale
+        programs = imports.program, holds.program
+        imports(x), holds(x)
+        assert (imports.program, holds.program) == programs
+    finally:
+        sys.modules.pop("late_settings", None)
+
+
+def test_a_large_array_argument_that_is_refilled_is_never_stale():
+    static, batch = ol.to_static(lambda batch: torch.from_numpy(batch).sum()), np.zeros(200_000)
+    assert static(batch).item() == 0
+    batch[100_000] = 1
+    assert static(batch).item() == 1
+
+
+@pytest.mark.parametrize(("fused", "inside"), [(False, False), (True, True), (False, True)])
+def test_a_grad_scaler_is_traced_or_else_left_as_it_was(fused, inside):
+    def run(wrap):
+        model, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu", growth_interval=2)
+        nn.init.ones_(model.weight), nn.init.zeros_(model.bias)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=fused)
+
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x).square().mean()).backward()
+            if inside:
+                scaler.step(optimizer)
+                scaler.update()
+
+        call = wrap(step)
+        for number, x in enumerate(batches(6)):
+            x = x * (math.inf if number == 3 else 1)
+            if inside and not fused and call is not step:
+                with pytest.raises(TraceError, match="depends on data"):
+                    call(x)
+                step(x)
+            else:
+                call(x)
+            if not inside:
+                scaler.step(optimizer)
+                scaler.update()
+        return model.weight.detach(), scaler.get_scale()
+
+    both(run)

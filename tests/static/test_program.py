@@ -4,6 +4,7 @@ import json
 import struct
 import zlib
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -217,3 +218,23 @@ def test_inspect_shows_a_program(saved):
     result = CliRunner().invoke(app, ["inspect", str(saved)])
     assert result.exit_code == 0
     assert all(text in result.output for text in ("float32[4, 3]", "float32[2, 2]", "broadcast_"))
+
+
+def test_keywords_are_never_mistaken_for_each_other(tmp_path):
+    static = ol.to_static(lambda a, b, scale, shift: (a - b) * scale + shift)
+    a, b = torch.tensor(5.0), torch.tensor(1.0)
+    static(b=b, a=a, scale=2, shift=3)
+    static.program.save(tmp_path / "program")
+    program = ol.Program.load(tmp_path / "program")
+    assert program(a, b).item() == program(b=b, a=a, shift=3, scale=2).item() == 11
+    with pytest.raises(ol.static.ProgramError, match="scale=2, shift=3"):
+        program(a, b, shift=2, scale=3)
+
+
+def test_another_array_than_the_traced_one_is_refused():
+    values = np.zeros(2000)
+    program = ol.static.trace(lambda values: torch.from_numpy(values).sum(), values)
+    assert program(values.copy()).item() == 0
+    values[1000] = 1
+    with pytest.raises(ol.static.ProgramError, match="NumPy"):
+        program(values)

@@ -2,10 +2,13 @@
 
 import dataclasses
 import enum
+import inspect
+import zlib
 from collections import UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,6 +84,31 @@ def argument_keys(args: tuple, kwargs: dict[str, Any]) -> tuple[list[Any], tuple
     """The leaves of a call, and for each tensor among them the keywords and dict keys that lead to it."""
     leaves, structure = flatten((args, kwargs))
     return leaves, tuple(key for key, leaf in zip(structure.paths(), leaves, strict=True) if isinstance(leaf, Tensor))
+
+
+def constants_of(args: tuple, kwargs: dict[str, Any]) -> tuple[str, ...]:
+    """A call's leaves that are no tensors, as text. Those by position come first, and the others by their keys."""
+    leaves, structure = flatten((args, kwargs))
+    found = [(key, leaf) for key, leaf in zip(structure.paths(), leaves, strict=True) if not isinstance(leaf, Tensor)]
+    return tuple(f"{key}={_text(leaf)}" if key else _text(leaf) for key, leaf in sorted(found, key=lambda x: x[0]))
+
+
+def _text(leaf: Any) -> str:
+    if isinstance(leaf, np.ndarray):  # its repr leaves out digits and elements
+        return f"<NumPy {leaf.dtype}{list(leaf.shape)} with checksum {zlib.crc32(leaf.tobytes()):08x}>"
+    return repr(leaf)
+
+
+def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        return tuple(inspect.signature(getattr(function, "forward", function)).parameters)
+    except (TypeError, ValueError):
+        return ()
+
+
+def in_order(kwargs: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Keywords as the function declares them, since that is the order in which its program takes them by position."""
+    return kwargs if len(kwargs) < 2 else {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
 def shard_of(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from oarlock.static import absence, private
-from oarlock.static.arguments import Call
+from oarlock.static.arguments import Call, in_order, parameter_names
 from oarlock.static.errors import ProgramError, RetraceWarning
 from oarlock.static.inductor import compile_graph
 from oarlock.static.pairing import Agreements
@@ -42,7 +42,7 @@ def to_static(function: Any = None, backend: str | None = None) -> Any:
 
 def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     """The program of one call, without running it, changing anything, or needing the other ranks."""
-    recording = record(function, call := Call(args, kwargs))
+    recording = record(function, call := Call(args, in_order(kwargs, parameter_names(function))))
     try:
         return Trace(_name(function), recording, call, None, None, []).program
     finally:
@@ -68,7 +68,7 @@ def _name(function: Any) -> str:
 class StaticFunction:
     def __init__(self, function: Callable[..., Any], backend: str | None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._backend = function, backend
+        self._function, self._backend, self._names = function, backend, parameter_names(function)
         self._traces: collections.OrderedDict[Any, list[Trace]] = collections.OrderedDict()
         self._agreements, self._roll_call = Agreements(), absence.RollCall(function)
         self._last: Trace | None = None
@@ -99,7 +99,8 @@ class StaticFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self._function(*args, **kwargs)
-        call, reason = Call(args, kwargs), "its arguments change in shape, layout, value or identity"
+        call = Call(args, in_order(kwargs, self._names))
+        reason = "its arguments change in shape, layout, value or identity"
         for found in self._traces.get(call.key, ()):
             if not isinstance(values := found.inputs(call), str):
                 self._traces.move_to_end(call.key)

@@ -13,6 +13,8 @@ from oarlock.static import private
 from oarlock.static.graph import TensorType, get_rng_state, traits, type_of
 
 _SOME_NUMBER = 0.5
+# These only write to their operands, and torch has no shape function for them.
+_WITHOUT_RESULT = {"_fused_sgd_", "_fused_adagrad_"}
 
 
 class _Literal(NamedTuple):
@@ -25,6 +27,8 @@ class _Literal(NamedTuple):
 def infer(target: Any, args: Any, kwargs: Any) -> Any:
     """Operands are given as types. Raises what the call itself would, as far as types show it."""
     if isinstance(target, OpOverload):
+        if traits(target).name in _WITHOUT_RESULT:
+            return None
         return _infer(target, _frozen(args), tuple((name, _frozen(value)) for name, value in kwargs.items()))
     if target is operator.getitem:
         if type(args[0]) is not tuple:

@@ -92,3 +92,17 @@ def inductor(function: Callable[..., Any], inputs: list[Tensor], options: dict[s
     with mode:
         module = make_fx(function)(*examples)
     return compile_module(module, [tensor.detach() for tensor in inputs], options)
+
+
+def scaler_restorer(scaler: torch.amp.GradScaler) -> Callable[[], None]:
+    """Makes the scaler forget what it has done since now, such as having unscaled an optimizer's gradients."""
+    attributes = dict(vars(scaler))
+    states = attributes.get("_per_optimizer_states", {})
+    before = {key: dict(state) for key, state in states.items()}
+
+    def restore() -> None:
+        vars(scaler).update(attributes)
+        states.clear()
+        states.update({key: dict(state) for key, state in before.items()})
+
+    return restore

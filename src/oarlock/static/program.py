@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from oarlock import comm
 from oarlock.layout import Layout
 from oarlock.static import pairing, private
-from oarlock.static.arguments import argument_keys
+from oarlock.static.arguments import argument_keys, constants_of
 from oarlock.static.errors import ProgramError
 from oarlock.static.graph import Memory, TensorType, calls, named, outputs, placeholders, traits
 from oarlock.static.runner import Runner, interpret
@@ -55,7 +55,7 @@ class Program:
     rank: int | None = None
     """The only rank on which it gives the right answer, if there is one."""
     constants: tuple[str, ...] = ()
-    """The `repr` of each argument that was no tensor."""
+    """The text of each argument that was no tensor, with its keyword."""
     keys: tuple[str, ...] = ()
     """For each argument, the keyword or dict key under which it was passed."""
     agreements: pairing.Agreements = field(default_factory=pairing.Agreements)
@@ -114,10 +114,10 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, keys = argument_keys(args, kwargs)
         given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if (others := tuple(repr(x) for x in leaves if not isinstance(x, Tensor))) not in ((), self.constants):
+        if len(given) < len(leaves) and (others := constants_of(args, kwargs)) != self.constants:
             raise ProgramError(
                 f"{self.name} was traced with ({', '.join(self.constants)}) beside its tensors, and got"
-                f" ({', '.join(others)}). Trace it again with these."
+                f" ({', '.join(others)}). Pass them as they were, or trace it again with these."
             )
         if len(given) != len(self.arguments):
             raise ProgramError(f"{self.name} takes {len(self.arguments)} tensors, and got {len(given)}.")

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from oarlock import comm
 from oarlock.static import passes, private
-from oarlock.static.arguments import Call, argument_keys
+from oarlock.static.arguments import Call, argument_keys, constants_of
 from oarlock.static.backward import Differentiated, must_not_change, split
 from oarlock.static.errors import TraceError
 from oarlock.static.graph import Memory, calls, placeholders, traits
@@ -87,7 +87,7 @@ class Trace:
         shared = bool(self.recording.watch.spread) or any(isinstance(x, DistTensor) for x in call.tensors)
         shared |= any(r.spec for r in self.recording.returned)
         shared |= any("communicates" in traits(node.target).effects for node in calls(graph))
-        constants = tuple(repr(x) for x in call.leaves if not isinstance(x, Tensor))
+        constants = constants_of(*call.rebuild(call.leaves))
         keys = argument_keys(*call.rebuild(call.leaves))[1]
         rank = comm.rank() if shared else None
         return Program(graph, values[len(call.tensors) :], returns, self.name, rank, constants, keys)

@@ -8,6 +8,7 @@ import argparse
 import collections
 import dis
 import functools
+import importlib.util
 import io
 import itertools
 import operator
@@ -29,10 +30,11 @@ from oarlock.static import private
 from oarlock.tensor import DistTensor
 
 MAX_ITEMS, MAX_ARRAY_BYTES = 20_000, 1 << 20
-"""Of a larger container only the length is watched, and of a larger array only its identity."""
+"""Of a larger container only the length is watched, and of a larger array that is no argument only its identity."""
 VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, np.generic)
 _OPEN = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.autocast)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_NAMESPACES: tuple[type, ...] = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_NAMESPACES += (collections.ChainMap,)
 _CLOSED = {*sys.stdlib_module_names, "torch", "numpy", "oarlock"}
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -65,10 +67,18 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozen
     return frozenset(names), frozenset(used), frozenset(read)
 
 
+@functools.lru_cache(maxsize=1024)
+def _imports(code: types.CodeType) -> frozenset[str]:
+    """The modules that the code imports as it runs, a relative one with its dots."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    own = {"." * steps[i - 2].argval + step.argval for i, step in enumerate(steps) if step.opname == "IMPORT_NAME"}
+    return frozenset(own).union(*(_imports(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
 def _is_users(thing: Any) -> bool:
     module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(thing.__module__)
     file = getattr(module, "__file__", None)
-    return not file.startswith(_LIBRARIES) if file else getattr(module, "__name__", "") not in _CLOSED
+    return not file.startswith(_LIBRARIES) if file else getattr(module, "__name__", "").split(".")[0] not in _CLOSED
 
 
 def is_setting(value: Any) -> bool:
@@ -134,12 +144,17 @@ class Watch:
         self._facts: list[tuple] = []
         self._tallies: list[tuple[str, Any]] = []
         self._glance: Callable[[], bool] | None = None
+        self._modules: list[tuple[str, types.ModuleType, set[str]]] = []
+        self._undo: list[Callable[[], None]] = []
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in private.global_hooks())])
+        self._roots = {id(value) for _, value in self._pending}
         while self._pending:
             label, value = self._pending.popleft()
             if not isinstance(value, VALUES) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(label, value)
+            if not self._pending:
+                self._visit_modules()
         self._dicts = [found for _, found, copy in self._containers if copy and isinstance(found, dict)]
         self._filled = [found for _, found, copy in self._containers if copy]
         self._all = [found for _, found, _ in self._containers]
@@ -176,12 +191,21 @@ class Watch:
                     self._attribute(f"{base.__name__}.{name}", base, name, vars(base).get)
         elif isinstance(value, torch.Generator):
             self.generators.append(value)
-        elif probe := _probe(value):
+        elif probe := _probe(value, id(value) in self._roots):
             self._probes.append((label, probe, probe()))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.unwatchable = f"it may draw from the iterator {label}"
         elif not isinstance(value, types.ModuleType):
             self._visit_object(label, value)
+        elif _is_users(value):
+            self._modules.append((label, value, set()))
+
+    def _visit_modules(self) -> None:
+        """Any of the code may read a module that is an argument or an attribute, such as one of settings."""
+        for label, module, watched in self._modules:
+            for name in sorted((self.code_names & vars(module).keys()) - watched):
+                watched.add(name)
+                self._entry(f"{label}.{name}", vars(module), name)
 
     def _visit_tensor(self, label: str, tensor: Tensor) -> None:
         if isinstance(tensor, DistTensor):
@@ -213,6 +237,11 @@ class Watch:
         for name in sorted(used & names & function.__globals__.keys()):
             if name in read or not self._is_tally(name, function.__globals__[name]):
                 self._entry(name, function.__globals__, name, names)
+        if own:
+            self._pending.append((function.__name__, vars(function)))
+            package = function.__globals__.get("__package__")
+            for name in sorted(name for name in _imports(code) if package or not name.startswith(".")):
+                self._entry(name, sys.modules, importlib.util.resolve_name(name, package), names)
 
     def _is_tally(self, name: str, value: Any) -> bool:
         """Whether a variable that the function only adds to may go unwatched, as what it prints does."""
@@ -240,15 +269,21 @@ class Watch:
 
     def _follow(self, slot: _Slot, names: frozenset[str]) -> None:
         self._slots.append(slot)
-        self._pending.append((slot.label, slot.value))
-        if isinstance(module := slot.value, types.ModuleType) and _is_users(module):
+        if not (names and isinstance(module := slot.value, types.ModuleType)):
+            self._pending.append((slot.label, slot.value))
+        elif _is_users(module):
             for name in sorted(names & vars(module).keys()):
                 self._entry(f"{slot.label}.{name}", vars(module), name, names - {name})
 
     def _visit_object(self, label: str, value: Any) -> None:
         kind = type(value)
+        if isinstance(value, torch.amp.GradScaler):
+            self._undo.append(private.scaler_restorer(value))  # to watch it would mean a new trace after each update()
         if not isinstance(value, _OPEN + _NAMESPACES) and kind.__module__.partition(".")[0] in _CLOSED:
-            self._pending.append((label, getattr(value, "__dict__", {}).get("__wrapped__")))
+            if "__wrapped__" in (attributes := getattr(value, "__dict__", {})):
+                self._pending.append((label, attributes["__wrapped__"]))
+                for name in [name for name in attributes if not name.startswith("_")]:
+                    self._entry(f"{label}.{name}", attributes, name)
             return
         if isinstance(value, nn.Module):
             for name, tensor in (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)):
@@ -309,6 +344,8 @@ class Watch:
         for slot in self._slots:
             if slot.read() is not slot.value and slot.value is not _ABSENT:
                 slot.write(slot.value)
+        for undo in self._undo:
+            undo()
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -334,10 +371,10 @@ def _same(one: Any, other: Any) -> bool:
     return isinstance(one, VALUES) and bool(one == other)
 
 
-def _probe(value: Any) -> Callable[[], Any] | None:
+def _probe(value: Any, any_size: bool) -> Callable[[], Any] | None:
     """For what changes on the inside: a function whose result changes with it."""
     if isinstance(value, np.ndarray):
-        return lambda: (value.shape, value.nbytes <= MAX_ARRAY_BYTES and zlib.crc32(value.tobytes()))
+        return lambda: (value.shape, (any_size or value.nbytes <= MAX_ARRAY_BYTES) and zlib.crc32(value.tobytes()))
     if isinstance(value, random.Random):
         return value.getstate
     if isinstance(value, np.random.Generator):
