@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint test-slow conformance bench test-paddle paddle-environments
+.PHONY: demo test test-default test-gloo lint test-slow conformance bench test-paddle paddle-environments
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -23,9 +23,15 @@ lint: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Side by side, since ranks on Gloo spend most of their time waiting.
 test: lint
+	$(MAKE) --no-print-directory --jobs=2 --output-sync test-default test-gloo
+
+test-default: .venv/installed-test
 	$(BIN)/pytest -q -m 'not slow'
-	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m ranks
+
+test-gloo: .venv/installed-test
+	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m 'ranks and not slow' -p no:cacheprovider
 
 test-slow: .venv/installed-test
 	$(BIN)/pytest -q -m slow
@@ -36,6 +42,7 @@ conformance: .venv/installed-test
 BENCHMARKS ?= dispatch training collectives backend static_step rpc_calls sparse_tables paddle_models
 
 bench: .venv/installed-bench
+	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 
 PADDLES := 2.6.2 3.3.1

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.pool import Pool, RankError
+from tests.pool import Pool, RankError, preload
 
 _pools = {}
 
@@ -24,6 +24,11 @@ def pytest_generate_tests(metafunc):
         if "world" not in metafunc.fixturenames:
             metafunc.fixturenames.append("world")
         metafunc.parametrize("world", marker.args, ids=lambda size: f"{size}ranks")
+
+
+def pytest_collection_finish(session):
+    if any(item.path.name == "test_transformers.py" for item in session.items):
+        preload("transformers.modeling_utils", "transformers.generation.utils")
 
 
 @pytest.hookimpl(tryfirst=True)

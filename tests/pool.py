@@ -10,7 +10,13 @@ import traceback
 import cloudpickle
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "numba", "pytest"])
+_PRELOADED = ["torch", "torch._dynamo", "numba", "pytest"]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+def preload(*modules):
+    """Import these once, for all ranks to come. Too late once a pool has started."""
+    _CONTEXT.set_forkserver_preload([*_PRELOADED, *modules])
 
 
 class RankError(Exception):
