@@ -40,17 +40,19 @@ def small(fused: bool) -> None:
     losses, counts = zip(*map(first_step, steps.values()), strict=True)
     torch.testing.assert_close(losses, losses[-1:] * 4, rtol=1e-5, atol=0)
     steps["one process"] = alone(steps["one process"])
-    report(f"small GPT, tensor parallel, {optimizer}", in_turns(steps, rounds=15, calls=2, warmup=3))
+    report(f"small GPT, tensor parallel, {optimizer}", in_turns(steps, rounds=25, calls=2, warmup=3))
     say(f"  collectives a step: oarlock {counts[0]}, hand-split {counts[1]}")
 
     mesh = ol.init_mesh(dp=2)
     rows = [ol.shard_tensor(t, mesh, [ol.Shard(0)]) for t in batch]
+    own = [t.to_local() for t in rows]
     ddp = torch.nn.parallel.DistributedDataParallel(GPT(), gradient_as_bucket_view=True, static_graph=True)
     steps = {
         "oarlock": training_step(ol.shard_layer(GPT(), mesh), *rows, fused=fused),
-        "DistributedDataParallel": training_step(ddp, *(t.to_local() for t in rows), fused=fused),
+        "DDP, tuned": training_step(ddp, *own, fused=fused),
+        "DDP, defaults": training_step(torch.nn.parallel.DistributedDataParallel(GPT()), *own, fused=fused),
     }
-    report(f"small GPT, data parallel, {optimizer}", in_turns(steps, rounds=15, calls=2, warmup=3))
+    report(f"small GPT, data parallel, {optimizer}", in_turns(steps, rounds=25, calls=2, warmup=3))
 
 
 class LanguageLoss(torch.nn.Module):
@@ -74,7 +76,7 @@ def distilgpt2() -> None:
     ol.shard_layer(split.model, ol.init_mesh(tp=2), tensor_parallel_plan(split.model))
     ids = torch.randint(50257, (4, 64), generator=torch.Generator().manual_seed(0))
     steps = {"oarlock": training_step(split, ids), "one process": alone(training_step(whole, ids))}
-    report("distilgpt2, batch 4 x 64, tensor parallel with a split vocabulary", in_turns(steps, rounds=5, warmup=1))
+    report("distilgpt2, batch 4 x 64, tensor parallel with a split vocabulary", in_turns(steps, rounds=9, warmup=1))
     say(f"  parameter bytes a rank: {local_bytes(split) / local_bytes(whole):.1%} of one process's")
 
 

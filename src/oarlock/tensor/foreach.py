@@ -15,7 +15,7 @@ from oarlock.tensor.fallback import fallback
 from oarlock.tensor.gradients import local_of
 from oarlock.tensor.op import Op, handles
 from oarlock.tensor.operands import check_agreement
-from oarlock.tensor.spec import spec_of
+from oarlock.tensor.spec import Spec, spec_of
 
 
 def _is_tensor_list(value: Any) -> bool:
@@ -36,6 +36,10 @@ def _fits(tensor: Any, lead: Any) -> bool:
     return tensor.ndim == 0 and spec.layout.is_whole and not tensor.requires_grad
 
 
+def _specs(tensors: Iterable[Any]) -> list[Spec | None]:
+    return [t._spec if type(t) is DistTensor and t._link is None else None for t in tensors]
+
+
 def _note_writes(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if type(tensor) is DistTensor and (tensor._family or tensor._moved):
@@ -46,9 +50,13 @@ def _aligned(args: tuple, kwargs: dict[str, Any]) -> bool:
     leads = next((value for value in args if _is_tensor_list(value)), None)
     if leads is None:
         return False
+    # Usually every list has the very specs of the first, which is quicker to see than that each tensor fits.
+    specs = _specs(leads)
+    if not all(spec is not None and spec.is_settled for spec in specs):
+        specs = []
     for value in (*args, *kwargs.values()):
         if _is_tensor_list(value):
-            if len(value) != len(leads) or not all(map(_fits, value, leads)):
+            if len(value) != len(leads) or not (_specs(value) == specs or all(map(_fits, value, leads))):
                 return False
         elif isinstance(value, Tensor):
             spread = type(value) is DistTensor and not (value._spec.layout.is_whole and value._spec.coordinate)

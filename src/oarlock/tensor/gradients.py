@@ -101,15 +101,15 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _get_grad(self: DistTensor) -> DistTensor | None:
     if internals.backward_id() >= 0:
         buckets.settle(self._local)
-    local = self._local.grad
-    if local is None:
-        self._grad_shell = None
-    elif self._grad_shell is None or self._grad_shell._local is not local:
-        if local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
-            local = self._local.grad = local.to_dense()
-        self._grad_shell = show_gradient(local, self._spec)
-        self._grad_shell._exposed = True
-    return self._grad_shell
+    local, shell = self._local.grad, self._grad_shell
+    if shell is not None and shell._local is local:
+        return shell
+    if local is not None and local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
+        local = self._local.grad = local.to_dense()
+    shell = self._grad_shell = show_gradient(local, self._spec)
+    if shell is not None:
+        shell._exposed = True
+    return shell
 
 
 def _set_grad(self: DistTensor, grad: Tensor | None) -> None:

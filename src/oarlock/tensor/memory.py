@@ -24,9 +24,10 @@ def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
     tracked = local.requires_grad and torch.is_grad_enabled()
     if not tracked and not how.steps:
         return local
+    if tracked and how.keeps_memory and type(operand) is DistTensor and local.is_leaf and not internals.is_traced():
+        standing = operand._standing and operand._standing.get(how.key)
+        return standing[2] if standing and standing[0] == local.data_ptr() else _stand(operand, local, how)
     if local.is_leaf and (local.requires_grad or isinstance(operand, torch.nn.Parameter)):
-        if tracked and how.keeps_memory and type(operand) is DistTensor and not internals.is_traced():
-            return _standing(operand, local, how)
         return how(local)  # a gathered parameter is too large to keep
     if type(operand) is DistTensor:
         if operand._exposed and not tracked:
@@ -39,9 +40,9 @@ def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
         return how(local)
     else:
         # Nobody counts a plain tensor's writes, but its fan-out shares its memory, so only the graph can go stale.
-        stamp = (local.grad_fn,)
+        stamp = (local.grad_fn, how.target.mesh)
         memory = _fanned_plain.setdefault(operand, {})
-    key = (how.target, tracked, torch.is_inference_mode_enabled())
+    key = (how.key, tracked, torch.is_inference_mode_enabled())
     entry = memory.get(key)
     if entry is None or entry[0] != stamp or entry[1] != internals.version(entry[2]):
         result = how(local)
@@ -51,14 +52,13 @@ def moved(operand: Tensor, local: Tensor, how: Move) -> Tensor:
     return entry[2]
 
 
-def _standing(parameter: DistTensor, local: Tensor, how: Move) -> Tensor:
+def _stand(parameter: DistTensor, local: Tensor, how: Move) -> Tensor:
     """A move whose result follows every write to the parameter, and whose node saves nothing, serves for all steps."""
     if parameter._standing is None:
         parameter._standing = {}
-    address, rank, result = parameter._standing.get(how.target) or (None, next(_ranks), local)
-    if address != local.data_ptr():
-        result = how(local)
-        # By its age the node would run last, and no sum could overlap with backward.
-        internals.run_early(result.grad_fn, rank)
-        parameter._standing[how.target] = (local.data_ptr(), rank, result)
+    rank = parameter._standing[how.key][1] if how.key in parameter._standing else next(_ranks)
+    result = how(local)
+    # By its age the node would run last, and no sum could overlap with backward.
+    internals.run_early(result.grad_fn, rank)
+    parameter._standing[how.key] = (local.data_ptr(), rank, result)
     return result

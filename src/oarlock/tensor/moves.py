@@ -23,6 +23,8 @@ class Move:
         self._actions = [] if coordinate is None else [bind_step(step, coordinate) for step in self.steps]
         backward = find_route(target.dual(), source.dual()).steps
         self.is_identity = coordinate is None or not (self.steps or backward)
+        self.key = f"{target.placements} {target.order}"
+        """Tells one operand's moves apart. Unlike a Layout, a string hashes without a Python call."""
         self.keeps_memory = all(step.kind == "keep_term" for step in self.steps)
         """Whether the result is the input's own memory, or zeros."""
         self.sum_group: comm.Group | None = None

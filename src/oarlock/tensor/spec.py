@@ -22,6 +22,8 @@ class Spec:
         self.shape = torch.Size(layout.shape)
         self.coordinate = layout.mesh.coordinate(comm.rank())
         self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
+        self.is_settled = self.coordinate is not None and not layout.has_partial
+        """Whether this rank's shard holds final values."""
         self.template = internals.hollow(layout.shape, dtype, device)
 
     def meta(self) -> Tensor:
