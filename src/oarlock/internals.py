@@ -187,3 +187,8 @@ def set_priority(node: Any, value: int) -> None:
 def leaf_of(node: Any) -> Tensor | None:
     """The leaf whose gradient this node accumulates, if it is such a node."""
     return node.variable if node.name() == "torch::autograd::AccumulateGrad" else None
+
+
+def active_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

@@ -11,33 +11,44 @@ import torch
 import oarlock as ol
 from oarlock import rpc, sparse
 from oarlock.sparse import serving, transfer
-from tests.pool import Pool
+from tests.pool import Pool, RankError
 from tests.sparse.common import assert_same, pushes, trained
 
 WORKERS = ["w0", "w1", "w2", "w3"]
 ACCESSOR = sparse.CtrAccessor(embedx_threshold=2, delete_threshold=0.3, max_rows=35)
 
 
+def join():
+    """Pickled by name, so a worker has finished importing before a call can arrive."""
+    rpc.init_rpc(f"w{os.environ['RANK']}")
+
+
 def start(size):
     pool = Pool(size)
-    pool.run(lambda: rpc.init_rpc(f"w{os.environ['RANK']}"))
+    pool.run(join)
     return pool
 
 
 @pytest.fixture(scope="module")
 def on():
     """Run `function(servers, index of the trainer)` on the first `trainers` workers, with the last ones as servers."""
-    with start(len(WORKERS)) as pool:
+    pools = [start(len(WORKERS))]
 
-        def run(trainers, servers, function, **options):
-            def work():
-                if (rank := rpc.get_worker_info().rank) < trainers:
-                    return function(sparse.Servers(WORKERS[-servers:], WORKERS[:trainers], **options), rank)
-                return None
+    def run(trainers, servers, function, **options):
+        def work():
+            if (rank := rpc.get_worker_info().rank) < trainers:
+                return function(sparse.Servers(WORKERS[-servers:], WORKERS[:trainers], **options), rank)
+            return None
 
-            return pool.run(work)[:trainers]
+        try:
+            return pools[0].run(work)[:trainers]
+        except RankError:
+            pools[0].close()
+            pools[0] = start(len(WORKERS))
+            raise
 
-        yield run
+    yield run
+    pools[0].close()
 
 
 def train(servers, rank, make, trainers=1):
@@ -280,3 +291,14 @@ def test_servers_need_a_job():
         sparse.Table(4, servers=2)
     with pytest.raises(sparse.ServerError, match="init_rpc"):
         sparse.Table(4, servers=["ps0"])
+
+
+def test_one_trainer_loads_while_a_slower_one_has_yet_to_save(on, tmp_path):
+    def save_and_load(servers, rank):
+        table = sparse.Table(3, servers=servers)
+        rows = table.pull(torch.arange(4))
+        time.sleep(rank)
+        table.save(tmp_path)
+        return torch.equal(sparse.Table.load(tmp_path, servers=servers).pull(torch.arange(4)), rows)
+
+    assert on(2, 2, save_and_load) == [True, True]

@@ -38,6 +38,8 @@ def locked(folder: Path, writing: bool) -> Iterator[None]:
                 fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
             yield
         finally:
+            with contextlib.suppress(OSError):  # a child forked meanwhile shares the lock, so closing is not enough
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
     except OSError as error:
         if writing:

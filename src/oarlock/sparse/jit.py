@@ -21,6 +21,7 @@ def _alone_in(folder: str | None) -> Iterator[None]:
                 descriptor = os.open(folder, os.O_RDONLY)
                 held.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
         yield
 
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from oarlock import internals
+from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
 from oarlock.sparse import pending
 from oarlock.sparse.batch import Keys, Update, as_matrix, is_traced
@@ -16,6 +18,16 @@ from oarlock.sparse.table import Table
 # Autograd records a call only if an input requires a gradient, and ids never do.
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def refuse_copies() -> None:
+    """For a table in this process alone that is about to be trained."""
+    wrapper = internals.active_ddp()
+    if wrapper is not None and wrapper.process_group.size() > 1:
+        raise UnsupportedError(
+            "Under DistributedDataParallel each rank would train its own copy of this table. Share it:"
+            " Table(..., servers=sparse.start_servers(0)), or with a number of ranks that only serve."
+        )
 
 
 class Use(NamedTuple):

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from oarlock.errors import UnsupportedError
 from oarlock.sparse import lookup
 from oarlock.sparse.batch import as_ids, is_traced, jagged_like, spread
 from oarlock.sparse.errors import TableError, TableTypeError
@@ -110,12 +108,7 @@ class _Lookup(nn.Module):
                 split, scale = _Split(mesh, first.placements), 1 / copies
             share = scale
         elif isinstance(home, Local) and self.training and torch.is_grad_enabled():
-            wrapper = DistributedDataParallel._get_active_ddp_module()
-            if wrapper is not None and wrapper.process_group.size() > 1:
-                raise UnsupportedError(
-                    "Under DistributedDataParallel each rank would train its own copy of this table. Share it:"
-                    " Table(..., servers=sparse.start_servers(0)), or with a number of ranks that only serve."
-                )
+            lookup.refuse_copies()
         return lookup.Use(self.table, self.padding_id, self.training, scale, share), split
 
 

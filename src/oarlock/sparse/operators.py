@@ -13,6 +13,7 @@ from oarlock.ops import registry
 from oarlock.sparse import lookup, pending
 from oarlock.sparse.batch import Keys, Update, as_ids, as_matrix, is_traced, jagged_like, spread
 from oarlock.sparse.errors import TableError
+from oarlock.sparse.homes import Local
 from oarlock.sparse.spec import as_int64
 from oarlock.sparse.table import Table, find_table, plain
 
@@ -265,6 +266,8 @@ def pull_sparse_v2(
         raise TableError(f"pull_sparse_v2 takes a list of tensors of ids, one a slot; got a {type(ids).__name__}.")
     slots, table = [as_ids(plain(slot)) for slot in ids], find_table(table_id)
     # What would stop the push is refused now, before a row is made.
+    if isinstance(table.home, Local) and torch.is_grad_enabled():
+        lookup.refuse_copies()
     _is_counted(table, embedding_dim)
     _slot_numbers(table, accessor_class, input_names, len(slots))
     attributes: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import threading
 import time
 import weakref
@@ -35,7 +36,7 @@ def _lost(role: str, name: str) -> ServerError:
 
 def _check_alive(role: str, name: str, timeout: float) -> None:
     try:
-        rpc.rpc_sync(name, serving.ping, timeout=timeout)
+        rpc.rpc_sync(name, os.getpid, timeout=timeout)  # needs no import there, which may take seconds
     except rpc.WorkerLostError as error:
         raise _lost(role, name) from error
     except TimeoutError:
@@ -57,7 +58,9 @@ class _Request:
         # A lone call is made when it is waited for, which spares waking a thread for its reply.
         self._future = None
         if not (is_alone and repeatable):
-            self._future = rpc.rpc_async(server, function, args, timeout=timeout if repeatable else 0)
+            # With no room to send it now, `wait` does. Raising here would leave a step with some servers alone.
+            with contextlib.suppress(TimeoutError):
+                self._future = rpc.rpc_async(server, function, args, timeout=timeout if repeatable else 0)
 
     def wait(self) -> Any:
         timeout, deadline = self._timeout, time.monotonic() + settings.timeout

@@ -154,10 +154,6 @@ _tables: dict[str, Hosted] = {}
 _opening = threading.Lock()
 
 
-def ping() -> None:
-    pass
-
-
 def open_table(key: str, spec: dict[str, Any], trainers: list[str], is_synchronous: bool) -> None:
     with _opening:
         hosted = _tables.get(key) or _tables.setdefault(key, Hosted(spec, trainers, is_synchronous))

@@ -228,7 +228,8 @@ class Table(nn.Module):
         nn.Module.__init__(table)
         with transfer.opened(Path(path)) as (contents, index):
             table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers)
-            transfer.replace(table.home, contents, str(path))
+            transfer.stage(table.home, contents, str(path))
+        transfer.commit(table.home, contents)
         table._register()
         return table
 

@@ -63,7 +63,13 @@ def snapshot(table: Any, is_save: bool = False, base: str | None = None) -> Iter
 
 
 def replace(home: Home, contents: Contents, source: str) -> None:
-    """Replace every row, or none if anything fails. The first trainer does the reading for all."""
+    """Replace every row, or none if anything fails."""
+    stage(home, contents, source)
+    commit(home, contents)
+
+
+def stage(home: Home, contents: Contents, source: str) -> None:
+    """The first trainer does the reading for all."""
     if home.is_first:
         try:
             home.ask("begin_load", contents.spec.to_json())
@@ -81,6 +87,10 @@ def replace(home: Home, contents: Contents, source: str) -> None:
             with contextlib.suppress(OarlockError):
                 home.ask("begin_load", None)
             raise
+
+
+def commit(home: Home, contents: Contents) -> None:
+    """Waits for every trainer, so it must not run under a folder's lock, which one that is still saving needs."""
     home.step("finish_load", contents.steps, contents.name, together=True)
 
 
