@@ -8,6 +8,7 @@ With no --model it trains a small GPT-2 over characters, and with no --text on t
 
 import argparse
 import codecs
+import io
 import sys
 import time
 from collections.abc import Callable
@@ -163,6 +164,8 @@ def train(model: Any, loader: Any, options: argparse.Namespace, say: Callable[[s
 
 def main() -> None:
     options = parse_arguments()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the sample may hold characters that the terminal lacks
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

@@ -14,8 +14,8 @@ _INTRODUCTION = """\
 file and registers the operators through `torch.library`, with inference and autograd derived from the declaration.
 
 ```python
-ol.ops.registry["all_reduce"]               # the declaration
-torch.ops.oarlock.all_reduce(x, [0, 1])     # runs it
+ol.ops.registry["all_reduce"]  # the declaration
+torch.ops.oarlock.all_reduce(x, [0, 1])  # runs it
 ```
 
 `group` lists global ranks, and `src` and `dst` are global ranks, so a saved program needs no table of groups.
