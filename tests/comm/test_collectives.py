@@ -121,7 +121,8 @@ def test_subgroups_take_global_ranks(world):
 
 
 @pytest.mark.ranks(2)
-def test_async_calls_do_not_wait_for_the_other_rank(world):
+@pytest.mark.parametrize("attempt", range(6))  # which group connects first is a race
+def test_async_calls_do_not_wait_for_the_other_rank(world, attempt):
     groups = [ol.new_group(), ol.new_group()]
     for _ in range(2):  # before and after the groups have connected
         xs, token = [torch.full((3,), value) for value in (1.0, 10.0, 100.0)], torch.zeros(1)
