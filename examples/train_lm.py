@@ -105,15 +105,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dp", type=positive, default=-1, help="ranks that split the batch (default: the rest)")
     parser.add_argument("--model", help="a Hugging Face model's name or folder")
     parser.add_argument("--text", type=Path, help="a text file to train on")
-    parser.add_argument("--steps", type=positive, help="default: 800, or 20 with --model")
+    parser.add_argument("--steps", type=positive, help="default: 600, or 20 with --model")
     parser.add_argument("--batch", type=positive, help="sequences a step, over all ranks (default: 8, or 4)")
     parser.add_argument("--length", type=positive, default=64, help="tokens a sequence (default: 64)")
-    parser.add_argument("--lr", type=float, help="AdamW's learning rate (default: 3e-3, or 5e-5)")
+    parser.add_argument("--lr", type=float, help="AdamW's learning rate (default: 1e-3, or 5e-5)")
     parser.add_argument("--dropout", action="store_true", help="keep the model's dropout on")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plain", action="store_true", help="leave the model unsharded, to compare losses")
     small = parser.parse_known_args()[0].model is None
-    parser.set_defaults(steps=800 if small else 20, batch=8 if small else 4, lr=3e-3 if small else 5e-5)
+    parser.set_defaults(steps=600 if small else 20, batch=8 if small else 4, lr=1e-3 if small else 5e-5)
     return parser.parse_args()
 
 
