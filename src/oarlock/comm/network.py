@@ -131,7 +131,8 @@ class NetworkLink:
     def _connect(self) -> Any:
         channel: Channel = self._channel
         # A wait holds its connection to the store, so groups that connect at once, in different orders, need one each.
-        store = dist.PrefixStore(f"{self.name}/{channel.name}", channel.job.store.clone())
+        connection = channel.job.store.clone()  # type: ignore[attr-defined]
+        store = dist.PrefixStore(f"{self.name}/{channel.name}", connection)
         if self.name == "nccl":
             nccl: Any = dist.ProcessGroupNCCL.Options()
             nccl._timeout = _timeout(channel)
