@@ -192,3 +192,20 @@ def leaf_of(node: Any) -> Tensor | None:
 def active_ddp() -> Any:
     """The DistributedDataParallel whose forward is running, or None."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def root_mesh(device_mesh: Any) -> Any:
+    """The DeviceMesh that this one was sliced from, or itself."""
+    return device_mesh._get_root_mesh()
+
+
+def strided_shard() -> Any:
+    """The class of the placement that `fully_shard` gives a parameter that is split already."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard
+
+
+def shard_order(dtensor: Any) -> tuple[int, ...]:
+    """The mesh dimensions that split a DTensor, outer before inner. Empty if its placements say it."""
+    return tuple(axis for entry in dtensor._spec.shard_order or () for axis in entry.mesh_dims)

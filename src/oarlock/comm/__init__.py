@@ -21,7 +21,7 @@ _EXPORTS = {
     "group": "Group",
     "recording": "record unrecorded note_fallback",
     "work": "Work",
-    "world": "init rank world_size checking set_checking group_of",
+    "world": "init rank world_size checking set_checking group_of require_torch_group",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -1,11 +1,12 @@
 """Start oarlock in this process: from torch's process group if there is one, or the environment, or alone.
 
-Oarlock never creates torch's default process group, so a program is free to do so before or after.
+Oarlock creates torch's default process group only for a DeviceMesh, so a program is free to do so before or after.
 """
 
 import collections
 import threading
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -71,14 +72,29 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
     current()
 
 
-def rank() -> int:
-    """This process's number in the job, from 0."""
-    return current().rank
+def require_torch_group() -> None:
+    """Give torch a default group of this job's ranks, on the "oarlock" backend, unless it has one."""
+    if not dist.is_initialized():
+        world = current()
+        store = dist.PrefixStore("torch", world.job.store) if world.job else dist.HashStore()
+        timeout = timedelta(seconds=settings.timeout)
+        dist.init_process_group("oarlock", store=store, rank=world.rank, world_size=world.size, timeout=timeout)
 
 
-def world_size() -> int:
-    """The number of processes in the job: 1 under plain `python`."""
-    return current().size
+def rank(group: Any = None) -> int:
+    """This process's number in the job, from 0; or its index in `group`, which is -1 outside it."""
+    if group is None:
+        return current().rank
+    return group.index if isinstance(group, Group) else dist.get_rank(group)
+
+
+def world_size(group: Any = None) -> int:
+    """The number of processes in the job, 1 under plain `python`; or that in `group`, which is -1 outside it."""
+    if group is None:
+        return current().size
+    if isinstance(group, Group):
+        return group.size if group.index >= 0 else -1
+    return dist.get_world_size(group)
 
 
 def checking() -> bool:

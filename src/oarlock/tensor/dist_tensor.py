@@ -77,6 +77,25 @@ class DistTensor(Tensor):
     def dist_attr(self) -> DistAttr:
         return DistAttr.of(self._spec.layout)
 
+    @staticmethod
+    def from_dtensor(tensor: Tensor) -> "DistTensor":
+        """One of PyTorch's DTensors as a DistTensor, sharing its memory and its graph. It never communicates."""
+        from oarlock.tensor.interop import from_dtensor
+
+        return from_dtensor(tensor)
+
+    def to_dtensor(self) -> Tensor:
+        """This tensor as PyTorch's DTensor on `device_mesh`, sharing its memory and its graph."""
+        from oarlock.tensor.interop import to_dtensor
+
+        return to_dtensor(self)
+
+    @property
+    def device_mesh(self) -> Any:
+        """`process_mesh` as PyTorch's DeviceMesh: see `ProcessMesh.to_device_mesh`."""
+        mesh: Any = self._spec.layout.mesh
+        return mesh.to_device_mesh("cpu" if self.device.type == "meta" else self.device.type)
+
     def to_local(self, grad_placements: Placements | None = None) -> Tensor:
         """This rank's part, sharing its memory and its graph. Empty on a rank outside the mesh.
 

@@ -26,6 +26,50 @@ class ProcessMesh(Mesh):
         """The sub-mesh along these dimensions that holds this rank."""
         return self.submesh(dims if isinstance(dims, tuple | list) else [dims], comm.rank())  # type: ignore[list-item]
 
+    @staticmethod
+    def from_device_mesh(device_mesh: Any) -> "ProcessMesh":
+        """The grid of one of PyTorch's `DeviceMesh`es. A slice becomes a sub-mesh."""
+        from oarlock.tensor.interop import from_device_mesh
+
+        return from_device_mesh(device_mesh)
+
+    def to_device_mesh(self, device_type: str = "cpu") -> Any:
+        """This grid as PyTorch's `DeviceMesh`. The first time, every rank of the job must ask.
+
+        If torch has no default process group yet, it gets one on the "oarlock" backend.
+        """
+        from oarlock.tensor.interop import to_device_mesh
+
+        return to_device_mesh(self, device_type)
+
+
+class Dialect(ProcessMesh):
+    """A mesh on which DistTensors keep the conventions of PyTorch's DTensor, for programs that were written for it.
+
+    Such a program's plain tensors and seeds may differ by rank, and it may look at any result's placements and parts.
+    `oarlock.compat` has the one subclass.
+    """
+
+    device_mesh: Any
+
+    def __eq__(self, other: object) -> bool:
+        # Plans are cached by layout, and must not pass between this mesh and an ordinary one of the same ranks.
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def to_device_mesh(self, device_type: str = "cpu") -> Any:
+        return self.device_mesh
+
+    def placements_of(self, tensor: Any) -> Any:
+        raise NotImplementedError
+
+    def local_of(self, tensor: Any, grad_placements: Any) -> Any:
+        raise NotImplementedError
+
+    def describe(self, tensor: Any) -> str:
+        raise NotImplementedError
+
 
 def require_in_job(mesh: Mesh) -> None:
     size = comm.world_size()
@@ -34,7 +78,8 @@ def require_in_job(mesh: Mesh) -> None:
             f"{mesh} names rank {highest}, but the job has only {size} rank{'s' * (size > 1)}. "
             f"Use ranks below {size}, or start the script with `oarlock run -n {highest + 1}`."
         )
-    share_unseeded_generator()
+    if not isinstance(mesh, Dialect):
+        share_unseeded_generator()
 
 
 def init_mesh(**sizes: int) -> ProcessMesh:

@@ -1,0 +1,173 @@
+"""Convert meshes and tensors to and from PyTorch's `DeviceMesh` and `DTensor`, sharing memory and graph.
+
+Both libraries hold the gradient of a shard as a shard, and that of a copy or a term whole, so backward crosses too.
+`torch.distributed.tensor` takes a second to import, and is left alone until a program uses it.
+"""
+
+import math
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from oarlock import comm, internals
+from oarlock.errors import LayoutError, MeshError
+from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placement, Shard
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.spec import spec_of
+
+AnyMesh = TypeVar("AnyMesh", bound=Mesh)
+
+_device_meshes: weakref.WeakKeyDictionary[Any, dict[tuple, DeviceMesh]] = weakref.WeakKeyDictionary()
+"""By torch's default group, since a DeviceMesh dies with it."""
+
+
+def is_dtensor(value: object) -> bool:
+    """Whether `value`, which may be any object, is one of PyTorch's DTensors."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_ascending(grid: Any) -> bool:
+    """Torch sorts a group's ranks, so on any other mesh its collectives and its coordinates disagree."""
+    grid = np.array(grid.tolist())
+    return all((np.diff(grid, axis=axis) > 0).all() for axis in range(grid.ndim))
+
+
+def _require_ascending(grid: Any) -> None:
+    if not is_ascending(grid):
+        raise MeshError(
+            f"the ranks of mesh {grid.tolist()} do not ascend along each dimension, and PyTorch would join its "
+            "shards in another order than oarlock. Use a mesh whose ranks ascend."
+        )
+
+
+def _known() -> dict[tuple, DeviceMesh]:
+    return _device_meshes.setdefault(dist.group.WORLD, {}) if dist.is_initialized() else {}
+
+
+def grid_of(device_mesh: DeviceMesh, kind: type[AnyMesh]) -> AnyMesh:
+    # ProcessMesh's own constructor gives unseeded ranks one generator, which a conversion has no business doing.
+    mesh = kind.__new__(kind)
+    with internals.unobserved():
+        Mesh.__init__(mesh, device_mesh.mesh, device_mesh.mesh_dim_names)
+    return mesh
+
+
+def from_device_mesh(device_mesh: DeviceMesh) -> ProcessMesh:
+    if not isinstance(device_mesh, DeviceMesh):
+        raise MeshError(f"from_device_mesh takes PyTorch's DeviceMesh, not a {type(device_mesh).__name__}.")
+    mesh, root = grid_of(device_mesh, ProcessMesh), internals.root_mesh(device_mesh)
+    _require_ascending(mesh)
+    if root is not device_mesh and comm.rank() in mesh.ranks:
+        parent = grid_of(root, Mesh)
+        if set(mesh.names) < set(parent.names) and parent.submesh(mesh.names, comm.rank()) == mesh:
+            mesh.parent = from_device_mesh(root)
+    _known().setdefault((mesh, mesh.parent, device_mesh.device_type), device_mesh)
+    return mesh
+
+
+def to_device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
+    key = (mesh, mesh.parent, device_type)
+    if (found := _known().get(key)) is not None:
+        return found
+    _require_ascending(mesh)
+    if mesh.parent is None:
+        comm.require_torch_group()
+        made = DeviceMesh(device_type, mesh.tolist(), mesh_dim_names=mesh.names)
+    elif list(mesh.names) != sorted(mesh.names, key=mesh.parent.axis):
+        raise MeshError(f"a DeviceMesh's slices keep their dimensions' order. Slice in the order {mesh.parent.names}.")
+    else:
+        made = to_device_mesh(mesh.parent, device_type)[mesh.names]
+    return _known().setdefault(key, made)
+
+
+def read_layout(mesh: Mesh, shape: Iterable[int], placements: Sequence[Any], order: Sequence[int] = ()) -> Layout:
+    """The layout that PyTorch's `placements` describe."""
+    ours = Layout.parse(mesh, shape, [_read_placement(p) for p in placements]).placements
+    factors = [getattr(p, "split_factor", 1) for p in placements]
+    if set(factors) == {1}:
+        return Layout(mesh, tuple(shape), ours, tuple(order))
+    # A split factor stands either for later axes that split first, as under fully_shard, or for our `groups`.
+    nesting: list[int] = []
+    for axis, shard in reversed(list(enumerate(ours))):
+        if isinstance(shard, Shard):
+            sizes = [mesh.shape[a] if ours[a] == shard else 1 for a in nesting]
+            place = next((i for i in range(len(sizes) + 1) if math.prod(sizes[:i]) == factors[axis]), None)
+            if place is None:
+                grouped = [Shard(p.dim, n) if isinstance(p, Shard) else p for p, n in zip(ours, factors, strict=True)]
+                return Layout.parse(mesh, shape, grouped)
+            nesting.insert(place, axis)
+    return Layout(mesh, tuple(shape), ours, tuple(nesting))
+
+
+def _read_placement(placement: Any) -> Placement:
+    from torch.distributed import tensor as theirs
+
+    if isinstance(placement, theirs.Shard | internals.strided_shard()):
+        return Shard(placement.dim)
+    if isinstance(placement, theirs.Replicate):
+        return REPLICATE
+    if type(placement) is theirs.Partial and placement.reduce_op in ("sum", "avg", "max", "min"):
+        return Partial(placement.reduce_op)
+    raise LayoutError(
+        f"oarlock has no placement like {placement!r}. Use PyTorch's Replicate, Shard, or Partial with 'sum', 'avg', "
+        "'max' or 'min', and redistribute a DTensor to those first."
+    )
+
+
+def torch_placements(layout: Layout) -> tuple[Any, ...]:
+    from torch.distributed import tensor as theirs
+
+    found: list[Any] = [
+        theirs.Partial(p.op) if isinstance(p, Partial) else theirs.Replicate() for p in layout.placements
+    ]
+    for size, split in zip(layout.shape, layout.splits, strict=True):
+        axes = [axis for axis, _ in split]
+        for depth, (axis, given) in enumerate(split):
+            shard = given.canonical(size, layout.mesh.shape[axis]) if depth == 0 else given
+            if shard.unit > 1 or (shard.groups > 1 and len(split) > 1):
+                raise LayoutError(
+                    f"a DTensor cannot be placed as {list(layout.placements)}: PyTorch has no split like {given} of "
+                    f"{size} elements. Use ol.reshard first, with a plain Shard({given.dim})."
+                )
+            factor = shard.groups * math.prod(layout.mesh.shape[outer] for outer in axes[:depth] if outer > axis)
+            strided = internals.strided_shard()
+            found[axis] = theirs.Shard(shard.dim) if factor == 1 else strided(shard.dim, split_factor=factor)
+    return tuple(found)
+
+
+def from_dtensor(tensor: Any, mesh: Mesh | None = None) -> DistTensor:
+    """`mesh`, if given, has the grid of the tensor's own."""
+    if not is_dtensor(tensor):
+        raise LayoutError(f"from_dtensor takes PyTorch's DTensor, not a {type(tensor).__name__}.")
+    mesh = mesh or from_device_mesh(tensor.device_mesh)
+    layout = read_layout(mesh, tensor.shape, tensor.placements, internals.shard_order(tensor))
+    local = tensor.to_local()
+    if hasattr(local, "wait"):  # the result of a collective that may still be running
+        local = local.wait()
+    spec = spec_of(layout, tensor.dtype, tensor.device, tensor.stride())
+    if spec.coordinate is None:
+        local = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=local.requires_grad)
+    elif local.shape != spec.local_shape:
+        raise LayoutError(
+            f"from_dtensor: rank {comm.rank()} holds a part of shape {list(local.shape)}, but {tensor.placements} of "
+            f"shape {list(tensor.shape)} needs {list(spec.local_shape)}. Give uneven parts their global shape."
+        )
+    result = wrap(local, spec)
+    result._exposed = True
+    return result
+
+
+def to_dtensor(tensor: DistTensor) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    spec = tensor._spec
+    placements, mesh = torch_placements(spec.layout), tensor.device_mesh
+    local = tensor.to_local() if spec.coordinate is None else tensor._local
+    return DTensor.from_local(local, mesh, placements, shape=spec.shape, stride=spec.strides)
