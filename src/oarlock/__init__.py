@@ -9,7 +9,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "errors": "OarlockError MeshError LayoutError UnsupportedError CommError FallbackWarning",
+    "errors": "OarlockError MeshError LayoutError UnsupportedError CommError CheckpointError FallbackWarning",
     "layout": "Replicate Shard Partial DistAttr",
     "comm": (
         "init rank world_size new_group record ReduceOp broadcast all_reduce all_gather reduce_scatter all_to_all"
@@ -17,9 +17,10 @@ _EXPORTS = {
     ),
     "tensor": "ProcessMesh DistTensor init_mesh shard_tensor from_local reshard is_dist exact_rng add_rule check_rule",
     "static": "to_static Program",
-    "parallel": "shard_layer shard_dataloader",
+    "parallel": "shard_layer shard_dataloader shard_optimizer",
+    "checkpoint": "save_state_dict load_state_dict save_pretrained materialize",
 }
-_SUBPACKAGES: tuple[str, ...] = ("ops", "paddle", "rpc", "static", "sparse")
+_SUBPACKAGES: tuple[str, ...] = ("checkpoint", "ops", "paddle", "rpc", "static", "sparse")
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 
 __all__ = sorted(_HOMES)

@@ -63,8 +63,50 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def has_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+def gradient_hooks(leaf: Tensor) -> list[Any]:
+    if not (leaf._backward_hooks or leaf._post_accumulate_grad_hooks):
+        return []
+    return [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
+
+
+def hand_over_hooks(old: Any, new: Any) -> None:
+    """The tables themselves move, so that the hooks' handles still remove them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(old, name):
+            setattr(old, name, type(hooks)())
+            setattr(new, name, hooks)
+
+
+def saves_through_hooks() -> bool:
+    """Whether hooks for saved tensors are active, or are forbidden."""
+    autograd = _C._autograd
+    return autograd._top_saved_tensors_default_hooks(True) is not None or not autograd._saved_tensors_hooks_is_enabled()
+
+
+def is_recorded() -> bool:
+    """Whether `to_static` is tracing."""
+    return bool(is_traced()) and any(hasattr(mode, "withholds") for mode in dispatch_modes())
+
+
+def without_step_hooks(optimizer_class: Any) -> Callable[..., Any]:
+    step = optimizer_class.step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """An optimizer's `step` that runs its hooks, and that schedulers need not wrap, since it calls `note_step`."""
+    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
+    hooked.hooked = hooked._wrapped_by_lr_sched = True
+    return hooked
+
+
+def is_schedulers_step(step: Any) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def note_step(optimizer: Any) -> None:
+    """Tell schedulers that the optimizer has stepped."""
+    optimizer._opt_called = True
 
 
 def accumulates(node: Any) -> bool:
@@ -209,3 +251,26 @@ def strided_shard() -> Any:
 def shard_order(dtensor: Any) -> tuple[int, ...]:
     """The mesh dimensions that split a DTensor, outer before inner. Empty if its placements say it."""
     return tuple(axis for entry in dtensor._spec.shard_order or () for axis in entry.mesh_dims)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class handles operators itself, so that its own storage need not hold its values."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own parameters and buffers, by name. Unlike `setattr`, writing here runs no hook."""
+    return module._parameters, module._buffers
+
+
+def children_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_persistent(module: torch.nn.Module, name: str) -> bool:
+    """Whether `state_dict` holds this parameter or buffer."""
+    return name not in module._non_persistent_buffers_set
+
+
+def take_dtensor_fields(tensor: Any, other: Any) -> None:
+    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec

@@ -2,5 +2,6 @@
 
 from oarlock.parallel.data import shard_dataloader
 from oarlock.parallel.layers import shard_layer
+from oarlock.parallel.zero import shard_optimizer
 
-__all__ = ["shard_dataloader", "shard_layer"]
+__all__ = ["shard_dataloader", "shard_layer", "shard_optimizer"]

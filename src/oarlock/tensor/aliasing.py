@@ -11,7 +11,7 @@ from torch import Tensor
 
 from oarlock import internals
 from oarlock.errors import UnsupportedError
-from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
+from oarlock.tensor.dist_tensor import _STATE, DistTensor, whole_of, wrap
 from oarlock.tensor.moves import move
 from oarlock.tensor.spec import Spec
 
@@ -27,7 +27,7 @@ class Link:
         # A shell of its own, since `t_` or a new `.data` would change the base's under us.
         self.base = wrap(local, base._spec)
         del self.base._local
-        vars(self.base).update(vars(base), _moved=None, _standing=None, _grad_shell=None)
+        vars(self.base).update(vars(base), _moved=None, _standing=None, _grad_shell=None, _split_grad=None)
         self.take, self.local = take, local
         self.writable: bool = writable and (base._link is None or base._link.writable)
         self.root: DistTensor = self.base if base._link is None else base._link.root
@@ -83,6 +83,13 @@ def rebind(tensor: DistTensor, other: DistTensor) -> None:
     vars(tensor).update({"_family": None, "_link": None, "_partial_view": False}, **vars(other))
     tensor._moved = tensor._standing = tensor._grad_shell = None
     internals.swap_contents(tensor, internals.make_subclass(DistTensor, other._spec.template))
+
+
+def exchange(tensor: DistTensor, other: DistTensor) -> None:
+    """Make each of two tensors of one shape and dtype stand for what the other does. Users' attributes stay."""
+    first, second = ({name: vars(t).pop(name) for name in _STATE if name in vars(t)} for t in (tensor, other))
+    vars(tensor).update(second)
+    vars(other).update(first)
 
 
 def full_copy(tensor: DistTensor) -> Tensor:

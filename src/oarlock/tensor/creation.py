@@ -88,6 +88,12 @@ def reshard(x: Tensor, mesh: Mesh, placements: Placements) -> DistTensor:
     x = as_tensor(x)
     target = Layout.parse(mesh, x.shape, placements)
     require_in_job(mesh)
+    return relay(x, target)
+
+
+def relay(x: Tensor, target: Layout) -> DistTensor:
+    """`reshard`, to a layout whose nested splits may be in any order."""
+    mesh = target.mesh
     if Partial("avg") in target.placements and not (x.is_floating_point() or x.is_complex()):
         raise LayoutError(f"an average of {x.dtype} terms is not defined. Use Partial('sum'), or a float dtype.")
     if isinstance(x, DistTensor):

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from oarlock.tensor.aliasing import Family, Link
 
 _PICKLE_VERSION = 1
-_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_standing", "_partial_view", "_exposed", "_grad_shell")
+_GRADIENT_STATE = ("_grad_shell", "_split_grad")
+_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_standing", "_partial_view", "_exposed", *_GRADIENT_STATE)
 
 
 class _ThroughLink:
@@ -45,6 +46,8 @@ class DistTensor(Tensor):
     _exposed = False
     """Whether its shard is likely to be written to behind dispatch's back, as a user's own tensor or a gradient is."""
     _grad_shell: "DistTensor | None" = None
+    _split_grad: Any = None
+    """The `SplitGradient` that keeps its gradient, if the shard does not."""
 
     def __new__(cls, data: Any, dist_attr: DistAttr) -> "DistTensor":
         from oarlock.tensor.creation import as_tensor, shard_tensor

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from oarlock import internals
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout
 from oarlock.tensor import aliasing, buckets
-from oarlock.tensor.creation import reshard
+from oarlock.tensor.creation import relay
 from oarlock.tensor.dispatch import dispatch, op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.moves import move
@@ -101,6 +102,9 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _get_grad(self: DistTensor) -> DistTensor | None:
     if internals.backward_id() >= 0:
         buckets.settle(self._local)
+    if (split := self._split_grad) is not None:
+        split(self._local)  # a static program sets `.grad` without running hooks
+        return split.grad
     local, shell = self._local.grad, self._grad_shell
     if shell is not None and shell._local is local:
         return shell
@@ -113,11 +117,17 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
 
 
 def _set_grad(self: DistTensor, grad: Tensor | None) -> None:
+    split = self._split_grad
+    if split is not None:
+        self._local.grad = split.grad = None
     if grad is None:
         self._local.grad = self._grad_shell = None
         return
-    local = take_gradient(grad, self._spec)
-    if isinstance(grad, DistTensor) and local is grad._local and grad._link is None:
+    local = take_gradient(grad, self._spec if split is None else split.spec)
+    as_it_is = isinstance(grad, DistTensor) and local is grad._local and grad._link is None
+    if split is not None:
+        split.grad = grad if as_it_is else wrap(split.spec.compact_copy(local), split.spec)
+    elif as_it_is:
         self._local.grad, self._grad_shell = local, grad
     else:
         # A moved gradient may be a slice of the user's, with strides that fused optimizers would misread.
@@ -130,20 +140,30 @@ def _get_data(self: DistTensor) -> DistTensor:
 
 
 def _set_data(self: DistTensor, value: Any) -> None:
-    """A plain value takes this tensor's placements, and a distributed one brings its own."""
+    """A plain value takes this tensor's placements, and a distributed one brings its own, unless this one rests."""
+    spec, split = self._spec, self._split_grad
+    rests = spec.working is not None and value.shape == spec.shape
     if not isinstance(value, DistTensor):
-        value = reshard(value.detach(), self.process_mesh, self.placements)
+        layout = Layout.parse(spec.layout.mesh, value.shape, spec.layout.placements)
+        value = relay(value.detach(), replace(layout, order=spec.layout.order))
+    elif rests and value._spec.layout != spec.layout:
+        value = relay(value.detach(), spec.layout)
     local, grad = self._local, self.grad if self.is_leaf else None
-    moves = value._spec.layout != self._spec.layout
+    moves = value._spec.layout != spec.layout
     if value._link is not None:
         value = value.clone()
+    if split is not None:
+        split.detach(self)
     if local.is_meta == value._local.is_meta:
         local.data = value._local
     else:  # `to_empty`: torch cannot give a meta tensor real data
         local = value._local.detach().requires_grad_(local.requires_grad)
-    updated = wrap(local, value._spec)
+    new = value._spec
+    updated = wrap(local, spec_of(new.layout, new.dtype, new.device, new.strides, spec.working) if rests else new)
     aliasing.adopt(updated, value)
     aliasing.rebind(self, updated)
+    if split is not None and not moves:
+        split.attach(self)
     if moves and grad is not None:
         self.grad = grad if grad.shape == self.shape else None
 
@@ -160,8 +180,14 @@ def _detach_(self: DistTensor) -> DistTensor:
 
 
 def _register_hook(self: DistTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
-    spec = self._spec
-    return self._local.register_hook(lambda grad: take_gradient(hook(show_gradient(grad, spec)), spec))
+    # A leaf keeps its hooks when it is placed anew.
+    shell, first = weakref.ref(self) if self._local.is_leaf else lambda: None, self._spec
+
+    def call(grad: Tensor) -> Any:
+        spec = first if (tensor := shell()) is None else tensor._spec
+        return take_gradient(hook(show_gradient(grad, spec)), spec)
+
+    return self._local.register_hook(call)
 
 
 def _register_post_accumulate_grad_hook(self: DistTensor, hook: Callable[[Tensor], None]) -> Any:

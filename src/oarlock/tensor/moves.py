@@ -10,14 +10,15 @@ from torch import Tensor
 from oarlock import comm, internals
 from oarlock.layout import Layout, find_route
 from oarlock.tensor import buckets
-from oarlock.tensor.steps import bind_step
+from oarlock.tensor.steps import Cut, bind_step
 
 
 class Move:
     """The result may share memory with the input."""
 
-    def __init__(self, source: Layout, target: Layout, rank: int) -> None:
-        self.source, self.target, self.rank = source, target, rank
+    def __init__(self, source: Layout, target: Layout, rank: int, pools: bool = False) -> None:
+        """With `pools`, a small leaf's gradient may wait for others, to share a reduce-scatter."""
+        self.source, self.target, self.rank, self.pools = source, target, rank, pools
         coordinate = source.mesh.coordinate(rank)
         self.steps = find_route(source, target).steps
         self._actions = [] if coordinate is None else [bind_step(step, coordinate) for step in self.steps]
@@ -48,11 +49,19 @@ class Move:
     def transposed(self) -> "Move":
         return Move(self.target.dual(), self.source.dual(), self.rank)
 
+    @cached_property
+    def scatter(self) -> Cut | None:
+        """Set if the move is nothing but a sum that each rank keeps a piece of."""
+        coordinate = self.source.mesh.coordinate(self.rank)
+        if coordinate is None or [step.kind for step in self.steps] != ["reduce_scatter"]:
+            return None
+        return Cut(self.steps[0], coordinate)
+
 
 class _Moved(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, move: Move) -> Tensor:
-        ctx.move, ctx.leaf = move, local if move.sum_group and local.is_leaf else None
+        ctx.move, ctx.leaf = move, local if (move.sum_group or move.pools) and local.is_leaf else None
         ctx.set_materialize_grads(False)
         # Were the result a view, autograd would forbid later writes to its base.
         return move.run(local).detach()
@@ -63,15 +72,28 @@ class _Moved(torch.autograd.Function):
             return None, None
         move, grad = ctx.move, grad.to_dense() if grad.is_sparse else grad
         leaf = ctx.leaf
-        if leaf is not None and buckets.defer(
-            leaf, ctx.next_functions[0][0], grad, move.sum_group, move.source.largest
-        ):
+        if leaf is not None and buckets.can_wait(leaf, ctx.next_functions[0][0]) and _take_over(leaf, grad, move):
             return None, None
         return move.transposed(grad), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return ctx.move.run(tangent).clone()
+
+
+def _take_over(leaf: Tensor, grad: Tensor, how: Move) -> bool:
+    """Bring a leaf's unsummed gradient to where it is kept, behind autograd's back, if that saves anything."""
+    receiver = buckets.receiver_of(leaf)
+    if receiver is None and how.sum_group:
+        buckets.running().add(leaf, grad, how.sum_group, how.source.largest)
+        return True
+    back = how.transposed if receiver is None else move(how.target.dual(), receiver.layout)
+    if back.scatter and back.scatter.elements * grad.itemsize <= buckets.SMALL_BYTES:
+        buckets.running().scatter(leaf, grad, back.scatter)
+        return True
+    if receiver is not None:
+        receiver.add(back(grad))
+    return receiver is not None
 
 
 _differentiable = internals.native_apply(_Moved)

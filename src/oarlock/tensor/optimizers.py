@@ -20,21 +20,27 @@ _switched: weakref.WeakKeyDictionary[Any, list[dict]] = weakref.WeakKeyDictionar
 def _gains(group: dict[str, Any]) -> bool:
     if group["foreach"] is not None or group["fused"] or group["differentiable"] or group.get("capturable"):
         return False
+    if group.get("nesterov"):  # its list form writes to the gradients
+        return False
     if any(isinstance(value, torch.Tensor) for value in (*group.values(), *group.get("betas", ()))):
         return False
     sizes = [p._spec.layout.largest for p in group["params"] if type(p) is DistTensor]
     return len(sizes) == len(group["params"]) and sum(sizes) < _SMALL * len(sizes)
 
 
+def _is_known(optimizer: Any) -> bool:
+    return getattr(optimizer, "unsharded", type(optimizer)) in _KNOWN
+
+
 def _before(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    if type(optimizer) in _KNOWN:
+    if _is_known(optimizer):
         for group in filter(_gains, optimizer.param_groups):
             group["foreach"] = True
             _switched.setdefault(optimizer, []).append(group)
 
 
 def _after(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    for group in _switched.pop(optimizer, ()) if type(optimizer) in _KNOWN else ():
+    for group in _switched.pop(optimizer, ()) if _is_known(optimizer) else ():
         group["foreach"] = None
 
 

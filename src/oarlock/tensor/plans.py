@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock import comm, internals, rules
 from oarlock.errors import LayoutError
 from oarlock.layout import Layout
-from oarlock.tensor import aliasing
+from oarlock.tensor import aliasing, gathering
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import retake
 from oarlock.tensor.kernels import Site, build_kernel
@@ -24,7 +24,9 @@ from oarlock.tensor.spec import Spec, spec_of
 class Plan:
     """Dispatch runs the usual cases itself, from `moves`, `func` and one of the last three attributes."""
 
-    def __init__(self, op: Op, site: Site, layouts: list[Layout], device: torch.device) -> None:
+    def __init__(
+        self, op: Op, site: Site, layouts: list[Layout], device: torch.device, working: gathering.Working
+    ) -> None:
         call, choice = site.call, site.choice
         self.op, self.outside = op, site.coordinate is None
         self.func: Callable[..., Any] = op.func if self.outside else build_kernel(site) or op.func
@@ -34,6 +36,8 @@ class Plan:
             (i, slots.get(id(call.operands[i]), -1), how) for i, how in enumerate(moves) if not how.is_identity
         ]
         """Each operand that moves: its place among the operands, among the arguments (or -1), and its move."""
+        if gatherer := gathering.gathering_for(site, self.func, layouts, working.operands, op.inplace):
+            self.func, self.moves = gatherer, [entry for entry in self.moves if entry[0] not in gatherer.gathers]
         self.settles = op.inplace and layouts[0] != choice.inputs[0]
         self.simple = not (self.outside or self.settles) and all(slot >= 0 for _, slot, _ in self.moves)
 
@@ -43,7 +47,7 @@ class Plan:
             # A scalar is summed at once, so that one rank alone can read a loss.
             final = layout.settled() if meta.ndim == 0 and not op.inplace else layout
             self._sums.append(None if final == layout else move(layout, final))
-            self._specs.append(spec_of(final, meta.dtype, device, meta.stride()))
+            self._specs.append(spec_of(final, meta.dtype, device, meta.stride(), working.results.get(len(self._specs))))
         self._bases = [
             next((i for i, t in enumerate(call.operands) if internals.shares_storage(meta, t)), None)
             for meta in call.outputs
@@ -111,7 +115,7 @@ class Plan:
             )
         device = spec.device if self.outside else local.device
         if local.dtype is not spec.dtype or device != spec.device:  # autocast, or a change of device
-            spec = self._specs[position] = spec_of(spec.layout, local.dtype, device, spec.strides)
+            spec = self._specs[position] = spec_of(spec.layout, local.dtype, device, spec.strides, spec.working)
         return spec
 
 
@@ -143,10 +147,15 @@ def make_plan(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) 
         Layout(mesh, at.shape, at.placements, at.order)
         for at in (t._spec.layout if isinstance(t, DistTensor) else Layout.replicated(mesh, t.shape) for t in operands)
     ]
-    if factors is None or (choice := rules.solve(call, factors, layouts, op.inplace)) is None:
+    if factors is None:
+        return None
+    choice, working = gathering.choose(
+        call, operands, layouts, op.inplace, lambda given: rules.solve(call, factors, given, op.inplace)
+    )
+    if choice is None:
         return None
     site = Site(op.func, call, result, factors.kernel, choice, mesh.coordinate(comm.rank()))
-    return Plan(op, site, layouts, next(t.device for t in operands if isinstance(t, DistTensor)))
+    return Plan(op, site, layouts, next(t.device for t in operands if isinstance(t, DistTensor)), working)
 
 
 def _meta(plain: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -15,10 +15,14 @@ class Spec:
 
     A rank outside the mesh has no `coordinate`. It holds a meta tensor of the global shape instead of a shard, so that
     it builds the same autograd graph as the others, and reaches any move between meshes in backward.
+
+    A tensor with a `working` layout only rests in `layout`: see `gathering`.
     """
 
-    def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...]) -> None:
-        self.layout, self.dtype, self.device, self.strides = layout, dtype, device, strides
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...], working: Layout | None
+    ) -> None:
+        self.layout, self.dtype, self.device, self.strides, self.working = layout, dtype, device, strides, working
         self.shape = torch.Size(layout.shape)
         self.coordinate = layout.mesh.coordinate(comm.rank())
         self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
@@ -33,6 +37,22 @@ class Spec:
         """Of a copy in another layout. Like `clone`, it keeps the order of the strides."""
         with internals.unobserved():
             return spec_of(layout, self.dtype, self.device, torch.empty_like(self.meta()).stride())
+
+    @cached_property
+    def _memory_order(self) -> list[int]:
+        return sorted(range(len(self.strides)), key=lambda dim: -self.strides[dim])
+
+    def is_dense(self, shard: Tensor) -> bool:
+        """Whether a shard has no gaps, and its dimensions are ordered in memory as the global tensor's are."""
+        return shard.permute(self._memory_order).is_contiguous()
+
+    def is_compact(self, shard: Tensor) -> bool:
+        """Whether it is dense, and keeps no other memory alive."""
+        return self.is_dense(shard) and shard.untyped_storage().nbytes() == shard.nbytes
+
+    def compact_copy(self, shard: Tensor) -> Tensor:
+        copy = torch.empty_permuted(shard.shape, self._memory_order, dtype=shard.dtype, device=shard.device)
+        return copy.copy_(shard)
 
     @cached_property
     def dense_size(self) -> int | None:
@@ -52,11 +72,17 @@ class Spec:
 _specs: weakref.WeakValueDictionary[tuple, Spec] = weakref.WeakValueDictionary()
 
 
-def spec_of(layout: Layout, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...] | None = None) -> Spec:
+def spec_of(
+    layout: Layout,
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: tuple[int, ...] | None = None,
+    working: Layout | None = None,
+) -> Spec:
     if strides is None:
         strides = contiguous_strides(layout.shape)
-    key = (layout, layout.mesh.parent, dtype, device, strides, comm.rank())
-    return _specs.get(key) or _specs.setdefault(key, Spec(layout, dtype, device, strides))
+    key = (layout, layout.mesh.parent, dtype, device, strides, working, comm.rank())
+    return _specs.get(key) or _specs.setdefault(key, Spec(layout, dtype, device, strides, working))
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -18,6 +18,28 @@ def bind_step(step: Step, coordinate: tuple[int, ...]) -> Action:
     return getattr(_Actions(step, coordinate), step.kind)
 
 
+def _piece(whole: Tensor, shard: Shard, parts: int, index: int) -> Tensor:
+    start, length = shard.span(whole.shape[shard.dim], parts, index)
+    if shard.groups == 1:
+        return whole.narrow(shard.dim, start, length)
+    period = whole.shape[shard.dim] // shard.groups
+    return whole.unflatten(shard.dim, (shard.groups, period)).narrow(shard.dim + 1, start, length)
+
+
+class Cut:
+    """How a step that ends in a Shard divides a tensor among the ranks of its axis."""
+
+    def __init__(self, step: Step, coordinate: tuple[int, ...]) -> None:
+        self.group = comm.group_of(step.before.mesh.line(step.axis, coordinate))
+        self.shape = step.after.local_shape(coordinate)
+        self.elements = step.before.largest
+        """Those of the undivided tensor on the fullest rank, so that all ranks decide alike by it."""
+        self._shard: Any = step.after.placements[step.axis]
+
+    def pieces(self, whole: Tensor) -> list[Tensor]:
+        return [_piece(whole, self._shard, self.group.size, index) for index in range(self.group.size)]
+
+
 class _Actions:
     def __init__(self, step: Step, coordinate: tuple[int, ...]) -> None:
         self.step, self.coordinate = step, coordinate
@@ -27,15 +49,8 @@ class _Actions:
         self.before: Any = step.before.placements[step.axis]
         self.after: Any = step.after.placements[step.axis]
 
-    def _piece(self, whole: Tensor, shard: Shard, index: int) -> Tensor:
-        start, length = shard.span(whole.shape[shard.dim], self.group.size, index)
-        if shard.groups == 1:
-            return whole.narrow(shard.dim, start, length)
-        period = whole.shape[shard.dim] // shard.groups
-        return whole.unflatten(shard.dim, (shard.groups, period)).narrow(shard.dim + 1, start, length)
-
     def _pieces(self, whole: Tensor, shard: Shard) -> list[Tensor]:
-        return [self._piece(whole, shard, index) for index in range(self.group.size)]
+        return [_piece(whole, shard, self.group.size, index) for index in range(self.group.size)]
 
     def all_reduce(self, local: Tensor) -> Tensor:
         return self.group.summed(local, self.before.op)
@@ -71,11 +86,11 @@ class _Actions:
         return [np.isin(old[own], n).nonzero()[0] for n in new], [np.isin(new[own], o).nonzero()[0] for o in old]
 
     def keep_shard(self, local: Tensor) -> Tensor:
-        return self._piece(local, self.after, self.group.index).reshape(self.shape)
+        return _piece(local, self.after, self.group.size, self.group.index).reshape(self.shape)
 
     def pad_shard(self, local: Tensor) -> Tensor:
         result = local.new_zeros(self.shape)
-        piece = self._piece(result, self.before, self.group.index)
+        piece = _piece(result, self.before, self.group.size, self.group.index)
         piece.copy_(local.reshape(piece.shape))
         return result
 

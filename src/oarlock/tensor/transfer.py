@@ -20,7 +20,7 @@ class Transfer(Move):
     def __init__(self, source: Layout, target: Layout, rank: int, device: torch.device) -> None:
         self.source, self.target, self.rank, self.device = source, target, rank, device
         self.ranks = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
-        self.is_identity, self.sum_group = rank not in self.ranks, None
+        self.is_identity, self.sum_group, self.pools = rank not in self.ranks, None, False
 
     @cached_property
     def transposed(self) -> "Transfer":

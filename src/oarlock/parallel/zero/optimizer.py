@@ -1,0 +1,189 @@
+"""Turn an optimizer into one that keeps and updates only this rank's part of each parameter."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from oarlock import internals
+from oarlock.errors import LayoutError, MeshError, UnsupportedError
+from oarlock.layout import Layout, Mesh
+from oarlock.parallel.zero.narrowing import Narrowing
+from oarlock.parallel.zero.splitting import split_gradient, split_parameter, split_spec, split_state
+from oarlock.tensor import DistTensor
+from oarlock.tensor.agreement import require_same
+from oarlock.tensor.spec import Spec
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+def shard_optimizer(optimizer: AnyOptimizer, stage: int = 1, dim: str | int = "dp") -> AnyOptimizer:
+    """Split the optimizer's state over the mesh dimension `dim`, in place, and return it. Every rank must call it.
+
+    Stage 2 splits the gradients as well. Stage 3 also splits the parameters, and gathers each only while it is used.
+    """
+    _require_shardable(optimizer, stage, dim)
+    _require_groups(optimizer.param_groups, stage, dim)
+    _convert(optimizer, stage, dim)
+    return optimizer
+
+
+def _require_shardable(optimizer: Any, stage: Any, dim: Any) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise UnsupportedError(f"shard_optimizer takes a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
+    if isinstance(stage, bool) or not hasattr(stage, "__index__") or stage not in (1, 2, 3):
+        raise LayoutError(
+            f"shard_optimizer: stage is {stage!r}. Give 1 to split the optimizer's state, 2 for the gradients too, "
+            "or 3 for the parameters too."
+        )
+    if isinstance(dim, bool) or not isinstance(dim, str | int):
+        raise MeshError(f"shard_optimizer: dim is {dim!r}. Give the name of one mesh dimension, such as 'dp'.")
+    if isinstance(optimizer, ShardedOptimizer):
+        raise UnsupportedError(
+            f"shard_optimizer: this optimizer is sharded already, at stage {optimizer.zero_stage} over "
+            f"{optimizer.zero_dim!r}. Call it once. For another stage, make a new optimizer."
+        )
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise UnsupportedError(
+            "shard_optimizer: SparseAdam needs sparse gradients, and a DistTensor's are dense. "
+            "Use Adam, or a table from oarlock.sparse."
+        )
+    if isinstance(optimizer, torch.optim.Muon):
+        raise UnsupportedError(
+            "shard_optimizer: Muon is not elementwise. It multiplies whole matrices in bfloat16, and parts of them "
+            "would round differently. Leave it unsharded, and shard the other parameters' optimizer."
+        )
+    if "step" in vars(optimizer) and not internals.is_schedulers_step(optimizer.step):
+        raise UnsupportedError(
+            "shard_optimizer: this optimizer's step has been replaced. Shard it before that is done."
+        )
+
+
+def _require_groups(groups: list[dict[str, Any]], stage: int, dim: str | int, first: int = 0) -> None:
+    """Everything is checked here, before anything is changed."""
+    summaries: dict[Mesh, dict[str, str]] = {}
+    for number, group in enumerate(groups, first):
+        if group.get("differentiable"):
+            raise UnsupportedError("shard_optimizer: a sharded step has no gradient. Drop differentiable=True.")
+        for i, parameter in enumerate(group["params"]):
+            name = group["param_names"][i] if "param_names" in group else f"parameter {i} of group {number}"
+            if not isinstance(parameter, DistTensor):
+                raise LayoutError(
+                    f"shard_optimizer: {name}, of shape {list(parameter.shape)}, is a plain tensor and has no mesh. "
+                    "Call ol.shard_layer(model, mesh) first, or give it an optimizer of its own."
+                )
+            try:
+                layout = split_spec(parameter, dim, stage).layout
+            except MeshError as error:
+                raise MeshError(f"shard_optimizer: {name}: {error}") from None
+            summary = summaries.setdefault(layout.mesh, {"shard_optimizer: the stage": str(stage)})
+            summary[f"shard_optimizer: {name}"] = f"{parameter.dtype}{list(layout.shape)} {list(layout.placements)}"
+    for mesh, summary in summaries.items():
+        require_same(
+            mesh, summary, "Give every rank the same stage and dim, and the same parameters in the same order."
+        )
+
+
+def _convert(optimizer: Any, stage: int, dim: str | int) -> None:
+    # The object itself changes, so that a scheduler made earlier goes on working.
+    optimizer.__class__ = _sharded_class(type(optimizer))
+    vars(optimizer).pop("step", None)
+    optimizer.zero_stage, optimizer.zero_dim = int(stage), dim
+    optimizer._split_parameters()
+    optimizer._split_state()
+
+
+class ShardedOptimizer(Optimizer):
+    """Goes in front of the user's class, which is `unsharded`."""
+
+    unsharded: type[Optimizer]
+    zero_stage: int
+    zero_dim: str | int
+
+    def state_layout(self, parameter: DistTensor) -> Layout:
+        """Where state of this parameter's shape is kept, whether or not there is any yet."""
+        return split_spec(parameter, self.zero_dim, self.zero_stage).layout
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        count = len(self.param_groups)
+        super().add_param_group(param_group)
+        try:
+            _require_groups(self.param_groups[count:], self.zero_stage, self.zero_dim, count)
+        except Exception:
+            del self.param_groups[count:]
+            raise
+        self._split_parameters()
+        self._split_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """State may be plain tensors, or DistTensors in any layout."""
+        super().load_state_dict(state_dict)
+        self._split_state()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return _rebuild, (self.unsharded, self.__getstate__(), self.zero_stage, self.zero_dim)
+
+    def _splits(self) -> Iterator[tuple[DistTensor, Spec]]:
+        # A parameter may be listed twice.
+        for parameter in {id(p): p for group in self.param_groups for p in group["params"]}.values():
+            if isinstance(parameter, DistTensor):
+                yield parameter, split_spec(parameter, self.zero_dim, self.zero_stage)
+
+    def _split_parameters(self) -> None:
+        if self.zero_stage > 1:
+            for parameter, split in self._splits():
+                (split_gradient if self.zero_stage == 2 else split_parameter)(parameter, split)
+
+    def _split_state(self) -> None:
+        for parameter, split in self._splits():
+            if parameter in self.state:
+                self.state[parameter] = split_state(self.state[parameter], split.shape, split.layout)
+
+    def _step(self, update: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        internals.note_step(self)
+        narrowing = Narrowing()
+
+        def outside(closure: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            """The model runs on whole parameters, and leaves new gradients to take parts of."""
+            narrowing.end(stepped=False)
+            loss = closure(*args, **kwargs)
+            narrowing.start(self._splits())
+            return loss
+
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": functools.partial(outside, kwargs["closure"])}
+        elif args and callable(args[0]):
+            args = (functools.partial(outside, args[0]), *args[1:])
+        self._split_parameters()  # `shard_layer` may have placed some anew
+        try:
+            narrowing.start(self._splits())
+            result = update(self, *args, **kwargs)
+        except BaseException as error:
+            # A caller may catch an error and go on, so replicas must agree. An interrupt must not wait for others.
+            narrowing.end(stepped=False, share=isinstance(error, Exception))
+            raise
+        narrowing.end(stepped=True)
+        return result
+
+
+@functools.cache
+def _sharded_class(base: type[Optimizer]) -> type[ShardedOptimizer]:
+    update = internals.without_step_hooks(base)
+
+    @functools.wraps(update)
+    def step(self: ShardedOptimizer, *args: Any, **kwargs: Any) -> Any:
+        return self._step(update, args, kwargs)
+
+    # Hooks run outside the narrowing, and so see whole parameters.
+    members = {"step": internals.with_step_hooks(step), "unsharded": base, "__module__": __name__}
+    return type(base.__name__, (ShardedOptimizer, base), members)
+
+
+def _rebuild(base: type[Optimizer], state: dict[str, Any], stage: int, dim: str | int) -> Optimizer:
+    optimizer = base.__new__(base)
+    optimizer.__setstate__(state)
+    _convert(optimizer, stage, dim)
+    return optimizer

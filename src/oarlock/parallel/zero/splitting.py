@@ -1,0 +1,95 @@
+"""Choose where to cut a parameter, and cut its state, its gradient or the parameter itself there."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from oarlock import internals
+from oarlock.errors import UnsupportedError
+from oarlock.layout import Layout, Replicate, Shard
+from oarlock.tensor import DistTensor, aliasing
+from oarlock.tensor.creation import relay
+from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.spec import Spec, spec_of
+from oarlock.tensor.split_gradients import SplitGradient
+
+_UNEVENNESS = 1.05
+"""How much more than with the best cut the fullest rank may hold, for the sake of pieces that are contiguous."""
+
+
+def split_spec(parameter: DistTensor, dim: str | int, stage: int) -> Spec:
+    """That of a rank's part. It is the parameter's own if that is split over `dim` already, or is too small to be."""
+    return _split_spec(parameter._spec, dim, stage == 3)
+
+
+@functools.lru_cache(maxsize=4096)
+def _split_spec(spec: Spec, dim: str | int, gathered_in_use: bool) -> Spec:
+    layout = spec.layout
+    axis = layout.mesh.axis(dim)
+    if not isinstance(layout.placements[axis], Replicate) or layout.has_partial:
+        return spec
+    dims = sorted(range(len(layout.shape)), key=lambda d: -spec.strides[d])
+    if gathered_in_use and len(dims) == 3:
+        # A stack of experts is indexed along its first dimension, which then gathers one expert and not all.
+        dims = [1, 2, 0]
+    cuts = [cut for d in dims if (cut := layout.with_placement(axis, Shard(d))).largest < layout.largest]
+    if not cuts:
+        return spec
+    least = min(cut.largest for cut in cuts)
+    return spec.placed(next(cut for cut in cuts if cut.largest <= least * _UNEVENNESS))
+
+
+def split_gradient(parameter: DistTensor, split: Spec) -> None:
+    earlier = parameter._split_grad
+    if split is parameter._spec or (earlier is not None and earlier.layout == split.layout):
+        return
+    if split.coordinate is None or not (split.dtype.is_floating_point or split.dtype.is_complex):
+        return
+    grad = _take_gradient(parameter)
+    SplitGradient(parameter, split.layout)
+    parameter.grad = grad
+
+
+def split_parameter(parameter: DistTensor, split: Spec) -> None:
+    if split is parameter._spec:
+        return
+    grad, whole, spec = _take_gradient(parameter), parameter._local, parameter._spec
+    # A new leaf, since a graph that is still alive would hold the old one to its shape.
+    leaf = split.compact_copy(relay(wrap(whole.detach(), spec), split.layout)._local)
+    leaf.requires_grad_(whole.requires_grad)
+    internals.hand_over_hooks(whole, leaf)
+    if whole.requires_grad:
+        whole.register_hook(_refuse_old_graph)
+    resting = spec_of(split.layout, split.dtype, split.device, split.strides, spec.working or spec.layout)
+    aliasing.rebind(parameter, wrap(leaf, resting))
+    parameter.grad = grad
+
+
+def _take_gradient(parameter: DistTensor) -> Tensor | None:
+    grad, parameter.grad = parameter.grad, None
+    if parameter._split_grad is not None:
+        parameter._split_grad.detach(parameter)
+    return grad
+
+
+def _refuse_old_graph(grad: Tensor) -> None:
+    raise UnsupportedError(
+        "this graph was built before shard_optimizer split the parameters, and cannot reach them. Run forward again."
+    )
+
+
+def split_state(value: Any, shape: tuple[int, ...], layout: Layout) -> Any:
+    """One parameter's state, with each tensor of its shape in `layout`. Those that are in it already are not copied."""
+    if isinstance(value, dict):
+        value.update({key: split_state(item, shape, layout) for key, item in value.items()})
+    elif type(value) in (list, tuple):
+        return type(value)(split_state(item, shape, layout) for item in value)
+    elif isinstance(value, Tensor):
+        # A plain scalar is as likely to be a count of steps as a scalar parameter's moment, and serves as either.
+        if value.shape == shape and (shape or isinstance(value, DistTensor)):
+            placed = isinstance(value, DistTensor) and value._spec.layout == layout
+            return value if placed else relay(value.detach(), layout)
+        if isinstance(value, DistTensor) and not value.process_mesh.same_grid(layout.mesh):
+            return relay(value.detach(), Layout.replicated(layout.mesh, value.shape))
+    return value
