@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from oarlock.convert.loading import ConvertError, load_table
+from oarlock.convert.loading import SUPPORT, ConvertError, load_table, read_table
 from oarlock.convert.rules import Rule, Table
 from oarlock.convert.signature import Signature
 
-SUPPORT = Path(__file__).parent / "support"
+
 _SECONDS = 300
 
 
@@ -163,6 +163,12 @@ def check(
     ruled = {name for found, _ in names for name in found}
     problems += [f"{name} does not exist" for name, _ in ours if name not in ruled and "error" in sources[name]]
     return problems + [f"modules: {name} is not a module" for name in only.modules if not targets[name].get("module")]
+
+
+def check_rules(table: Table, path: Path, python: str) -> None:
+    """Refuse a user's table that fails the check. Its targets may be modules that lie beside it."""
+    if problems := check(table, read_table(path), python, [path.resolve().parent]):
+        raise ConvertError("\n  ".join([f"{path} does not match the installed libraries:", *problems]))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from oarlock.convert.signature import Signature
 from oarlock.errors import OarlockError
 
 TABLES = Path(__file__).parent / "tables"
+SUPPORT = Path(__file__).parent / "support"
 TARGETS = ("oarlock", "paddle")
 MAX_TABLE_BYTES = 1 << 20
 MAX_TABLE_DEPTH = 20
