@@ -21,5 +21,9 @@ class CommError(OarlockError):
     """Ranks disagreed about a call or a value, or one of them failed or did not answer in time."""
 
 
+class CheckpointError(OarlockError):
+    """State could not be saved, loaded or initialised. Every rank raises it."""
+
+
 class FallbackWarning(UserWarning):
     """An operation has no sharding rule, so its operands were gathered on every rank."""

@@ -12,7 +12,7 @@ import typer
 
 from oarlock.errors import OarlockError
 
-HELP = "Show what PATH holds: a saved Program, a sparse table, or a Paddle model (its prefix, file or folder)."
+HELP = "Show what PATH holds: a checkpoint, a Program, a sparse table, or a Paddle model (its prefix, file or folder)."
 
 
 def section(title: str, items: Iterable[object]) -> list[str]:
@@ -22,6 +22,17 @@ def section(title: str, items: Iterable[object]) -> list[str]:
 
 def counted(counts: Counter[str]) -> list[str]:
     return [f"{count:>5}  {name}" for name, count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))]
+
+
+def _is_checkpoint(path: Path) -> bool:
+    patterns = ("checkpoint.oarlock.json", f"shard-{'?' * 16}-*.safetensors")
+    return any(path.match(pattern) or (path.is_dir() and any(path.glob(pattern))) for pattern in patterns)
+
+
+def _checkpoint(path: Path) -> Iterator[str]:
+    from oarlock.checkpoint.description import describe
+
+    return describe(path if path.is_dir() else path.parent)
 
 
 def _is_program(path: Path) -> bool:
@@ -75,6 +86,7 @@ def _paddle(path: Path) -> Iterator[str]:
 
 # The first that matches is used. Paddle comes last: a prefix is no file, so its reader judges whatever is left.
 KINDS: list[tuple[Callable[[Path], bool], Callable[[Path], Iterable[str]]]] = [
+    (_is_checkpoint, _checkpoint),
     (_is_table, _table),
     (_is_program, _program),
     (lambda path: True, _paddle),

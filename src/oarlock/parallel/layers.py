@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oarlock import comm, internals
 from oarlock.errors import LayoutError, OarlockError, UnsupportedError
 from oarlock.layout import Layout, Mesh, Placements
+from oarlock.parallel import unfilled
 from oarlock.tensor import DistTensor, is_dist, reshard
 from oarlock.tensor.agreement import fingerprint, require_same, share_random_state
 from oarlock.tensor.mesh import require_in_job
@@ -43,6 +44,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | None = None) -> Model:
             if not isinstance(tensor, DistTensor) and not tensor.is_meta:
                 comm.group_of(mesh.ranks).broadcast_(tensor.detach(), 0)
     share_random_state(mesh)
+    unfilled.note(model)
     for parameter, layout in layouts.items():
         _become(parameter, reshard(parameter.detach(), mesh, layout.placements))
     if len(mesh.ranks) > 1:

@@ -1,0 +1,69 @@
+"""What `oarlock inspect` prints of a checkpoint."""
+
+import reprlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from oarlock.checkpoint import folders, index, parts, reading, regions, values
+from oarlock.checkpoint.index import Index
+from oarlock.checkpoint.values import Keys, Node, name_of, split
+
+
+def describe(folder: Path) -> Iterator[str]:
+    """The last line comes once every checksum has been compared."""
+    with folders.locked(folder, writing=False):
+        saved = index.read(folder)
+        size = sum(facts["bytes"] for facts in saved.files.values())
+        yield f"Checkpoint (format {index.VERSION}), saved by {_count(saved.ranks, 'rank')}"
+        yield f"{_count(len(saved.tensors), 'tensor')} in {_count(len(saved.files), 'file')} of {size:,} bytes in all"
+        names: dict[int, str] = {}
+        rows = [(_shown(name), text) for name, text in _rows(saved, saved.state, (), names)]
+        width = min(max((len(name) for name, _ in rows), default=0), 70)
+        yield from (f"  {name:{width}}  {text}" for name, text in rows)
+        index.check_files(saved, saved.files)
+        for number, stored in enumerate(saved.tensors):
+            reading.verify(stored, regions.whole(stored.shape), _shown(names.get(number, "a tensor")))
+        yield "Checksums: all match"
+
+
+def _rows(saved: Index, node: Node, keys: Keys, names: dict[int, str]) -> Iterator[tuple[str, str]]:
+    (tag, contents), name = split(node), name_of(keys)
+    if tag == "tensor":
+        stored = saved.tensors[contents]
+        note = f"tied to {_shown(names[contents])}" if contents in names else _count(len(stored.pieces), "piece")
+        names.setdefault(contents, name)
+        yield name, f"{parts.type_text(stored.dtype, stored.shape)}, {note}"
+    elif tag == "array":
+        yield name, f"NumPy array of {contents[0]!r}, {contents[1]!r}"
+    elif tag == "by_rank":
+        for members, variant in contents:
+            yield from (
+                (inner, f"{text} (rank {', '.join(map(str, members))})")
+                for inner, text in _rows(saved, variant, keys, names)
+            )
+    elif tag in values.MAPPINGS and contents:
+        for key, item in values.items_of(contents).items():
+            yield from _rows(saved, item, (*keys, key), names)
+    elif tag == "deque":
+        yield from _rows(saved, contents[1], keys, names)
+    elif tag in values.SEQUENCES and any(
+        split(item)[0] in values.MAPPINGS or values.holds_tensor(item) for item in contents
+    ):
+        for number, item in enumerate(contents):
+            yield from _rows(saved, item, (*keys, number), names)
+    else:
+        yield name, _shown(_Brief().repr(values.decode(node, keys)))
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return super().repr_int(x, level) if x.bit_length() < 1000 else f"an integer of {x.bit_length()} bits"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _shown(text: str) -> str:
+    """A key must not steer the terminal."""
+    return text if text.isprintable() else ascii(text)

@@ -1,0 +1,187 @@
+"""Give values to a model that was built on the meta device, each rank to its own part.
+
+The model's own initialisers run on a twin, whose memory starts out marked. So what they leave unset is found before the
+model is touched, and they cannot harm a tensor that has its value already.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import comm, internals
+from oarlock.checkpoint import parts
+from oarlock.checkpoint.team import Team
+from oarlock.checkpoint.values import Keys, name_of
+from oarlock.errors import CheckpointError
+from oarlock.parallel import unfilled
+from oarlock.tensor import DistTensor
+from oarlock.tensor.operands import user_stacklevel
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MARK = 0xA5
+_FIX = "Set it in a reset_parameters() of its module, or assign it a real tensor first."
+
+
+class _Slot(NamedTuple):
+    name: str
+    module: nn.Module
+    key: str
+    tensor: Tensor
+
+
+def _slots(model: nn.Module) -> Iterator[_Slot]:
+    for prefix, module in model.named_modules():
+        for table in internals.tensor_tables(module):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    yield _Slot(f"{prefix}.{key}".lstrip("."), module, key, tensor)
+
+
+def materialize(model: Model, device: torch.device | str | None = None) -> Model:
+    """Give memory and first values to the model's meta tensors, in place, and return it. Every rank must call it.
+
+    Each module's `reset_parameters` runs, and then the model's `_init_weights` if it has one, as in `transformers`.
+    A tensor that they leave unset is an error. Tensors that have values keep them.
+    """
+    if not isinstance(model, nn.Module):
+        raise CheckpointError(f"materialize takes an nn.Module, not a {type(model).__name__}.")
+    slots = [slot for slot in _slots(model) if parts.is_meta(slot.tensor)]
+    if not slots:
+        raise CheckpointError(
+            "materialize: the model has nothing on the meta device. Build it under `with torch.device('meta')`, and "
+            "do not call to_empty."
+        )
+    meshes = [slot.tensor._spec.layout.mesh for slot in slots if isinstance(slot.tensor, DistTensor)]
+    ranks = {rank for mesh in meshes for rank in mesh.ranks}
+    team = Team("materialize", comm.group_of(tuple(sorted(ranks)) if comm.rank() in ranks else (comm.rank(),)))
+    made: dict[int, Tensor] = {}
+
+    def initialise() -> None:
+        made.update(_initialised(model, slots, None if device is None else torch.device(device)))
+        if unset := [slot.name for slot in slots if _is_unset(made[id(slot.tensor)])]:
+            raise CheckpointError(f"no initialiser gives a value to {_listed(unset)}. {_FIX}")
+
+    team.step(initialise)
+    for slot in {id(slot.tensor): slot for slot in slots}.values():
+        value = made[id(slot.tensor)]
+        if type(value) is Tensor:  # it counts as replicated, however the ranks were seeded
+            team.group.broadcast_(value.detach(), 0)
+        parts.become(slot.tensor, value)
+    unfilled.forget(model)
+    return model
+
+
+def unsaved_buffers(model: nn.Module, keys: Keys) -> Callable[[], None]:
+    """Work out the buffers that no file holds, and return what puts them in place."""
+    slots = [
+        slot
+        for slot in _slots(model)
+        if not internals.is_persistent(slot.module, slot.key)
+        and (parts.is_meta(slot.tensor) or unfilled.may_be_garbage(slot.module, slot.key))
+    ]
+    with torch.random.fork_rng(devices=[]):
+        made = _initialised(model, slots, None) if slots else {}
+    unset = [slot for slot in slots if _is_unset(made[id(slot.tensor)])]
+    if lost := [name_of((*keys, slot.name)) for slot in unset if parts.is_meta(slot.tensor)]:
+        raise CheckpointError(f"the buffer {_listed(lost)} is on the meta device, and is never saved. {_FIX}")
+    if unset:
+        warnings.warn(
+            f"load_state_dict: the buffer {_listed([slot.name for slot in unset])} is never saved, and seems to hold "
+            f"whatever to_empty left in it. {_FIX}",
+            stacklevel=user_stacklevel(),
+        )
+
+    @torch.no_grad()
+    def fill() -> None:
+        for slot in slots:
+            if parts.is_meta(slot.tensor):
+                parts.become(slot.tensor, made[id(slot.tensor)])
+            elif not _is_unset(made[id(slot.tensor)]):
+                slot.tensor.copy_(made[id(slot.tensor)])
+        unfilled.forget(model)
+
+    return fill
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] + f" (and {len(names) - 1} more)" * (len(names) > 1)
+
+
+@torch.no_grad()
+def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | None) -> dict[int, Tensor]:
+    """A new value for each of these tensors, by its id."""
+    made = {id(slot.tensor): slot.tensor for slot in slots}
+    made = {key: _marked(parts.blank_like(tensor, device)) for key, tensor in made.items()}
+    twins: dict[int, nn.Module] = {}
+    twin = _twin(model, made, twins)
+    with torch.device(device or parts.real_device()):
+        _run_initialisers(twin, None, {id(twins[id(slot.module)]) for slot in slots}, {})
+    for slot in slots:  # an initialiser may assign a new tensor, instead of writing to the old one
+        value = made[id(slot.tensor)]
+        result = next(t[slot.key] for t in internals.tensor_tables(twins[id(slot.module)]) if slot.key in t)
+        if result is not value and result is not None and not parts.is_meta(result):
+            value.copy_(result)
+    return made
+
+
+def _twin(module: nn.Module, made: dict[int, Tensor], twins: dict[int, nn.Module]) -> nn.Module:
+    """A copy with `made` for some of its tensors, and meta tensors for the rest."""
+    if id(module) not in twins:
+        twin = twins[id(module)] = object.__new__(type(module))
+        vars(twin).update({key: own.copy() if type(own) in (dict, set) else own for key, own in vars(module).items()})
+        for table in internals.tensor_tables(twin):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                    table[key] = made.get(id(tensor), stand_in)
+        children = internals.children_table(twin)
+        children.update({key: _twin(child, made, twins) for key, child in children.items() if child is not None})
+    return twins[id(module)]
+
+
+def _run_initialisers(module: Any, recipe: Any, owners: set[int], done: dict[int, bool]) -> bool:
+    """Children first, as when it is built. `recipe` is the nearest `_init_weights(module)` above."""
+    if id(module) not in done:
+        if _takes(getattr(module, "_init_weights", None), module):
+            recipe = module._init_weights
+        below = [_run_initialisers(child, recipe, owners, done) for child in module.children()]
+        done[id(module)] = id(module) in owners or any(below)
+        if done[id(module)]:
+            resets = (
+                getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters", "_init_weights")
+            )
+            for reset in filter(_takes, resets):
+                reset()
+            if recipe is not None:
+                recipe(module)
+    return done[id(module)]
+
+
+def _takes(function: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _marked(tensor: Tensor) -> Tensor:
+    if (part := parts.part_of(parts.ours(tensor, "a tensor"))) is not None:
+        if part.local.is_floating_point() or part.local.is_complex():
+            part.local.fill_(torch.nan)
+        else:
+            part.local.untyped_storage().fill_(_MARK)
+    return tensor
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    if (part := parts.part_of(parts.ours(tensor, "a tensor"))) is None or not part.local.numel():
+        return False
+    if part.local.is_floating_point() or part.local.is_complex():
+        return bool(part.local.isnan().any())
+    return bool((part.local.reshape(-1).view(torch.uint8) == _MARK).all())

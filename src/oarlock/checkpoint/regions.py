@@ -1,0 +1,71 @@
+"""Which elements of a global tensor a dense block holds: for each dimension, ascending runs of positions."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oarlock.layout import Layout
+
+Runs = tuple[tuple[int, int], ...]
+"""The start and the length of each."""
+Region = tuple[Runs, ...]
+
+
+class Shared(NamedTuple):
+    """Positions along one dimension that two blocks both hold, and where each of them keeps the first."""
+
+    source: int
+    target: int
+    length: int
+
+
+def whole(shape: Iterable[int]) -> Region:
+    return tuple(((0, size),) for size in shape)
+
+
+def from_json(region: Sequence[Sequence[Sequence[int]]]) -> Region:
+    return tuple(tuple((start, length) for start, length in runs) for runs in region)
+
+
+def held(layout: Layout, coordinate: tuple[int, ...]) -> Region:
+    return tuple(
+        _runs(layout.indices(dim, coordinate)) if layout.splits[dim] else ((0, size),)
+        for dim, size in enumerate(layout.shape)
+    )
+
+
+def _runs(positions: np.ndarray) -> Runs:
+    parts = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+    return tuple((int(part[0]), len(part)) for part in parts if len(part))
+
+
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(sum(length for _, length in runs) for runs in region)
+
+
+def size_of(region: Region) -> int:
+    return math.prod(shape_of(region))
+
+
+def overlap(source: Region, target: Region) -> list[list[Shared]] | None:
+    """For each dimension what both hold, or None if they have no element in common."""
+    shared = [_intersect(*pair) for pair in zip(source, target, strict=True)]
+    return shared if all(shared) else None
+
+
+def _intersect(source: Runs, target: Runs) -> list[Shared]:
+    if source == target:
+        return [Shared(0, 0, size)] if (size := sum(length for _, length in source)) else []
+    shared, i, j, source_before, target_before = [], 0, 0, 0, 0
+    while i < len(source) and j < len(target):
+        (a, a_length), (b, b_length) = source[i], target[j]
+        start, end = max(a, b), min(a + a_length, b + b_length)
+        if start < end:
+            shared.append(Shared(source_before + start - a, target_before + start - b, end - start))
+        if end == a + a_length:
+            i, source_before = i + 1, source_before + a_length
+        else:
+            j, target_before = j + 1, target_before + b_length
+    return shared

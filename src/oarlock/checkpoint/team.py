@@ -1,0 +1,58 @@
+"""The ranks that save or load together. They go in steps, and a step that fails on one of them fails on all."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from oarlock import comm
+from oarlock.comm.world import current
+from oarlock.errors import CheckpointError, CommError
+
+
+class Team:
+    def __init__(self, name: str, group: Any) -> None:
+        if isinstance(group, dist.ProcessGroup):
+            group = comm.group_of(tuple(dist.get_process_group_ranks(group)))
+        if group is not None and not (isinstance(group, comm.Group) and group.index >= 0):
+            raise CheckpointError(f"{name}: group is {group!r}. Give a group that holds this rank, or None for all.")
+        self.name, self.group = name, group or current().everyone
+        self.ranks, self.index = self.group.ranks, self.group.index
+
+    def step(self, action: Callable[[], Any]) -> list[Any]:
+        """Every member's result of its own `action`, as JSON gives it back."""
+        result, failure, problem = None, None, None
+        try:
+            result = action()
+        except CommError:
+            raise  # the others are not at the end of this step, and have been told
+        except Exception as error:
+            failure = error
+            problem = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        results, problems = zip(*self.group.gather_json([result, problem]), strict=True)
+        if (first := next(filter(None, problems), None)) is not None:
+            where = f" (Seen by rank {self.ranks[problems.index(first)]}.)" * (len(set(problems)) > 1)
+            raise CheckpointError(f"{self.name}: {first}{where}") from failure
+        return list(results)
+
+    def on_first(self, action: Callable[[], Any]) -> Any:
+        return self.step(action if self.index == 0 else lambda: None)[0]
+
+    def require_one_folder(self, path: Any) -> Path:
+        """Absolute, since a background save outlives a change of the working directory."""
+        paths = self.step(lambda: str(as_path(path)))
+        for rank, theirs in zip(self.ranks, paths, strict=True):
+            if theirs != paths[0]:
+                raise CheckpointError(
+                    f"{self.name}: rank {self.ranks[0]} was given {paths[0]}, and rank {rank} {theirs}. "
+                    "Give every rank the same folder, on a file system that they share."
+                )
+        return Path(paths[0])
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+        raise CheckpointError(f"the path is {path!r:.80}. Give the state first, and then a folder.")
+    return Path(os.fsdecode(path)).expanduser().absolute()

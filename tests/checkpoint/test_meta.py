@@ -1,0 +1,141 @@
+"""A model that is built on the meta device gets its values with no rank holding all of it."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import oarlock as ol
+from tests.checkpoint.common import assert_same_state, refused, whole
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(64, 16)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0)
+        self.norm = nn.BatchNorm1d(16)
+        self.head = nn.Linear(16, 64, bias=False)
+        self.head.weight = self.embedding.weight
+        self.register_buffer("noise", torch.randn(3))
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mask", torch.ones(4, 4, dtype=torch.bool).tril(), persistent=False)
+
+
+class Remasked(Masked):
+    def reset_parameters(self):
+        super().reset_parameters()
+        self.register_buffer("mask", torch.ones(4, 4, dtype=torch.bool).tril(), persistent=False)
+
+
+def on_meta(kind, mesh=None):
+    with torch.device("meta"):
+        model = kind()
+    return model if mesh is None else ol.shard_layer(model, mesh, {"*weight": {"tp": ol.Shard(0)}})
+
+
+@pytest.mark.ranks(4)
+def test_materialize(world):
+    class Noisy(Model):
+        def reset_parameters(self):
+            self.noise.normal_()
+
+    models = []
+    for dp, seed in ((2, ol.rank()), (1, 0)):
+        model = on_meta(Noisy, ol.init_mesh(dp=dp, tp=-1))
+        optimizer = torch.optim.SGD(model.parameters())
+        torch.manual_seed(seed)
+        with ol.record() as log:
+            models.append(ol.materialize(model))
+        assert {collective.op for collective in log.collectives} <= {"broadcast"} and not log.fallbacks
+        assert model.head.weight is model.embedding.weight is optimizer.param_groups[0]["params"][0]
+        assert all(p.requires_grad and p.is_leaf and isinstance(p, nn.Parameter) for p in model.parameters())
+    assert torch.equal(*(ol.all_reduce(noise := models[0].noise.clone(), op) or noise for op in ("max", "min")))
+    weight, reference = whole(models[1].layer.linear1.weight), Model()
+    assert weight.unique().numel() == weight.numel() and 0.24 < weight.abs().max() <= 0.25
+    assert_same_state(models[1].norm, reference.norm)
+    assert not whole(models[1].layer.self_attn.out_proj.bias).any()  # its parent resets it last
+
+
+@pytest.mark.ranks(2, 3)
+def test_first_values_do_not_depend_on_the_mesh(world):
+    def layer():
+        return nn.TransformerEncoderLayer(16, 2, 32)
+
+    def values(mesh):
+        model = on_meta(layer, mesh)
+        torch.manual_seed(1)
+        return ol.materialize(model)
+
+    assert_same_state(values(ol.init_mesh(dp=1, tp=-1)), values(ol.init_mesh(dp=-1, tp=1)))
+    with ol.exact_rng():
+        assert_same_state(values(ol.init_mesh(tp=-1)), values(None))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("init", ["normal_", "kaiming_uniform_", "xavier_normal_", "trunc_normal_"])
+def test_initialisers_hold_no_whole_tensor(world, init):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if type(result) is torch.Tensor and not result.is_meta:
+                Largest.size = max(Largest.size, result.untyped_storage().nbytes())
+            return result
+
+    model = on_meta(lambda: nn.Linear(1024, 2048), ol.init_mesh(tp=2)).to_empty(device="cpu")
+    with Largest():
+        getattr(nn.init, init)(model.weight)
+    assert Largest.size <= model.weight.to_local().nbytes
+    assert not torch.equal(*model.weight.full_tensor().chunk(2))
+
+
+@pytest.mark.ranks(2)
+def test_what_no_initialiser_sets_is_an_error(world):
+    model = on_meta(Model, ol.init_mesh(tp=2))
+    with refused("no initialiser gives a value to noise"):
+        ol.materialize(model)
+    assert model.head.weight.is_meta
+    model.noise, model.norm = torch.ones(3), nn.BatchNorm1d(16)
+    model.norm.weight.data.fill_(5)
+    ol.materialize(model)
+    assert model.noise.tolist() == [1] * 3 and model.norm.weight.tolist() == [5] * 16
+    with refused("nothing on the meta device"):
+        ol.materialize(model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("by_dict", [False, True])
+def test_a_load_materializes(world, tmp_path, by_dict):
+    def load(model):
+        ol.load_state_dict(model.state_dict() if by_dict else model, tmp_path)
+        return model
+
+    mesh, saved = ol.init_mesh(tp=2), Model()
+    ol.save_state_dict(saved, tmp_path)
+    for model in (load(on_meta(Model, mesh)), load(on_meta(Model))):
+        assert_same_state(model, saved)
+        assert model.head.weight is model.embedding.weight and model.head.weight.requires_grad
+
+    ol.save_state_dict(saved := Masked(), tmp_path)
+    for model in (on_meta(Remasked, mesh), on_meta(Remasked, mesh).to_empty(device="cpu")):
+        assert torch.equal(load(model).mask, saved.mask)
+        assert_same_state(model, saved)
+    model = on_meta(Masked, mesh)
+    with refused("the buffer mask is on the meta device"):
+        load(model)
+    assert model.weight.is_meta
+    with pytest.warns(UserWarning, match="the buffer mask is never saved"):
+        load(model.to_empty(device="cpu"))
+    assigned, written = (on_meta(Remasked, mesh).to_empty(device="cpu") for _ in range(2))
+    assigned.mask = ~saved.mask
+    written.mask.copy_(~saved.mask)
+    with warnings.catch_warnings(action="error"):
+        assert all(torch.equal(load(model).mask, ~saved.mask) for model in (assigned, written))

@@ -1,0 +1,164 @@
+"""A run that is saved, and resumed in any other way, gives the losses of one that never stopped."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import lr_scheduler
+
+import oarlock as ol
+from tests.checkpoint.common import PLAN, alone, assert_same_state, network, refused, train, whole
+from tests.comm.jobs import succeed_by_hand
+
+
+def build(shape=None, stage=0, seed=0, kind=torch.optim.AdamW, meta=False, dropout=0.3):
+    with torch.device("meta") if meta else contextlib.nullcontext():
+        model = network(dropout, seed)
+    if shape is not None:
+        ol.shard_layer(model, ol.init_mesh(dp=shape[0], tp=shape[1]), PLAN)
+    groups = [{"params": [p for p in model.parameters() if p.ndim == ndim]} for ndim in (2, 1)]
+    optimizer = kind(groups, lr=0.05)
+    optimizer = ol.shard_optimizer(optimizer, stage) if stage else optimizer
+    return model, optimizer, lr_scheduler.MultiStepLR(optimizer, [1 + seed, 3, 3], 0.5)
+
+
+def state_of(model, optimizer, scheduler):
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "random": torch.default_generator}
+
+
+def load_by_dicts(model, optimizer, scheduler, path, **options):
+    dicts = {"optimizer": optimizer.state_dict(), "model": model.state_dict(), "scheduler": scheduler.state_dict()}
+    ol.load_state_dict(dicts | {"random": torch.default_generator}, path, **options)
+    optimizer.load_state_dict(dicts["optimizer"])
+    scheduler.load_state_dict(dicts["scheduler"])
+
+
+def load_directly(model, optimizer, scheduler, path, **options):
+    ol.load_state_dict(state_of(model, optimizer, scheduler), path, **options)
+
+
+@pytest.mark.ranks(4)
+def test_across_meshes_stages_and_world_sizes(world, tmp_path):
+    ways = [((2, 2), 3), ((1, 4), 0), ((4, 1), 1), (None, 0), ((2, 2), 2), ((4, 1), 3), ((2, 2), 0)]
+    model, optimizer, scheduler = build()
+    want = train(model, optimizer, range(len(ways) + 1), scheduler)
+    got = []
+    for step, (shape, stage) in enumerate(ways):
+        model, optimizer, scheduler = run = build(shape, stage, seed=step, meta=step > 3)
+        if step:
+            load = load_by_dicts if step % 2 else load_directly
+            load(*run, tmp_path, group=None if shape else alone())
+            for parameter in model.parameters() if shape else ():
+                layout = optimizer.state_layout(parameter) if stage else parameter._spec.layout
+                assert optimizer.state[parameter]["exp_avg"]._spec.layout == layout
+        with ol.exact_rng():
+            got += train(model, optimizer, [step], scheduler)
+        ol.save_state_dict(state_of(*run), tmp_path)
+    assert got == pytest.approx(want[:-1], rel=1e-10)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["Adam", "SGD", "Adagrad", "RMSprop", "Adafactor"])
+def test_resuming_is_exact_with_dropout(world, tmp_path, name):
+    def kind(groups, lr):
+        return getattr(torch.optim, name)(
+            groups, lr, **{"SGD": {"momentum": 0.9}, "Adam": {"fused": True}}.get(name, {})
+        )
+
+    model, optimizer, scheduler = run = build((1, 2), kind=kind)
+    train(model, optimizer, range(2), scheduler)
+    ol.save_state_dict(state_of(*run), tmp_path)
+    want = train(model, optimizer, range(2, 5), scheduler)
+    for load, (model, optimizer, scheduler) in ((load_by_dicts, build((1, 2), 0, 5, kind)), (load_directly, run)):
+        load(model, optimizer, scheduler, tmp_path)
+        assert train(model, optimizer, range(2, 5), scheduler) == want
+
+
+def test_going_back_to_before_the_first_step_drops_the_moments(tmp_path):
+    model, optimizer, scheduler = run = build()
+    ol.save_state_dict(state_of(*run), tmp_path)
+    want = train(model, optimizer, range(3), scheduler)
+    load_by_dicts(*run, tmp_path)
+    assert not optimizer.state and train(model, optimizer, range(3), scheduler) == want
+
+
+@pytest.mark.ranks(2)
+def test_a_fresh_optimizer_is_told_from_its_twins_or_refused(world, tmp_path):
+    model, optimizer, _ = run = build((1, 2))
+    train(model, optimizer, range(1))
+    ol.save_state_dict(state_of(*run), tmp_path)
+    plain, split = build(), build((1, 2))
+    with refused("several optimizers with different layouts"):
+        ol.load_state_dict({"optimizer": split[1].state_dict()}, tmp_path)
+    for model, optimizer, scheduler in (plain, split):
+        load_by_dicts(model, optimizer, scheduler, tmp_path)
+        for parameter, saved in zip(model.parameters(), run[0].parameters(), strict=True):
+            moment = optimizer.state[parameter]["exp_avg"]
+            assert ol.is_dist(moment) == ol.is_dist(parameter)
+            assert torch.equal(whole(moment), whole(run[1].state[saved]["exp_avg"]))
+
+
+def test_another_model_or_optimizer_is_refused(tmp_path):
+    model, optimizer, _ = run = build()
+    train(model, optimizer, range(1))
+    ol.save_state_dict(state_of(*run), tmp_path)
+    wide = network(hidden=12)
+    cases = {
+        r"groups of \[4\] parameters, and was saved with groups of \[2, 2\]": torch.optim.AdamW(model.parameters()),
+        "no key optimizer.param_groups.0.momentum": build(kind=torch.optim.SGD)[1],
+        r"optimizer.state.0.exp_avg is saved as float64\[11, 6\]": torch.optim.AdamW(
+            [{"params": [p for p in wide.parameters() if p.ndim == ndim]} for ndim in (2, 1)]
+        ),
+        "is on the meta device. Load the model too": build(meta=True)[1],
+    }
+    for message, other in cases.items():
+        for given in (other, other.state_dict()):
+            with refused(message):
+                ol.load_state_dict({"optimizer": given}, tmp_path)
+        assert not other.state
+    with refused("has model.3.weight and 1 more, which the module lacks"):
+        ol.load_state_dict({"model": network()[:1]}, tmp_path)
+
+
+class Counting(nn.Linear):
+    seen = torch.zeros(0)
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+def test_a_module_gets_its_extra_state(tmp_path):
+    saved, fresh = Counting(2, 2), Counting(2, 2)
+    saved.seen = torch.arange(3.0)
+    ol.save_state_dict(saved, tmp_path)
+    ol.load_state_dict(fresh, tmp_path)
+    assert_same_state(fresh, saved)
+
+
+def test_fully_shard(tmp_path):
+    def rank(_):
+        from torch.distributed.fsdp import fully_shard
+
+        def sharded(device):
+            with torch.device(device):
+                model = fully_shard(network(), mesh=mesh)
+            return model, torch.optim.AdamW(model.parameters(), 0.05)
+
+        dist.init_process_group("gloo")
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        model, optimizer = sharded("cpu")
+        train(model, optimizer, range(2))
+        ol.save_state_dict({"model": model, "optimizer": optimizer}, tmp_path)
+        want = train(model, optimizer, range(2, 4))
+        plain = network(seed=1)
+        for model, optimizer in (sharded("meta"), (plain, torch.optim.AdamW(plain.parameters()))):
+            ol.load_state_dict({"model": model, "optimizer": optimizer}, tmp_path)
+            assert train(model, optimizer, range(2, 4)) == pytest.approx(want, rel=1e-12)
+        dist.destroy_process_group()
+
+    succeed_by_hand(2, rank)

@@ -1,0 +1,178 @@
+"""Hugging Face's files, read and written, with `transformers` itself as the judge."""
+
+import copy
+import json
+import os
+
+import pytest
+import safetensors.torch
+import torch
+import transformers as hf
+
+import oarlock as ol
+from tests.checkpoint.common import assert_same_state, on_first, refused, whole
+from tests.checkpoint.test_faults import files_of_at_most
+from tests.parallel.families import FAMILIES
+
+
+def empty_twin(family):
+    with torch.device("meta"):
+        model = type(family.model)(copy.deepcopy(family.model.config))
+    return ol.shard_layer(model, ol.init_mesh(tp=-1), {name: [shard] for name, shard in family.plan.items()}).eval()
+
+
+def loss(model, family):
+    with torch.no_grad():
+        return model.eval()(**family.batch).loss.item()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_there_and_back(world, tmp_path, name):
+    family = FAMILIES[name]()
+    on_first(lambda: family.model.save_pretrained(tmp_path / "in", max_shard_size="5KB" if len(name) % 2 else "1GB"))
+    model = empty_twin(family)
+    with ol.record() as log:
+        ol.load_state_dict(model.state_dict() if name in ("gpt2", "llama", "vit") else model, tmp_path / "in")
+    assert not log.collectives
+    assert_same_state(model, family.model)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(family.model.named_buffers()), rtol=0, atol=0)
+    assert loss(model, family) == pytest.approx(loss(family.model, family), rel=1e-5)
+
+    ol.save_pretrained(model, tmp_path / "out")
+    opened, report = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values()) and opened.config.architectures == [type(model).__name__]
+    assert_same_state(opened, family.model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_materialize_gives_the_models_own_distributions(world, name):
+    family = FAMILIES[name]()
+    model, reference = ol.materialize(empty_twin(family)), family.model
+    torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
+    assert dict(model.named_parameters()).keys() == dict(reference.named_parameters()).keys()
+    for (key, got), want in zip(model.named_parameters(), reference.parameters(), strict=True):
+        got = whole(got).detach()
+        if want.unique().numel() == 1:
+            assert torch.equal(got, want), key
+        elif want.numel() > 200:
+            assert 0.7 < got.std() / want.std() < 1.4, key
+            assert torch.equal(got.flatten(1).any(1), want.flatten(1).any(1)), key  # a padding row stays zero
+
+
+@pytest.mark.ranks(2)
+def test_to_empty_and_then_init_weights_or_a_load(world, tmp_path):
+    family = FAMILIES["llama"]()
+    want = family.model.model.rotary_emb.inv_freq
+    model = empty_twin(family).to_empty(device="cpu")
+    model.init_weights()
+    assert torch.equal(model.model.rotary_emb.inv_freq, want)
+    assert whole(model.lm_head.weight).std().item() == pytest.approx(0.02, rel=0.1)
+    on_first(lambda: family.model.save_pretrained(tmp_path))
+    model = empty_twin(family).to_empty(device="cpu")
+    ol.load_state_dict(model.state_dict(), tmp_path)
+    assert torch.equal(model.model.rotary_emb.inv_freq, want)
+
+
+def test_files_as_the_hub_has_them(tmp_path):
+    saved, file = FAMILIES["gpt2"]().model.bfloat16(), tmp_path / "weights.safetensors"
+    base = saved.transformer.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.uint8)}
+    safetensors.torch.save_file(base, file)
+    # Early files have no padding after the header, so their tensors are not aligned.
+    data = file.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :])
+    for path in (file, tmp_path):
+        model = hf.GPT2LMHeadModel(saved.config).float()
+        ol.load_state_dict({"model": model.state_dict()}, path)
+        assert_same_state(model, copy.deepcopy(saved).float())
+    saved.save_pretrained(tmp_path)
+    ol.load_state_dict(model := hf.GPT2Model(saved.config).bfloat16(), tmp_path)
+    assert_same_state(model, saved.transformer)
+    with refused("no key score.weight"):
+        ol.load_state_dict(hf.GPT2ForSequenceClassification(saved.config), tmp_path)
+
+    saved = FAMILIES["bert"]().model.bert
+    old = {key.replace("Norm.weight", "Norm.gamma"): value + 1 for key, value in saved.state_dict().items()}
+    safetensors.torch.save_file(old, file)
+    ol.load_state_dict(saved.state_dict(), file)
+    assert torch.equal(saved.embeddings.LayerNorm.weight, old["embeddings.LayerNorm.gamma"])
+
+
+def test_bad_files_are_named(tmp_path):
+    folder, state = tmp_path / "model", {"a": torch.zeros(2), "b": torch.zeros(2)}
+    folder.mkdir()
+    for path in (folder / "a.safetensors", folder / "b.safetensors", tmp_path / "b.safetensors"):
+        safetensors.torch.save_file({path.stem: torch.ones(2)}, path)
+    with refused("and no index"):
+        ol.load_state_dict(state, folder)
+    (folder / "link.safetensors").symlink_to(tmp_path / "b.safetensors")
+    os.truncate(folder / "b.safetensors", 70)
+    (folder / "lfs.safetensors").write_text("version 1\noid sha256:0\nsize 9\n")
+    cases = {
+        "../b.safetensors": "outside its folder",
+        str(tmp_path / "b.safetensors"): "outside its folder",
+        "link.safetensors": "outside its folder",
+        "gone.safetensors": "gone.safetensors is missing",
+        "b.safetensors": "b.safetensors is truncated",
+        "lfs.safetensors": "no safetensors file",
+        "a.safetensors": "a.safetensors has no key b",
+        None: "no weight_map",
+    }
+    for file, message in cases.items():
+        (folder / "model.safetensors.index.json").write_text(
+            json.dumps({"weight_map": {"a": "a.safetensors", "b": file}})
+        )
+        with refused(message):
+            ol.load_state_dict(state, folder)
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    with refused("Pickles are not read"):
+        ol.load_state_dict(state, tmp_path / "pytorch_model.bin")
+    assert not state["a"].any()
+
+
+@pytest.mark.ranks(3)
+def test_export_of_any_layout_and_onto_a_full_disk(world, tmp_path):
+    mesh, full = ol.init_mesh(tp=3), torch.randn(6, 50)
+    state = {
+        "elsewhere": ol.shard_tensor(full, ol.ProcessMesh([2, 1]), [ol.Shard(0, groups=3)]),
+        "sum": ol.shard_tensor(full, mesh, [ol.Partial()]),
+        "plain": full,
+        "tied": full,
+    }
+    ol.save_pretrained(state, tmp_path)
+    with files_of_at_most(2000), refused("File too large"):
+        ol.save_pretrained({key: value * 2 for key, value in state.items()}, tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+    assert safetensors.torch.load_file(tmp_path / "model.safetensors").keys() == {"elsewhere", "sum", "plain"}
+    ol.load_state_dict(loaded := {key: torch.zeros(6, 50) for key in state}, tmp_path)
+    torch.testing.assert_close(loaded, dict.fromkeys(state, full), rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="own differs between ranks"):
+        ol.save_pretrained({"own": full + ol.rank()}, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "name, kind",
+    [
+        ("distilbert/distilgpt2", "GPT2LMHeadModel"),
+        ("google-bert/bert-base-uncased", "BertForMaskedLM"),
+        ("google-t5/t5-small", "T5ForConditionalGeneration"),
+        ("google/vit-base-patch16-224", "ViTForImageClassification"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "LlamaForCausalLM"),
+    ],
+)
+def test_published_models(world, name, kind):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    reference = getattr(hf, kind).from_pretrained(folder, dtype=torch.float32)
+    with torch.device("meta"):
+        model = type(reference)(reference.config)
+    ol.shard_layer(model, ol.init_mesh(tp=2), lambda name, p: [ol.Shard(len(name) % p.ndim)])
+    ol.load_state_dict(model, folder)
+    assert_same_state(model, reference)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()), rtol=0, atol=0)
