@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock import comm, internals
+from oarlock.comm import world
 from oarlock.layout import Layout, find_route
 from oarlock.tensor import buckets
 from oarlock.tensor.steps import Cut, bind_step
@@ -74,7 +75,10 @@ class _Moved(torch.autograd.Function):
         leaf = ctx.leaf
         if leaf is not None and buckets.can_wait(leaf, ctx.next_functions[0][0]) and _take_over(leaf, grad, move):
             return None, None
-        return move.transposed(grad), None
+        back = move.transposed
+        # A slice that became a `.grad` would keep the whole gradient alive.
+        slices = move.pools and back.steps and back.steps[-1].kind == "keep_shard"
+        return back(grad).clone() if slices else back(grad), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
@@ -98,6 +102,7 @@ def _take_over(leaf: Tensor, grad: Tensor, how: Move) -> bool:
 
 _differentiable = internals.native_apply(_Moved)
 _cached_move = functools.lru_cache(maxsize=2048)(Move)
+world.on_change.append(_cached_move.cache_clear)
 
 
 def move(source: Layout, target: Layout) -> Move:
