@@ -20,7 +20,7 @@ _EXPORTS = {
     "parallel": "shard_layer shard_dataloader shard_optimizer",
     "checkpoint": "save_state_dict load_state_dict save_pretrained materialize",
 }
-_SUBPACKAGES: tuple[str, ...] = ("checkpoint", "ops", "paddle", "rpc", "static", "sparse")
+_SUBPACKAGES: tuple[str, ...] = ("checkpoint", "compat", "ops", "paddle", "rpc", "static", "sparse")
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 
 __all__ = sorted(_HOMES)

@@ -1,6 +1,7 @@
 """Every private name of torch that the tensor packages rely on, so that a new torch release means reading one file."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -274,3 +275,14 @@ def is_persistent(module: torch.nn.Module, name: str) -> bool:
 
 def take_dtensor_fields(tensor: Any, other: Any) -> None:
     tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+
+
+def current_device_mesh() -> Any:
+    """That of the innermost `with device_mesh:` block."""
+    return torch.distributed.device_mesh._mesh_resources.get_current_mesh()
+
+
+def has_fully_sharded() -> bool:
+    """Whether this process has ever called `fully_shard`, which keeps the classes that it derives."""
+    module = sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard")
+    return module is not None and bool(module.cls_to_fsdp_cls)

@@ -21,6 +21,8 @@ class Work:
     def __init__(self, value: Any = None, pending: bool = False) -> None:
         self.error: BaseException | None = None
         self.value = value
+        self.outputs: list[torch.Tensor] | None = None
+        """A public collective's. They are its future's value, which DDP's communication hooks read."""
         self._done = threading.Event() if pending else None
         self._callbacks: list[Callable[[], None]] = []
 
@@ -36,9 +38,21 @@ class Work:
             raise self.error
         return True
 
+    def is_success(self) -> bool:
+        return self.error is None
+
+    def result(self) -> Any:
+        return self.value if self.outputs is None else self.outputs
+
+    def source_rank(self) -> int:
+        """The rank that a finished `recv` heard from."""
+        return self.value
+
+    _source_rank = source_rank
+
     def get_future(self) -> torch.futures.Future:
         future: torch.futures.Future = torch.futures.Future()
-        self.then(lambda: future.set_exception(self.error) if self.error else future.set_result(self.value))
+        self.then(lambda: future.set_exception(self.error) if self.error else future.set_result(self.result()))
         return future
 
     def then(self, callback: Callable[[], None]) -> None:

@@ -5,6 +5,7 @@ Oarlock creates torch's default process group only for a DeviceMesh, so a progra
 
 import collections
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -21,14 +22,17 @@ _BACKENDS = ("gloo", "nccl", "oarlock", "cpu:gloo,cuda:nccl", "cuda:nccl,cpu:glo
 
 
 class World:
-    def __init__(self, job: Job | None) -> None:
-        self.job = job
+    def __init__(self, job: Job | None, everyone: Group | None = None) -> None:
+        self.job, self.is_torchs = job, everyone is not None
         self.rank, self.size = (job.rank, job.size) if job else (0, 1)
         self.groups: dict[tuple[int, ...], Group] = {}
         self.made: collections.Counter[tuple[int, ...]] = collections.Counter()
-        self.everyone = self.groups[tuple(range(self.size))] = Group(job, self.rank, tuple(range(self.size)), "")
+        ranks = tuple(range(self.size))
+        self.everyone = self.groups[ranks] = everyone or Group(job, self.rank, ranks, "")
 
 
+on_change: list[Callable[[], None]] = []
+"""Called when the world is replaced, to empty caches that hold its groups."""
 _world: World | None = None
 _starting = threading.Lock()
 
@@ -52,6 +56,20 @@ def _start() -> World:
             else:
                 _world = World(join_from_environment())
         return _world
+
+
+def follow(job: Job | None, everyone: Group) -> Callable[[], None]:
+    """Make the ranks of torch's default group the world, with one line of calls for both. Returns the way back."""
+
+    def become(world: World | None) -> None:
+        global _world
+        _world = world
+        for forget in on_change:
+            forget()
+
+    before = _world
+    become(World(job, everyone))
+    return lambda: become(before)
 
 
 def init(backend: str | None = None, timeout: float | timedelta | None = None) -> None:

@@ -110,6 +110,11 @@ def shutdown(graceful: bool = True, timeout: float | None = None) -> None:
             agent.stop(patience=1.0)
 
 
+def is_available() -> bool:
+    """Whether RPC runs on this system."""
+    return sys.platform == "linux"
+
+
 def is_initialized() -> bool:
     """Whether this process is between `init_rpc` and `shutdown`."""
     return state.running is not None

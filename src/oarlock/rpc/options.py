@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from oarlock.errors import UnsupportedError
 from oarlock.rpc.errors import RpcValueError
 
 
@@ -19,6 +20,9 @@ class WorkerInfo:
         """The rank, under PyTorch's name for it."""
         return self.rank
 
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.rank}, name={self.name})"
+
 
 @dataclasses.dataclass(kw_only=True, slots=True)
 class RpcBackendOptions:
@@ -30,6 +34,9 @@ class RpcBackendOptions:
     init_timeout: float = 300.0
     heartbeat_timeout: float = 4.0
     max_message_bytes: int = 2 << 30
+
+    def set_device_map(self, to: str, device_map: object) -> None:
+        raise UnsupportedError("set_device_map: RPC carries CPU tensors alone. Send x.cpu(), and move it on arrival.")
 
     def check(self) -> None:
         least = {
@@ -43,7 +50,7 @@ class RpcBackendOptions:
             value = getattr(self, name)
             if not isinstance(value, int | float) or not value >= bound:
                 raise RpcValueError(f"init_rpc: {name} must be a number, at least {bound}; got {value!r}.")
-        if self.init_method != "env://" and not str(self.init_method).startswith("tcp://"):
+        if self.init_method != "env://" and not str(self.init_method).startswith(("tcp://", "file://")):
             raise RpcValueError(
-                f"init_rpc: init_method must be 'env://' or 'tcp://HOST:PORT'; got {self.init_method!r}."
+                f"init_rpc: init_method must be 'env://', 'tcp://HOST:PORT' or 'file://PATH'; got {self.init_method!r}."
             )

@@ -14,6 +14,7 @@ import json
 import os
 import socket
 import time
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -210,6 +211,11 @@ class Job:
             ) from None
 
     def _open_store(self, endpoint: str | None) -> None:
+        if str(endpoint).startswith("file://"):
+            self.ip = _resolve(os.environ.get("OARLOCK_RPC_HOST") or self.ip)
+            with self._store_errors():
+                self.store = dist.FileStore(urllib.parse.urlparse(str(endpoint)).path, self.world_size)
+            return
         launcher = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
         if endpoint is None and not all(launcher):
             raise RpcValueError(

@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from oarlock import internals
+from oarlock.comm import world
 from oarlock.comm.settings import settings
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import aliasing
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.fallback import fallback, run_whole
+from oarlock.tensor.interop import is_dtensor, with_dist_tensors
 from oarlock.tensor.memory import moved
 from oarlock.tensor.op import HANDLERS, Handler, Op
 from oarlock.tensor.operands import check_agreement, map_tensors, refuse_transformed, tensors_in
@@ -56,6 +58,8 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
         key.append(value)
     elif isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+            raise _Opaque
+        if kind is not Tensor and is_dtensor(value):
             raise _Opaque
         refuse_transformed(op.name, value)
         key.append((value.shape, value.stride(), value.dtype))
@@ -99,6 +103,8 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
                 key.append((name,))
                 local_kwargs[name] = _scan(value, key, operands, op)
     except _Opaque:
+        if any(map(is_dtensor, tensors_in((args, kwargs)))):
+            return dispatch(op, *with_dist_tensors(args, kwargs))
         # Such as a traced learning rate, which calls again with a float in its place.
         for value in (*args, *kwargs.values()):
             if not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__"):
@@ -214,6 +220,9 @@ def op_for(func: Any) -> Op:
 def forget_plans() -> None:
     _ops.clear()
     _plans.clear()
+
+
+world.on_change.append(forget_plans)
 
 
 @internals.never_compiled

@@ -13,7 +13,7 @@ from torch import Tensor
 from oarlock import comm, internals
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import FANNED, SUM, DistAttr, Layout, Mesh, Partial, Placement, Placements, Replicate, Shard
-from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.mesh import Dialect, ProcessMesh
 from oarlock.tensor.moves import move
 from oarlock.tensor.spec import Spec, spec_of
 
@@ -74,7 +74,8 @@ class DistTensor(Tensor):
 
     @property
     def placements(self) -> list[Placement]:
-        return list(self._spec.layout.placements)
+        layout = self._spec.layout
+        return layout.mesh.placements_of(self) if isinstance(layout.mesh, Dialect) else list(layout.placements)
 
     @property
     def dist_attr(self) -> DistAttr:
@@ -108,6 +109,8 @@ class DistTensor(Tensor):
         layout, local = self._spec.layout, self._local
         if self._spec.coordinate is None:
             return internals.native_apply(_Nothing)(local, self.device)
+        if isinstance(layout.mesh, Dialect):
+            return layout.mesh.local_of(self, grad_placements)
         if local.requires_grad and torch.is_grad_enabled() and set(layout.placements) & _NONLINEAR:
             raise UnsupportedError(f"to_local: the terms of {self.placements} have no gradient. Use detach() first.")
         if grad_placements is None:
@@ -123,15 +126,48 @@ class DistTensor(Tensor):
                 )
         return move(layout, used)(local)
 
-    def full_tensor(self) -> Tensor:
+    def full_tensor(self, grad_placements: Placements | None = None) -> Tensor:
         """The whole value as a new plain tensor, differentiable. Every rank of the mesh must call it.
 
-        A rank outside the mesh has no value to return, and gets this placeholder back.
+        A rank outside the mesh has no value to return, and gets this placeholder back. `grad_placements` is as in
+        `to_local`.
         """
         if self._spec.coordinate is None:
             return self
         layout = self._spec.layout
-        return self._local.clone() if layout.is_whole else move(layout, whole_of(layout))(self._local)
+        full = self._local.clone() if layout.is_whole else move(layout, whole_of(layout))(self._local)
+        if grad_placements is None and not isinstance(layout.mesh, Dialect):
+            return full
+        whole = wrap(full, spec_of(whole_of(layout), self.dtype, self.device))
+        if isinstance(layout.mesh, Dialect):
+            return layout.mesh.local_of(whole, grad_placements, whole=True)
+        return whole.to_local(grad_placements)
+
+    def redistribute(
+        self,
+        device_mesh: Any = None,
+        placements: Any = None,
+        *,
+        async_op: bool = False,
+        forward_dtype: torch.dtype | None = None,
+        backward_dtype: torch.dtype | None = None,
+    ) -> "DistTensor":
+        """`ol.reshard` under DTensor's name. The move is finished on return, and its gradient has `forward_dtype`."""
+        from oarlock.tensor.creation import reshard
+
+        own, tensor = self.process_mesh, self if forward_dtype is None else self.to(forward_dtype)
+        if placements is None:
+            raise LayoutError("redistribute: give placements, one for each mesh dimension.")
+        if not isinstance(own, Dialect):
+            return reshard(tensor, device_mesh or own, placements)
+        if device_mesh not in (None, own.device_mesh):
+            raise UnsupportedError(f"redistribute stays on the tensor's mesh, {own.device_mesh}. Use ol.reshard.")
+        return own.redistribute(tensor, placements)
+
+    @property
+    def _local_tensor(self) -> Tensor:
+        """Private in DTensor, and much used all the same."""
+        return self.to_local().detach()
 
     # The commonest questions are answered here, since `__torch_function__` takes several times as long.
     shape = property(lambda self: self._spec.shape)
@@ -152,6 +188,8 @@ class DistTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Never communicates, so one rank alone may print."""
+        if isinstance(mesh := self.process_mesh, Dialect):
+            return mesh.describe(self)
         if self._spec.coordinate is None:
             held = "none on this rank"
         elif self._link is not None and self._link.is_stale():
@@ -163,6 +201,7 @@ class DistTensor(Tensor):
 
     def __format__(self, format_spec: str) -> str:
         readable = self._spec.layout.is_whole and self._spec.coordinate is not None
+        readable &= not isinstance(self.process_mesh, Dialect)
         if self.ndim == 0 and (format_spec or readable):
             return format(self.item(), format_spec)
         return object.__format__(self, format_spec)

@@ -20,6 +20,7 @@ from oarlock.errors import LayoutError, MeshError
 from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placement, Shard
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.operands import map_tensors, tensors_in
 from oarlock.tensor.spec import spec_of
 
 AnyMesh = TypeVar("AnyMesh", bound=Mesh)
@@ -162,6 +163,19 @@ def from_dtensor(tensor: Any, mesh: Mesh | None = None) -> DistTensor:
     result = wrap(local, spec)
     result._exposed = True
     return result
+
+
+def with_dist_tensors(args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The arguments of a call that mixes the two kinds, with DistTensors for its DTensors."""
+    meshes = [t.process_mesh for t in tensors_in((args, kwargs)) if isinstance(t, DistTensor)]
+
+    def convert(tensor: Any) -> Any:
+        if not is_dtensor(tensor):
+            return tensor
+        grid = grid_of(tensor.device_mesh, Mesh)
+        return from_dtensor(tensor, next((mesh for mesh in meshes if mesh.same_grid(grid)), None))
+
+    return map_tensors(convert, (args, kwargs))
 
 
 def to_dtensor(tensor: DistTensor) -> Any:

@@ -1,5 +1,6 @@
 """Meshes of this job's ranks."""
 
+import abc
 import math
 import os
 from collections.abc import Sequence
@@ -61,14 +62,26 @@ class Dialect(ProcessMesh):
     def to_device_mesh(self, device_type: str = "cpu") -> Any:
         return self.device_mesh
 
-    def placements_of(self, tensor: Any) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def placements_of(self, tensor: Any) -> Any: ...
 
-    def local_of(self, tensor: Any, grad_placements: Any) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def local_of(self, tensor: Any, grad_placements: Any, whole: bool = False) -> Any:
+        """`to_local`, or with `whole`, `full_tensor`."""
 
-    def describe(self, tensor: Any) -> str:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def describe(self, tensor: Any) -> str: ...
+
+    @abc.abstractmethod
+    def redistribute(self, tensor: Any, placements: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def result_layouts(self, func: Any, call: Any, operands: list, ours: list) -> list:
+        """For each result of a call: the layout that DTensor gives it and the move there, or None to keep ours."""
+
+    @abc.abstractmethod
+    def draw(self, func: Any, args: tuple, kwargs: dict[str, Any], inplace: bool) -> Any:
+        """A random operation on one CPU tensor, which DTensor runs on each shard with that rank's own generator."""
 
 
 def require_in_job(mesh: Mesh) -> None:

@@ -15,6 +15,7 @@ from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import retake
 from oarlock.tensor.kernels import Site, build_kernel
 from oarlock.tensor.memory import moved
+from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.moves import Move, move
 from oarlock.tensor.op import Op
 from oarlock.tensor.operands import common_mesh, map_tensors, placeholder, replace_tensors, tensors_in
@@ -43,10 +44,14 @@ class Plan:
 
         self._sums: list[Move | None] = []
         self._specs: list[Spec] = []
-        for meta, layout in zip(call.outputs, choice.outputs, strict=True):
+        mesh, foreign = layouts[0].mesh, [None] * len(call.outputs)
+        if isinstance(mesh, Dialect) and not op.inplace:
+            foreign = mesh.result_layouts(op.func, call, layouts, list(choice.outputs))
+        for meta, layout, theirs in zip(call.outputs, choice.outputs, foreign, strict=True):
             # A scalar is summed at once, so that one rank alone can read a loss.
             final = layout.settled() if meta.ndim == 0 and not op.inplace else layout
-            self._sums.append(None if final == layout else move(layout, final))
+            final, how = theirs or (final, None if final == layout else move(layout, final))
+            self._sums.append(how)
             self._specs.append(spec_of(final, meta.dtype, device, meta.stride(), working.results.get(len(self._specs))))
         self._bases = [
             next((i for i, t in enumerate(call.operands) if internals.shares_storage(meta, t)), None)

@@ -1,5 +1,6 @@
 """Calls that ask about a DistTensor, or read its value out into Python, rather than compute a new one."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -8,8 +9,9 @@ from oarlock import internals
 from oarlock.errors import UnsupportedError
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.fallback import outside_error, run_whole
+from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.op import Op, handles
-from oarlock.tensor.operands import map_tensors
+from oarlock.tensor.operands import map_tensors, user_stacklevel
 
 
 @handles(
@@ -52,6 +54,12 @@ def _value(name: str, tensor: DistTensor) -> Tensor:
 
 @handles("item tolist is_nonzero __bool__ __nonzero__ __int__ __long__ __float__ __complex__ __index__")
 def _read(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    layout = args[0]._spec.layout
+    if isinstance(layout.mesh, Dialect) and layout.has_partial and op.name not in ("tolist", "numpy"):
+        # The program was written for this, and one rank alone may be asking.
+        message = f"{op.name} reads this rank's term of a pending reduction, as DTensor does. Use full_tensor() first."
+        warnings.warn(message, stacklevel=user_stacklevel())
+        return op.func(args[0].to_local(), *args[1:], **kwargs)
     return op.func(_value(op.name, args[0]), *args[1:], **kwargs)
 
 

@@ -1,0 +1,275 @@
+"""The calls of `torch.distributed.checkpoint`, which here write and read oarlock's checkpoints."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+import torch.distributed as dist
+
+from oarlock import comm
+from oarlock.checkpoint import index, loading, saving, values
+from oarlock.errors import CheckpointError, UnsupportedError
+
+CheckpointException = CheckpointError
+Place = str | os.PathLike
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """An object at the top of a state, which stands there for its `state_dict()`."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+class _Setting:
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__:
+            raise UnsupportedError(
+                f"{cls.__name__}: oarlock plans and writes its own files, and would never call this class's methods. "
+                "Change the state before saving it, or keep torch.distributed.checkpoint."
+            )
+
+
+class FileSystemWriter(_Setting):
+    """Names the folder. The arguments that tune PyTorch's files are ignored."""
+
+    def __init__(
+        self,
+        path: Place,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int = 1,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
+        overwrite: bool = True,
+        _extensions: Any = None,
+        serialization_format: Any = None,
+    ) -> None:
+        self.path, self.overwrite = _local(path), overwrite
+
+    @property
+    def checkpoint_id(self) -> Path:
+        return self.path
+
+    def reset(self, checkpoint_id: Place | None = None) -> None:
+        self.path = _local(checkpoint_id or self.path)
+
+
+class FileSystemReader(_Setting):
+    def __init__(self, path: Place, _extension_registry: Any = None) -> None:
+        self.path = _local(path)
+
+    checkpoint_id, reset = FileSystemWriter.checkpoint_id, FileSystemWriter.reset
+
+    def read_metadata(self) -> Any:
+        """The dotted name of each saved value, with a tensor's size and dtype."""
+        from torch.distributed.checkpoint import metadata
+
+        saved, entries = index.read(_ours(self.path)), dict[str, Any]()
+        for keys, (tag, number) in _leaves(saved.state, ()):
+            entries[name := ".".join(map(str, keys))] = metadata.BytesStorageMetadata()
+            if tag == "tensor":
+                stored = saved.tensors[number]
+                properties = metadata.TensorProperties(stored.dtype)
+                entries[name] = metadata.TensorStorageMetadata(properties, torch.Size(stored.shape), [])
+        return metadata.Metadata(entries)
+
+
+class DefaultSavePlanner(_Setting):
+    """Nothing to choose: replicas are always written once."""
+
+    def __init__(
+        self,
+        flatten_state_dict: bool = True,
+        flatten_sharded_tensors: bool = True,
+        dedup_replicated_tensors: bool | None = None,
+        dedup_save_to_lowest_rank: bool = False,
+        enable_plan_caching: bool = False,
+    ) -> None:
+        pass
+
+
+class DefaultLoadPlanner(_Setting):
+    def __init__(
+        self, flatten_state_dict: bool = True, flatten_sharded_tensors: bool = True, allow_partial_load: bool = False
+    ) -> None:
+        self.allow_partial_load = allow_partial_load
+
+
+def _local(path: Place) -> Path:
+    if "://" in os.fspath(path):
+        raise UnsupportedError(
+            f"oarlock's checkpoints are folders, and {path} is a URL. Give a path that all ranks share."
+        )
+    return Path(path)
+
+
+def _ours(folder: Path) -> Path:
+    if not index.exists(folder) and (folder / ".metadata").exists():
+        raise CheckpointError(
+            f"{folder} is in PyTorch's format, which is a pickle and which oarlock does not open. Load it once with "
+            "torch.distributed.checkpoint.load, and save the state with ol.save_state_dict."
+        )
+    return folder
+
+
+def _leaves(node: Any, keys: tuple) -> Iterator[tuple[tuple, tuple[str, Any]]]:
+    tag, contents = values.split(node)
+    if tag == "by_rank":
+        yield from _leaves(contents[0][1], keys)
+    elif tag in values.MAPPINGS:
+        for key, item in values.items_of(contents).items():
+            yield from _leaves(item, (*keys, key))
+    elif tag in values.SEQUENCES and any(
+        values.holds_tensor(i) or values.split(i)[0] in values.MAPPINGS for i in contents
+    ):
+        for position, item in enumerate(contents):
+            yield from _leaves(item, (*keys, position))
+    else:
+        yield keys, (tag, contents)
+
+
+def _folder(call: str, checkpoint_id: Place | None, storage: Any, planner: Any) -> Path:
+    for given in (storage, planner):
+        if not isinstance(given, _Setting | None):
+            raise UnsupportedError(
+                f"{call}: oarlock plans and writes its own files, and cannot use a {type(given).__name__}. "
+                "Give a checkpoint_id alone, or keep torch.distributed.checkpoint."
+            )
+    if storage is None and not checkpoint_id:
+        raise CheckpointError(f"{call}: give the folder, as checkpoint_id.")
+    if storage is None:
+        return _local(checkpoint_id)  # type: ignore[arg-type]
+    storage.reset(checkpoint_id)
+    return storage.path
+
+
+def _group(process_group: Any, no_dist: bool) -> Any:
+    if not dist.is_initialized():
+        return comm.Group(None, 0, (0,), "")  # without joining the launcher's job, as PyTorch does not
+    return comm.group_of((comm.rank(),)) if no_dist else process_group
+
+
+def _plain(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value.state_dict() if isinstance(value, Stateful) else value for key, value in state.items()}
+
+
+def _save(state: Any, checkpoint_id: Any, writer: Any, planner: Any, group: Any, background: bool) -> Any:
+    folder = _folder("save", checkpoint_id, writer, planner)
+    if writer is not None and not writer.overwrite and index.exists(folder):
+        raise CheckpointError(f"save: {folder} holds a checkpoint, and the writer has overwrite=False.")
+    with warnings.catch_warnings():
+        # Under DistributedDataParallel that is usual, and PyTorch says nothing.
+        warnings.filterwarnings("ignore", "save_state_dict: .* between ranks")
+        return saving.save_state_dict(_plain(state), folder, background=background, group=group)
+
+
+def save(
+    state_dict: dict[str, Any],
+    *,
+    checkpoint_id: Place | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> None:
+    _save(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), False)
+
+
+def async_save(
+    state_dict: dict[str, Any],
+    *,
+    checkpoint_id: Place | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: Any = None,
+    async_checkpointer_type: Any = None,
+    async_stager: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> Future:
+    """Returns once the state has been copied."""
+    return _save(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), True)
+
+
+def load(
+    state_dict: dict[str, Any],
+    *,
+    checkpoint_id: Place | None = None,
+    storage_reader: Any = None,
+    planner: Any = None,
+    process_group: Any = None,
+    no_dist: bool = False,
+) -> None:
+    folder, plain = _ours(_folder("load", checkpoint_id, storage_reader, planner)), _plain(state_dict)
+    wanted = plain
+    if planner is not None and planner.allow_partial_load:
+        saved = {keys[:end] for keys, _ in _leaves(index.read(folder).state, ()) for end in range(len(keys) + 1)}
+        wanted = _only(plain, saved, ())
+    if wanted:  # oarlock would fill an empty dict with everything
+        loading.load(wanted, folder, _group(process_group, no_dist), any_rank=True)
+    if wanted is not plain:
+        _put_back(plain, wanted)
+    for key, value in sorted(state_dict.items()):
+        if isinstance(value, Stateful):
+            value.load_state_dict(plain[key])
+        else:
+            state_dict[key] = plain[key]
+
+
+def _only(state: Any, saved: set[tuple], keys: tuple) -> Any:
+    if not isinstance(state, dict):
+        return state
+    parts = {key: _only(value, saved, (*keys, key)) for key, value in state.items() if (*keys, key) in saved}
+    return {key: part for key, part in parts.items() if not isinstance(part, dict) or part}
+
+
+def _put_back(state: dict[Any, Any], loaded: dict[Any, Any]) -> None:
+    for key, value in loaded.items():
+        if isinstance(value, dict) and isinstance(state.get(key), dict):
+            _put_back(state[key], value)
+        else:
+            state[key] = value
+
+
+def save_state_dict(
+    state_dict: dict[str, Any],
+    storage_writer: Any,
+    process_group: Any = None,
+    coordinator_rank: int = 0,
+    no_dist: bool = False,
+    planner: Any = None,
+) -> None:
+    """The older form of `save`."""
+    save(state_dict, storage_writer=storage_writer, planner=planner, process_group=process_group, no_dist=no_dist)
+
+
+def load_state_dict(
+    state_dict: dict[str, Any],
+    storage_reader: Any,
+    process_group: Any = None,
+    coordinator_rank: int = 0,
+    no_dist: bool = False,
+    planner: Any = None,
+) -> None:
+    """The older form of `load`."""
+    load(state_dict, storage_reader=storage_reader, planner=planner, process_group=process_group, no_dist=no_dist)
+
+
+def dcp_to_torch_save(dcp_checkpoint_dir: Place, torch_save_path: Place) -> None:
+    """Write all of a checkpoint to one file, in this process alone."""
+    state: dict[str, Any] = {}
+    loading.load(state, _ours(_local(dcp_checkpoint_dir)), _group(None, True), any_rank=True)
+    torch.save(state, torch_save_path)
+
+
+def torch_save_to_dcp(torch_save_path: Place, dcp_checkpoint_dir: Place) -> None:
+    """The other way, for a file of tensors and plain values."""
+    save(torch.load(torch_save_path, weights_only=True), checkpoint_id=dcp_checkpoint_dir, no_dist=True)
