@@ -28,6 +28,8 @@ from oarlock.tensor.spec import contiguous_strides, spec_of
 
 _GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+_BLOCK = 1 << 18
+"""Elements that an initialiser draws at a time. Their 64-bit scratch would otherwise outweigh the whole weight."""
 
 
 class _Mode:
@@ -72,26 +74,48 @@ def _counters(layout: Layout, coordinate: tuple[int, ...]) -> list[np.ndarray]:
     return [(layout.indices(d, coordinate).astype(np.uint64) * step).view(np.int64) for d, step in enumerate(steps)]
 
 
-def _bits(layout: Layout, device: torch.device, generator: torch.Generator | None) -> Tensor:
-    """Uniform int64s for this rank's part of the layout."""
+def _local_draw(
+    layout: Layout, device: torch.device, generator: Any, transform: Callable[[Tensor], Tensor], in_blocks: bool
+) -> Tensor:
+    """`transform` of uniform int64s, for this rank's part of the layout."""
     state = torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=generator.device if generator else "cpu")
     mesh = layout.mesh
     if (coordinate := mesh.coordinate(comm.rank())) is None:
-        return torch.empty(layout.shape, dtype=torch.int64, device="meta")
+        return transform(torch.empty(layout.shape, dtype=torch.int64, device="meta"))
     if any(parts > 1 and p == REPLICATE for parts, p in zip(mesh.shape, layout.placements, strict=True)):
         with comm.unrecorded():  # copies must agree even if their ranks were seeded differently
             comm.group_of(mesh.ranks).broadcast_(state, 0)
-    state = state.to(device)
-    for counter in _counters(layout, coordinate):
-        state = state.unsqueeze(-1) + torch.as_tensor(counter, device=device)
+    state, counters = state.to(device), _counters(layout, coordinate)
+    shape = [len(counter) for counter in counters]
+    if not in_blocks or math.prod(shape) <= _BLOCK:
+        return transform(_bits(state, counters))
+    dim = shape.index(max(shape))
+    length = max(_BLOCK * shape[dim] // math.prod(shape), 1)
+    for start in range(0, shape[dim], length):
+        block = transform(_bits(state, [*counters[:dim], counters[dim][start : start + length], *counters[dim + 1 :]]))
+        if start == 0:
+            local = block.new_empty(shape)
+        local.narrow(dim, start, block.shape[dim]).copy_(block)
+    return local
+
+
+def _bits(state: Tensor, counters: list[np.ndarray]) -> Tensor:
+    for counter in counters:
+        state = state.unsqueeze(-1) + torch.as_tensor(counter, device=state.device)
     for shift, multiplier in _ROUNDS:
         state.bitwise_xor_((state >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(multiplier)
     return state
 
 
-def _draw(like: DistTensor, generator: Any, transform: Callable[[Tensor], Tensor], layout: Layout | None = None) -> Any:
+def _draw(
+    like: DistTensor,
+    generator: Any,
+    transform: Callable[[Tensor], Tensor],
+    layout: Layout | None = None,
+    in_blocks: bool = False,
+) -> Any:
     layout = layout or like._spec.layout.settled()
-    local = transform(_bits(layout, like.device, generator))
+    local = _local_draw(layout, like.device, generator, transform, in_blocks)
     return wrap(local, spec_of(layout, local.dtype, like.device))
 
 
@@ -158,7 +182,7 @@ def _sample(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         dropped = ("generator", "device", "memory_format")
         probe = op.func(*small_args, **{k: v for k, v in small_kwargs.items() if k not in dropped})
     sample = _DISTRIBUTIONS[op.name]
-    values = _draw(like, generator, lambda bits: sample(bits, probe.dtype, bound).to(probe.dtype))  # type: ignore[arg-type]
+    values = _draw(like, generator, lambda bits: sample(bits, probe.dtype, bound).to(probe.dtype), None, op.inplace)  # type: ignore[arg-type]
     if op.inplace:
         return like.copy_(values)
     options = {name: bound[name] for name in ("device", "memory_format") if bound.get(name) is not None}
