@@ -2,8 +2,11 @@
 
     oarlock run -n 2 examples/train_lm.py --tp 2
     oarlock run -n 4 examples/train_lm.py --dp 2 --tp 2 --model distilbert/distilgpt2 --text book.txt --steps 20
+    oarlock run -n 2 examples/train_lm.py --plan auto
+    oarlock run -n 2 --max-restarts 3 examples/train_lm.py --zero 3 --save run --resume
 
 With no --model it trains a small GPT-2 over characters, and with no --text on the manual that ships with Python.
+A run may be resumed on any number of ranks, and with another --tp, --plan or --zero.
 """
 
 import argparse
@@ -11,7 +14,9 @@ import codecs
 import io
 import sys
 import time
+import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +29,28 @@ from torch.utils.data import DataLoader, RandomSampler
 import oarlock as ol
 
 MAX_TEXT_BYTES = 256 << 20
+SETTINGS = ("model", "batch", "length", "lr", "dropout", "seed")
+"""The options that decide the losses, so that a resumed run must keep them."""
+
+
+@dataclass
+class Run:
+    model: Any
+    optimizer: torch.optim.Optimizer
+    mesh: ol.ProcessMesh
+    windows: torch.Tensor
+    decode: Callable[[list[int]], str]
+    settings: dict[str, Any]
+    step: int = 0
+
+    def state(self) -> dict[str, Any]:
+        objects = {"model": self.model, "optimizer": self.optimizer, "random": torch.default_generator}
+        return {**objects, "step": self.step, "settings": self.settings}
+
+
+def say(line: str) -> None:
+    if ol.rank() == 0:
+        print(line, flush=True)
 
 
 def tensor_parallel_plan(model: Any) -> dict[str, dict[str, ol.Shard]]:
@@ -103,6 +130,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tp", type=positive, default=1, help="ranks that split the weights (default: 1)")
     parser.add_argument("--dp", type=positive, default=-1, help="ranks that split the batch (default: the rest)")
+    parser.add_argument("--plan", choices=["hand", "auto"], default="hand", help="auto asks ol.plan (default: hand)")
+    parser.add_argument("--memory", type=positive, metavar="BYTES", help="the cap a rank, for --plan auto")
+    parser.add_argument("--zero", type=int, choices=range(4), nargs="?", const=1, help="ZeRO's stage (alone: 1)")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep the latest checkpoint here")
+    parser.add_argument("--save-every", type=positive, default=10, metavar="STEPS", help="default: 10, and at the end")
+    parser.add_argument("--resume", nargs="?", const=True, metavar="FOLDER", help="alone: --save's, if it has one yet")
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help="write the trained model for from_pretrained")
     parser.add_argument("--model", help="a Hugging Face model's name or folder")
     parser.add_argument("--text", type=Path, help="a text file to train on")
     parser.add_argument("--steps", type=positive, help="default: 600, or 20 with --model")
@@ -117,47 +151,92 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def prepare(options: argparse.Namespace) -> tuple[Any, Any, torch.Tensor, Callable[[list[int]], str]]:
+def check(options: argparse.Namespace) -> None:
     if not options.lr > 0:
         raise ValueError(f"--lr is {options.lr}. Give a number above 0.")
+    if options.plain and (options.zero or options.plan == "auto"):
+        raise ValueError("--plain shards nothing, so it takes neither --zero nor --plan auto.")
+    if options.memory and options.plan != "auto":
+        raise ValueError("--memory is the planner's cap. Add --plan auto.")
+    if options.resume is True and options.save is None:
+        raise ValueError("--resume needs a folder. Give it one, or add --save FOLDER.")
+
+
+def choose_plan(model: Any, mesh: ol.ProcessMesh, options: argparse.Namespace) -> Any:
+    if options.plan == "hand":
+        return tensor_parallel_plan(model) if options.tp > 1 else None
+    ids = torch.zeros(options.batch, options.length, dtype=torch.int64)
+    return ol.plan(model, mesh, kwargs={"input_ids": ids, "labels": ids, "use_cache": False}, memory=options.memory)
+
+
+def prepare(options: argparse.Namespace) -> Run:
     mesh = ol.init_mesh(dp=options.dp, tp=options.tp)
     torch.manual_seed(options.seed)
-    model, tokens, decode = load_model(options.model, read_text(options.text), options.length)
+    text = read_text(options.text)
+    model, tokens, decode = load_model(options.model, text, options.length)
     longest = min(len(tokens), getattr(model.config, "max_position_embeddings", len(tokens)))
     if not 2 <= options.length <= longest:
         raise ValueError(f"--length is {options.length}, but the text and the model allow from 2 to {longest} tokens.")
-    windows = torch.tensor(tokens).unfold(0, options.length, 1)
-    order = torch.Generator().manual_seed(options.seed)
-    sampler = RandomSampler(windows, replacement=True, num_samples=options.steps * options.batch, generator=order)
-    loader = DataLoader(windows, options.batch, sampler=sampler)
-    if not options.plain:
-        # These two lines are all that differs from training in one process.
-        ol.shard_layer(model, mesh, tensor_parallel_plan(model) if options.tp > 1 else None)
-        loader = ol.shard_dataloader(loader, mesh, dim="dp")
-    return model, loader, windows[:1, : max(options.length // 8, 1)], decode
-
-
-def train(model: Any, loader: Any, options: argparse.Namespace, say: Callable[[str], None]) -> None:
     model.train(options.dropout)
+    if not options.plain:
+        ol.shard_layer(model, mesh, choose_plan(model, mesh, options))
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
+    if options.zero:
+        optimizer = ol.shard_optimizer(optimizer, stage=options.zero, dim="dp")
+    settings = {name: getattr(options, name) for name in SETTINGS}
+    settings["text"] = f"{len(text):,} characters with CRC {zlib.crc32(text.encode()):08x}"
+    return Run(model, optimizer, mesh, torch.tensor(tokens).unfold(0, options.length, 1), decode, settings)
+
+
+def resume(run: Run, options: argparse.Namespace) -> None:
+    folder = options.save if options.resume is True else Path(options.resume)
+    if options.save and folder.resolve() == options.save.resolve() and not ol.checkpoint.exists(folder):
+        say(f"no checkpoint in {folder} yet: starting from the beginning")
+        return
+    ol.load_state_dict(saved := {"settings": dict(run.settings)}, folder)
+    for name, value in run.settings.items():
+        if saved["settings"][name] != value:
+            raise ValueError(f"--{name} is {value}, but {folder} was saved with {saved['settings'][name]}. Keep it.")
+    ol.load_state_dict(state := run.state(), folder)
+    run.step = state["step"]
+    say(f"resumed from {folder} after {run.step} steps")
+
+
+def remaining_batches(run: Run, options: argparse.Namespace) -> Any:
+    order = torch.Generator().manual_seed(options.seed)
+    sampler = RandomSampler(run.windows, replacement=True, num_samples=options.steps * options.batch, generator=order)
+    # A loader draws a seed when it starts. From the default generator, that would shift dropout at each resumption.
+    loader = DataLoader(run.windows, options.batch, sampler=list(sampler)[run.step * options.batch :], generator=order)
+    if options.plain or options.plan == "auto":  # a planned model places its own inputs
+        return loader
+    return ol.shard_dataloader(loader, run.mesh, dim="dp")
+
+
+def train(run: Run, options: argparse.Namespace) -> None:
+    model, optimizer, saving = run.model, run.optimizer, None
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}"))
     console = Console(stderr=True)
     shown = ol.rank() == 0 and console.is_terminal
     progress = Progress(*columns, console=console, disable=not shown, redirect_stdout=sys.stdout.isatty())
-    start = time.perf_counter()
+    start, rate = time.perf_counter(), 0.0
     with progress, ol.record() as log:
-        task = progress.add_task("training", total=options.steps, status="")
-        for step, ids in enumerate(loader, start=1):
+        task = progress.add_task("training", total=options.steps, completed=run.step, status="")
+        for count, ids in enumerate(remaining_batches(run, options), start=1):
             optimizer.zero_grad()
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
+            run.step += 1
             log.collectives.clear()
-            rate = step * ids.numel() / (time.perf_counter() - start)
+            rate = count * ids.numel() / (time.perf_counter() - start)
             progress.update(task, advance=1, status=f"loss {loss.item():.3f}, {rate:,.0f} tokens/s")
-            if options.steps <= 50 or step == 1 or step % (options.steps // 10) == 0:
-                say(f"step {step} loss {loss.item():.6f}")
+            if options.steps <= 50 or run.step == 1 or run.step % (options.steps // 10) == 0:
+                say(f"step {run.step} loss {loss.item():.6f}")
+            if options.save and (run.step % options.save_every == 0 or run.step == options.steps):
+                saving = ol.save_state_dict(run.state(), options.save, background=True)
+    if saving is not None:
+        saving.result()
     say(f"tokens per second: {rate:,.0f}")
     say(f"fallbacks: {', '.join(sorted(set(log.fallbacks))) or 'none'}")
 
@@ -169,19 +248,20 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model, loader, prompt, decode = prepare(options)
-    except (OSError, ValueError) as error:
+        check(options)
+        run = prepare(options)
+        if options.resume is not None:
+            resume(run, options)
+        held, whole = local_bytes(run.model), sum(p.nbytes for p in run.model.parameters())
+        say(f"parameter bytes per rank: {held:,} of {whole:,} ({held / whole:.0%})")
+        train(run, options)
+        if options.export:
+            ol.save_pretrained(run.model, options.export)
+    except (OSError, ValueError, ol.CheckpointError) as error:
         sys.exit(f"train_lm: {error}" if ol.rank() == 0 else 1)
-
-    def say(line: str) -> None:
-        if ol.rank() == 0:
-            print(line, flush=True)
-
-    whole = sum(p.nbytes for p in model.parameters())
-    say(f"parameter bytes per rank: {local_bytes(model):,} of {whole:,} ({local_bytes(model) / whole:.0%})")
-    train(model, loader, options, say)
-    sample = model.eval().generate(prompt, max_length=options.length, do_sample=True, top_k=5, pad_token_id=0)
-    say(f"sample: {decode(sample[0].tolist())}")
+    prompt = run.windows[:1, : max(options.length // 8, 1)]
+    sample = run.model.eval().generate(prompt, max_length=options.length, do_sample=True, top_k=5, pad_token_id=0)
+    say(f"sample: {run.decode(sample[0].tolist())}")
 
 
 if __name__ == "__main__":

@@ -91,10 +91,14 @@ def test_initialisers_hold_no_whole_tensor(world, init):
             return result
 
     model = on_meta(lambda: nn.Linear(1024, 2048), ol.init_mesh(tp=2)).to_empty(device="cpu")
+    torch.manual_seed(0)
     with Largest():
         getattr(nn.init, init)(model.weight)
     assert Largest.size <= model.weight.to_local().nbytes
     assert not torch.equal(*model.weight.full_tensor().chunk(2))
+    if init == "normal_":  # drawn in blocks, it is what one draw gives
+        torch.manual_seed(0)
+        assert torch.equal(torch.randn_like(model.weight).to_local(), model.weight.to_local())
 
 
 @pytest.mark.ranks(2)

@@ -145,6 +145,7 @@ def test_export_of_any_layout_and_onto_a_full_disk(world, tmp_path):
     ol.save_pretrained(state, tmp_path)
     with files_of_at_most(2000), refused("File too large"):
         ol.save_pretrained({key: value * 2 for key, value in state.items()}, tmp_path)
+    ol.barrier()  # the first rank clears up
     assert os.listdir(tmp_path) == ["model.safetensors"]
     assert safetensors.torch.load_file(tmp_path / "model.safetensors").keys() == {"elsewhere", "sum", "plain"}
     ol.load_state_dict(loaded := {key: torch.zeros(6, 50) for key in state}, tmp_path)

@@ -73,7 +73,7 @@ class Merger:
             contents = sorted((region, checksums) for region, (checksums, _) in pieces.items())
             variants.setdefault(json.dumps([kind, contents]), {}).update(own)
         nodes = [(sorted(own), {"tensor": self._number(own, keys)}) for own in variants.values()]
-        return nodes[0][1] if len(nodes) == 1 else self._by_rank(nodes, keys)  # type: ignore[arg-type]
+        return nodes[0][1] if len(nodes) == 1 else self._by_rank(nodes, keys)
 
     def _facts(self, member: int, number: int) -> dict[str, Any]:
         return self._reports[member]["tensors"][number]

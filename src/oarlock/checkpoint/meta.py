@@ -4,6 +4,7 @@ The model's own initialisers run on a twin, whose memory starts out marked. So w
 model is touched, and they cannot harm a tensor that has its value already.
 """
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from oarlock.tensor.operands import user_stacklevel
 Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = 0xA5
+_RESETS = ("reset_parameters", "_reset_parameters", "_init_weights")
 _FIX = "Set it in a reset_parameters() of its module, or assign it a real tensor first."
 
 
@@ -119,8 +121,13 @@ def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | No
     made = {key: _marked(parts.blank_like(tensor, device)) for key, tensor in made.items()}
     twins: dict[int, nn.Module] = {}
     twin = _twin(model, made, twins)
+    firsts = {id(slot.tensor): slot.module for slot in reversed(slots)}
+    owners: dict[int, list[str]] = {id(twins[id(slot.module)]): [] for slot in slots}
+    for slot in slots:
+        if firsts[id(slot.tensor)] is not slot.module:
+            owners[id(twins[id(slot.module)])].append(slot.key)
     with torch.device(device or parts.real_device()):
-        _run_initialisers(twin, None, {id(twins[id(slot.module)]) for slot in slots}, {})
+        _run_initialisers(twin, None, owners, {})
     for slot in slots:  # an initialiser may assign a new tensor, instead of writing to the old one
         value = made[id(slot.tensor)]
         result = next(t[slot.key] for t in internals.tensor_tables(twins[id(slot.module)]) if slot.key in t)
@@ -144,22 +151,36 @@ def _twin(module: nn.Module, made: dict[int, Tensor], twins: dict[int, nn.Module
     return twins[id(module)]
 
 
-def _run_initialisers(module: Any, recipe: Any, owners: set[int], done: dict[int, bool]) -> bool:
-    """Children first, as when it is built. `recipe` is the nearest `_init_weights(module)` above."""
+def _run_initialisers(module: Any, recipe: Any, owners: dict[int, list[str]], done: dict[int, bool]) -> bool:
+    """Children first, as when it is built. `recipe` is the nearest `_init_weights(module)` above.
+
+    `owners` has the modules that hold a tensor to set, each with its keys that are tied to an earlier module's.
+    """
     if id(module) not in done:
         if _takes(getattr(module, "_init_weights", None), module):
             recipe = module._init_weights
         below = [_run_initialisers(child, recipe, owners, done) for child in module.children()]
         done[id(module)] = id(module) in owners or any(below)
         if done[id(module)]:
-            resets = (
-                getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters", "_init_weights")
-            )
-            for reset in filter(_takes, resets):
-                reset()
-            if recipe is not None:
-                recipe(module)
+            with _untied(module, owners.get(id(module), [])):
+                for reset in filter(_takes, (getattr(module, name) for name in _RESETS if hasattr(module, name))):
+                    reset()
+                if recipe is not None:
+                    recipe(module)
     return done[id(module)]
+
+
+@contextlib.contextmanager
+def _untied(module: nn.Module, keys: list[str]) -> Iterator[None]:
+    """A head is tied to its embedding after both have values, and then has the embedding's, padding row and all."""
+    tied = [(table, key, table[key]) for table in internals.tensor_tables(module) for key in keys if key in table]
+    for table, key, tensor in tied:
+        table[key] = _marked(parts.blank_like(tensor))
+    yield
+    for table, key, tensor in tied:
+        own, table[key] = table[key], tensor
+        if _is_unset(tensor):
+            _local(tensor).copy_(_local(own))
 
 
 def _takes(function: Any, *arguments: Any) -> bool:
@@ -170,18 +191,22 @@ def _takes(function: Any, *arguments: Any) -> bool:
     return True
 
 
+def _local(tensor: Tensor) -> Tensor:
+    part = parts.part_of(parts.ours(tensor, "a tensor"))
+    return torch.empty(0, device="cpu") if part is None else part.local
+
+
 def _marked(tensor: Tensor) -> Tensor:
-    if (part := parts.part_of(parts.ours(tensor, "a tensor"))) is not None:
-        if part.local.is_floating_point() or part.local.is_complex():
-            part.local.fill_(torch.nan)
-        else:
-            part.local.untyped_storage().fill_(_MARK)
+    local = _local(tensor)
+    if local.is_floating_point() or local.is_complex():
+        local.fill_(torch.nan)
+    else:
+        local.new_empty(0, dtype=torch.uint8).set_(local.untyped_storage()).fill_(_MARK)
     return tensor
 
 
 def _is_unset(tensor: Tensor) -> bool:
-    if (part := parts.part_of(parts.ours(tensor, "a tensor"))) is None or not part.local.numel():
-        return False
-    if part.local.is_floating_point() or part.local.is_complex():
-        return bool(part.local.isnan().any())
-    return bool((part.local.reshape(-1).view(torch.uint8) == _MARK).all())
+    local = _local(tensor)
+    if local.is_floating_point() or local.is_complex():
+        return bool(local.isnan().any())
+    return local.numel() > 0 and bool((local.reshape(-1).view(torch.uint8) == _MARK).all())

@@ -69,7 +69,7 @@ def _converted(model: Any, state: Mapping[str, Tensor], saved: dict[str, Stored]
         return saved
     rules = get_model_conversion_mapping(model)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    renamings: list[Any] = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     found: dict[str, Stored] = {}
     sources: dict[str, dict[str, list[Stored]]] = collections.defaultdict(dict)
     for old in sorted(saved, key=lambda name: [int(w) if w.isdecimal() else w for w in re.split(r"(\d+)", name)]):
