@@ -78,10 +78,17 @@ def hand_over_hooks(old: Any, new: Any) -> None:
             setattr(new, name, hooks)
 
 
-def saves_through_hooks() -> bool:
-    """Whether hooks for saved tensors are active, or are forbidden."""
-    autograd = _C._autograd
-    return autograd._top_saved_tensors_default_hooks(True) is not None or not autograd._saved_tensors_hooks_is_enabled()
+allows_saving_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+
+
+def saving_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The functions that pack and unpack saved tensors, if any are active."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_checkpointing() -> bool:
+    """Whether `torch.utils.checkpoint` gets what is saved, in either of its passes."""
+    return (hooks := saving_hooks()) is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def is_recorded() -> bool:

@@ -40,9 +40,11 @@ def _place(tensor: Tensor) -> tuple:
 
 
 def is_possible() -> bool:
-    """Not under other hooks for saved tensors: checkpointing, for one, saves nothing and gathers again by itself."""
-    return torch.is_grad_enabled() and not (
-        internals.saves_through_hooks() or internals.tracks_tangents() or internals.is_recorded()
+    """Not under checkpointing, which saves nothing and gathers again by itself."""
+    return (
+        torch.is_grad_enabled()
+        and internals.allows_saving_hooks()
+        and not (internals.is_checkpointing() or internals.tracks_tangents() or internals.is_recorded())
     )
 
 
@@ -72,13 +74,15 @@ def run(operation: Callable[[], Tensor], gathered: Sequence[tuple[Tensor, Recipe
     """`operation()`, whose graph keeps none of these tensors."""
     weights = [_Weight(recipe.make) for _, recipe in gathered]
     known = [(tensor, weight) for (tensor, _), weight in zip(gathered, weights, strict=True)]
+    # Only the innermost hooks run, so ours pass everything else on to the user's.
+    keep, fetch = internals.saving_hooks() or (_keep, _fetch)
 
     def pack(tensor: Tensor) -> tuple:
         for whole, weight in known:
             if internals.shares_storage(tensor, whole) and tensor.dtype is whole.dtype and not _is_lazy(tensor):
                 weight.uses += 1
-                return weight, _place(tensor)
-        return tensor.detach(), internals.version(tensor)
+                return weight.take, _place(tensor)
+        return fetch, keep(tensor)
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
@@ -93,14 +97,21 @@ def _is_lazy(tensor: Tensor) -> bool:
 
 
 def _unpack(packed: tuple) -> Tensor:
-    saved, detail = packed
-    if isinstance(saved, _Weight):
-        return saved.take(detail)
+    fetch, kept = packed
+    return fetch(kept)
+
+
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), internals.version(tensor)
+
+
+def _fetch(kept: tuple[Tensor, int]) -> Tensor:
+    saved, version = kept
     # Autograd leaves this check to the hooks.
-    if internals.version(saved) != detail:
+    if internals.version(saved) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: a "
-            f"{saved.dtype} tensor is at version {internals.version(saved)}; expected version {detail} instead."
+            f"{saved.dtype} tensor is at version {internals.version(saved)}; expected version {version} instead."
         )
     return saved
 

@@ -10,6 +10,7 @@ import oarlock as ol
 from tests.oracle import assert_same, seeded
 
 STAGES = (1, 2, 3)
+SPLITS = {"up.*": 0, "down.weight": 1, "embed.weight": 0}
 
 
 class Net(nn.Module):
@@ -34,19 +35,17 @@ def zero_mesh():
     return ol.init_mesh(dp=2, tp=2) if ol.world_size() == 4 else ol.init_mesh(dp=-1)
 
 
-def shard(model):
+def shard(model, splits=SPLITS):
+    """Four ranks split these dimensions for tensor parallelism too."""
     mesh = zero_mesh()
-    splits = {"up.*": 0, "down.weight": 1, "embed.weight": 0} if "tp" in mesh.dim_names else {}
-    return ol.shard_layer(model, mesh, {name: {"tp": ol.Shard(dim)} for name, dim in splits.items()})
-
-
-def is_sharded(model):
-    return ol.is_dist(next(model.parameters()))
+    plan = {name: {"tp": ol.Shard(dim)} for name, dim in splits.items()}
+    return ol.shard_layer(model, mesh, plan if "tp" in mesh.dim_names else None)
 
 
 def rows(model, tensor):
     """Split by row, for a sharded model."""
-    return ol.reshard(tensor, zero_mesh(), {"dp": ol.Shard(0)}) if is_sharded(model) else tensor
+    first = next(model.parameters())
+    return ol.reshard(tensor, first.process_mesh, {"dp": ol.Shard(0)}) if ol.is_dist(first) else tensor
 
 
 def loss_of(model, step=0):
@@ -83,3 +82,7 @@ def held_bytes(tensors):
     """The memory that this rank keeps for them."""
     storages = [(t.to_local() if ol.is_dist(t) else t).untyped_storage() for t in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def gradients(model):
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}

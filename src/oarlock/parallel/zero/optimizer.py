@@ -24,6 +24,7 @@ def shard_optimizer(optimizer: AnyOptimizer, stage: int = 1, dim: str | int = "d
     """Split the optimizer's state over the mesh dimension `dim`, in place, and return it. Every rank must call it.
 
     Stage 2 splits the gradients as well. Stage 3 also splits the parameters, and gathers each only while it is used.
+    Plain parameters beside the distributed ones stay whole.
     """
     _require_shardable(optimizer, stage, dim)
     _require_groups(optimizer.param_groups, stage, dim)
@@ -56,6 +57,11 @@ def _require_shardable(optimizer: Any, stage: Any, dim: Any) -> None:
             "shard_optimizer: Muon is not elementwise. It multiplies whole matrices in bfloat16, and parts of them "
             "would round differently. Leave it unsharded, and shard the other parameters' optimizer."
         )
+    if not any(isinstance(p, DistTensor) for group in optimizer.param_groups for p in group["params"]):
+        raise LayoutError(
+            "shard_optimizer: the optimizer's parameters are plain tensors, and have no mesh to be split over. "
+            "Call ol.shard_layer(model, mesh) first."
+        )
     if "step" in vars(optimizer) and not internals.is_schedulers_step(optimizer.step):
         raise UnsupportedError(
             "shard_optimizer: this optimizer's step has been replaced. Shard it before that is done."
@@ -71,10 +77,7 @@ def _require_groups(groups: list[dict[str, Any]], stage: int, dim: str | int, fi
         for i, parameter in enumerate(group["params"]):
             name = group["param_names"][i] if "param_names" in group else f"parameter {i} of group {number}"
             if not isinstance(parameter, DistTensor):
-                raise LayoutError(
-                    f"shard_optimizer: {name}, of shape {list(parameter.shape)}, is a plain tensor and has no mesh. "
-                    "Call ol.shard_layer(model, mesh) first, or give it an optimizer of its own."
-                )
+                continue
             try:
                 layout = split_spec(parameter, dim, stage).layout
             except MeshError as error:

@@ -1,0 +1,134 @@
+"""Layers of many kinds, and unmodified `transformers` models, with parameters that rest in pieces."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import oarlock as ol
+from tests.oracle import assert_same, cotangent, seeded
+from tests.parallel.test_transformers import CLOSE, NAMES, Twins
+from tests.parallel.zero.common import compare, gradients, rows, shard, train
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight.T, x.T @ grad
+
+
+class Using(nn.Module):
+    def __init__(self, function, *shapes, dtype=None):
+        super().__init__()
+        self.function, self.weights = function, nn.ParameterList(torch.randn(shape, dtype=dtype) for shape in shapes)
+
+    def forward(self, x):
+        return self.function(x, *self.weights)
+
+
+LAYERS = {
+    "conv": (lambda: nn.Sequential(nn.Conv2d(4, 6, 3, groups=2), nn.BatchNorm2d(6), nn.PReLU(6)), (4, 5, 5)),
+    "channels last": (lambda: nn.Conv2d(4, 6, 3).to(memory_format=torch.channels_last), (4, 5, 5)),
+    "transposed conv": (lambda: nn.Sequential(nn.ConvTranspose1d(3, 4, 2), nn.GroupNorm(2, 4), nn.RMSNorm(6)), (3, 5)),
+    "lstm": (lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True), (2, 3)),
+    "gru cell": (lambda: nn.GRUCell(3, 4), (3,)),
+    "encoder": (lambda: nn.TransformerEncoderLayer(6, 3, 10, 0.0, batch_first=True), (3, 6)),
+    "weight norm": (lambda: parametrizations.weight_norm(nn.Linear(3, 5)), (3,)),
+    "spectral norm": (lambda: parametrizations.spectral_norm(nn.Linear(3, 5)), (3,)),
+    "custom function": (lambda: Using(Product.apply, (3, 5)), (3,)),
+    "low rank": (lambda: Using(lambda x, w, a, b: x @ (w + a @ b), (3, 5), (3, 2), (2, 5)), (3,)),
+    "used twice": (lambda: Using(lambda x, w: (x @ w).tanh() @ w.T * w[0, 1], (3, 5)), (3,)),
+    "experts": (lambda: Using(lambda x, w: sum((x @ w[i]).sin() for i in (0, 2)), (3, 3, 4)), (3,)),
+    "pieces": (lambda: Using(lambda x, w: sum((x @ part).sin() for part in w.chunk(3, 1)), (3, 6)), (3,)),
+    "joined": (lambda: Using(lambda x, a, b: x @ torch.cat([a, b.softmax(0)]), (1, 5), (2, 5)), (3,)),
+    "token": (lambda: Using(lambda x, t: torch.cat([t.expand(len(x), -1, -1), x], 1), (1, 1, 4)), (2, 4)),
+    "written to": (lambda: Using(lambda x, w, b: (x @ w).add_(b).mul_(b).relu_(), (3, 5), (5,)), (3,)),
+    "solved": (lambda: Using(lambda x, w: x @ torch.linalg.inv(w + 4 * torch.eye(3)), (3, 3)), (3,)),
+    "complex": (lambda: Using(lambda x, w: ((x + 0j) @ w.conj()).abs(), (3, 4), dtype=torch.complex128), (3,)),
+    "empty": (lambda: Using(lambda x, w, none: x @ w + none.sum(), (3, 4), (0, 3)), (3,)),
+}
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
+def test_layers(name, world):
+    make, shape = LAYERS[name]
+
+    def loss_of(model, step):
+        # The second batch leaves a rank empty-handed, and the third is not split.
+        x = seeded((5, world - 1, 3)[step], *shape, seed=step)
+        output = model(x if step == 2 else rows(model, x))
+        output = output[0] if isinstance(output, tuple) else output
+        return (output * cotangent(output, step)).mean()
+
+    def program(model, wrap):
+        return train(model, wrap(sgd(model)), loss_of=loss_of), gradients(model)
+
+    for stage in (2, 3) if world == 2 else (3,):
+        compare(program, stage, lambda: make().double(), lambda model: shard(model, {}))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{"padding_idx": 3}, {"max_norm": 1.0}, {"sparse": True}], ids=str)
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_embeddings(kind, options):
+    def loss_of(model, step):
+        return model(rows(model, seeded(3, 4, seed=step, dtype=torch.int64).remainder(7))).sin().sum()
+
+    def program(model, wrap):
+        return train(model, wrap(torch.optim.SGD(model.parameters(), lr=0.1)), loss_of=loss_of)
+
+    for stage in (1, 2, 3):
+        compare(program, stage, lambda: kind(7, 4, **options).double())
+
+
+def train_and_generate(name, stage, dp, tp, prepare=lambda model: None):
+    twins = Twins(name, dp, tp)
+
+    def run(model, split):
+        prepare(model)
+        optimizer = sgd(model) if model is twins.plain else ol.shard_optimizer(sgd(model), stage)
+        losses = train(model, optimizer, range(2), lambda *_: model(**split(twins.family.batch)).loss)
+        return losses, dict(model.state_dict())
+
+    assert_same(*twins.both(run), **CLOSE)
+    assert name == "mixtral" or not twins.log.fallbacks
+    if prompt := twins.family.prompt:
+        twins.plain.config.output_router_logits = twins.sharded.config.output_router_logits = False
+        options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+        assert_same(*twins.both(lambda model, split: model.eval().generate(**split(prompt), **options)))
+        assert_same(*twins.both(lambda model, split: model.generate(**prompt, **options)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_language_models(name):
+    train_and_generate(name, 3, 2, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_family(name, stage, world):
+    train_and_generate(name, stage, 2, world // 2)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant, stage, world):
+    options = {"use_reentrant": reentrant}
+    train_and_generate("gpt2", stage, 2, world // 2, lambda model: model.gradient_checkpointing_enable(options))
