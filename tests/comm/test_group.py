@@ -208,3 +208,21 @@ def test_record_nests_and_skips_what_is_not_traffic(world):
     ]
     assert [c.op for c in inner.collectives] == ["all_gather"]
     assert outer.fallbacks == inner.fallbacks == ["sort"]
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("offset", [None, 0, 7, 100_000])
+def test_large_uneven_pieces_may_overlap(world, offset):
+    group, sizes = comm.group_of(tuple(range(world))), [100_000, 120_001, 0][:world]
+    values = [torch.arange(sum(sizes), dtype=torch.float64) * (member + 1) for member in range(world)]
+    size = sizes[group.index]
+
+    def inside(whole):
+        return whole.new_empty(size) if offset is None else whole[offset : offset + size]
+
+    whole = torch.zeros_like(values[0])
+    group.all_gather_into(whole.split(sizes), inside(whole).copy_(values[0].split(sizes)[group.index]))
+    assert torch.equal(whole, values[0])
+    whole = values[group.index].clone()
+    group.reduce_scatter_into(out := inside(whole), whole.split(sizes))
+    assert torch.equal(out, sum(values).split(sizes)[group.index])

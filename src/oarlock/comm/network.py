@@ -25,12 +25,18 @@ from oarlock.comm.waiting import GRACE, POLL, Wait
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _SLICE = timedelta(seconds=POLL)
+_LARGE_PIECE = 256 << 10  # bytes at which packing costs more than a call for each member
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory. Bytes suit every engine, whatever the dtype."""
     # `view(-1)` may keep any stride on a single element, and a view as bytes refuses that.
     return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _overlaps(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    start = tensor.data_ptr()
+    return any(start < other.data_ptr() + other.nbytes and other.data_ptr() < start + tensor.nbytes for other in others)
 
 
 def _timeout(channel: Channel) -> timedelta:
@@ -67,7 +73,15 @@ class NetworkLink:
 
     def all_gather(self, call: Call, balance: int, outs: Sequence[Tensor], tensor: Tensor) -> None:
         self.barrier(call, balance)
-        self._exchange(call, outs, [tensor] * self._members)
+        if not self._are_large(outs):
+            self._exchange(call, outs, [tensor] * self._members)
+            return
+        own = outs[self._channel.index]
+        in_place = own.data_ptr() == tensor.data_ptr()
+        source = as_bytes(tensor).clone() if not in_place and _overlaps(tensor, outs) else as_bytes(tensor)
+        self._exchange_in_turns(call, outs, [source] * self._members)
+        if not in_place:
+            self._unpack(source, [own])
 
     def all_to_all(self, call: Call, balance: int, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
         self.barrier(call, balance)
@@ -76,8 +90,16 @@ class NetworkLink:
     @torch.inference_mode()
     def reduce_scatter(self, call: Call, balance: int, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
         self.barrier(call, balance)
-        pieces = out.new_empty((self._members, out.numel())).unbind()
-        self._exchange(call, pieces, ins)
+        if self._are_large(ins):
+            pieces, own = [out.new_empty(out.numel()) for _ in ins], self._channel.index
+            if _overlaps(out, ins):
+                pieces[own].copy_(ins[own].data.view(-1))
+            else:
+                pieces[own], pieces[own == 0] = ins[own].data.view(-1), out.data.view(-1)
+            self._exchange_in_turns(call, pieces, ins)
+        else:
+            pieces = list(out.new_empty((self._members, out.numel())))
+            self._exchange(call, pieces, ins)
         combine: Any = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}[op]
         total = combine(pieces[0], pieces[1], out=out.data.view(-1))
         for piece in pieces[2:]:
@@ -122,6 +144,18 @@ class NetworkLink:
         received = sent.new_empty(sum(sizes))
         self._run(call, "alltoall_base", dist.AllToAllOptions(), received, sent, sizes, [t.nbytes for t in ins])
         self._unpack(received, outs)
+
+    def _are_large(self, pieces: Sequence[Tensor]) -> bool:
+        """`pieces` must have the same sizes on every member."""
+        return self.name == "gloo" and sum(piece.nbytes for piece in pieces) >= _LARGE_PIECE * self._members
+
+    def _exchange_in_turns(self, call: Call, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
+        """Straight from and into the tensors' own memory. This member's piece is left out."""
+        members, own = self._members, self._channel.index
+        for shift in range(1, members):
+            ends = [(outs, (own - shift) % members), (ins, (own + shift) % members)]
+            sizes = [[tensors[i].nbytes * (i == peer) for i in range(members)] for tensors, peer in ends]
+            self._run(call, "alltoall_base", dist.AllToAllOptions(), *(as_bytes(t[peer]) for t, peer in ends), *sizes)
 
     @torch.inference_mode()
     def _unpack(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
