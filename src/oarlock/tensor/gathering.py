@@ -19,6 +19,7 @@ from oarlock.layout import Layout, Shard, find_route
 from oarlock.tensor import regathering
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.kernels import Site
+from oarlock.tensor.lookups import Lookup, lookup_for
 from oarlock.tensor.moves import Move
 from oarlock.tensor.operands import replace_tensors, tensors_in
 from oarlock.tensor.regathering import Recipe
@@ -167,10 +168,12 @@ class Gathering:
 
 def gathering_for(
     site: Site, func: Callable[..., Any], layouts: Sequence[Layout], working: dict[int, Layout], inplace: bool
-) -> Gathering | None:
+) -> Gathering | Lookup | None:
     """None unless an operand is gathered for this call, or is a view of one that was."""
     if site.coordinate is None:
         return None
+    if working and (lookup := lookup_for(site, layouts)):
+        return lookup
     gathers = {}
     for i in working:
         gather = Gather(layouts[i], site.choice.inputs[i], site.call.operands[i].stride())

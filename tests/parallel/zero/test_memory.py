@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from tests.oracle import assert_same, full, traffic
-from tests.parallel.zero.common import STAGES, adam, held_bytes, rows, shard
+from tests.oracle import assert_same, full, seeded, traffic
+from tests.parallel.zero.common import STAGES, adam, compare, held_bytes, rows, shard, train
 
 WIDTH, DEPTH = 192, 8
 LAYER = WIDTH * WIDTH * 4
@@ -175,3 +175,25 @@ def test_the_meta_device_needs_no_whole_model(stage):
         for layer in model.to_empty(device="cpu"):
             layer.reset_parameters()
     assert (memory.peak < DEPTH * LAYER) == (stage == 3)
+
+
+@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.parametrize("split", [0, 1])
+def test_stage_3_looks_rows_up_without_gathering_a_large_table(split):
+    ids = seeded(5, 3, dtype=torch.int64).mul(1009).remainder(4099)
+    placements = []
+
+    def loss_of(model, step):
+        found = model(rows(model, ids) if step else ids)
+        placements.extend([found.placements[0]] if ol.is_dist(found) else [])
+        return (found * seeded(5, 3, 256)).sin().sum()
+
+    def make():
+        return nn.Embedding(4099, 256, padding_idx=int(ids[0, 0])).double()
+
+    def program(model, wrap):
+        return train(model, wrap(adam(model)), range(2), loss_of)
+
+    log = compare(program, 3, make, lambda model: shard(model, {"weight": split}))
+    assert placements == [ol.Replicate(), ol.Shard(0)]
+    assert max(c.nbytes for c in log.collectives) <= 5 * 3 * 256 * 8
