@@ -78,6 +78,13 @@ def remove(folder: Path, names: Collection[str]) -> None:
             (folder / name).unlink()
 
 
+def uncache(folder: Path, names: Collection[str]) -> None:
+    """Hand these files' pages to the ones that replace them, which would otherwise push others' out of memory."""
+    for name in names if hasattr(os, "posix_fadvise") else ():
+        with contextlib.suppress(OSError), open(os.open(folder / name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def remove_leftovers(folder: Path, save: str) -> None:
     """Free the space of saves that never finished. Beside an index that cannot be read, only that of `save`."""
     shards = shards_in(folder)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 from oarlock.checkpoint import background, folders, index, pretrained
@@ -9,6 +10,8 @@ from oarlock.checkpoint.matching import Matcher
 from oarlock.checkpoint.owners import Owners
 from oarlock.checkpoint.team import Team, as_path
 from oarlock.errors import CheckpointError
+
+View = Callable[[index.Index], index.Index]
 
 
 def load_state_dict(state: Any, path: str | os.PathLike, *, group: Any = None) -> None:
@@ -20,11 +23,14 @@ def load_state_dict(state: Any, path: str | os.PathLike, *, group: Any = None) -
     load(state, path, group, any_rank=False)
 
 
-def load(state: Any, path: Any, group: Any, any_rank: bool) -> None:
-    """With `any_rank`, a job of another size takes the first rank's value where each rank saved its own."""
+def load(state: Any, path: Any, group: Any, any_rank: bool, view: View | None = None) -> None:
+    """With `any_rank`, a job of another size takes the first rank's value where each rank saved its own.
+
+    `view` rearranges the saved values before they are matched.
+    """
     team = Team("load_state_dict", group)
     with contextlib.ExitStack() as lock:
-        loading = _Loading(team, state, path, any_rank)
+        loading = _Loading(team, state, path, any_rank, view)
         team.step(lambda: loading.lock(lock))
         sources = team.step(loading.open)
         for rank, (checksum, theirs) in zip(team.ranks, sources, strict=True):
@@ -39,7 +45,8 @@ def load(state: Any, path: Any, group: Any, any_rank: bool) -> None:
 
 
 class _Loading:
-    def __init__(self, team: Team, state: Any, path: Any, any_rank: bool) -> None:
+    def __init__(self, team: Team, state: Any, path: Any, any_rank: bool, view: View | None) -> None:
+        self._view = view
         self._team, self._state, self._given, self._any_rank = team, state, path, any_rank
 
     def lock(self, held: contextlib.ExitStack) -> None:
@@ -62,7 +69,7 @@ class _Loading:
         owners = Owners()
         saved = self._index if self._files is None else self._files.index_for(self._state, owners)
         member = self._team.index if saved.ranks == len(self._team.ranks) else 0 if self._any_rank else None
-        self._matcher = Matcher(saved, owners, member)
+        self._matcher = Matcher(self._view(saved) if self._view else saved, owners, member)
         self._later = self._matcher.plan(self._state)
         self._matcher.targets.verify()
 

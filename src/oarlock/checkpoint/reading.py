@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from oarlock.checkpoint.regions import Region, Shared
 from oarlock.checkpoint.tensor_files import CHUNK, bytes_of, checksum
 from oarlock.errors import CheckpointError
 
-WINDOW = 8 << 20
+WINDOW = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _rows(piece: Piece, itemsize: int, wanted: Region) -> Iterator[_Rows]:
         for run in shared[dim]:
             for done in range(0, run.length, most):
                 count, first = min(most, run.length - done), run.target + done
-                target = (*(place for _, place in outer), slice(first, first + count))
+                target: Any = (*(place for _, place in outer), slice(first, first + count))
                 yield _Rows(
                     base + (run.source + done) * strides[dim], (count, *shape[dim + 1 :]), target, shared[dim + 1 :]
                 )
@@ -104,8 +104,10 @@ def read(stored: Stored, wanted: Region, target: Tensor) -> None:
             aligned = window if piece.offset % stored.dtype.itemsize == 0 else bytearray(window)
             source, place = torch.frombuffer(aligned, dtype=stored.dtype).view(rows.shape), target[rows.target]
             for box in itertools.product(*rows.inner):
-                into = place[(..., *(slice(run.target, run.target + run.length) for run in box))]
-                into.copy_(source[(..., *(slice(run.source, run.source + run.length) for run in box))])
+                into, out_of = place, source
+                for dim, run in enumerate(box, start=1):
+                    into, out_of = into.narrow(dim, run.target, run.length), out_of.narrow(dim, run.source, run.length)
+                into.copy_(out_of)
 
 
 def are_equal(one: Stored, other: Stored, wanted: Region) -> bool:

@@ -113,22 +113,24 @@ def _write(team: Team, folder: Path, merged: Merger, tensors: dict[str, Tensor])
     with contextlib.ExitStack() as lock:
         lock.callback(tensors.clear)  # a future's error would keep the snapshot alive
 
-        def prepare() -> None:
+        def prepare() -> list[str]:
             with folders.writing_to(folder):
                 folders.make(folder)
                 lock.enter_context(folders.locked(folder, writing=True))
                 folders.remove_leftovers(folder, save)
+                return folders.shards_in(folder)
 
-        team.on_first(prepare)
+        old = team.on_first(prepare)[team.index :: len(team.ranks)]
         try:
+            folders.uncache(folder, old)
             written = team.step(lambda: _write_shard(folder / index.shard_name(save, team.index), tensors))
-            old = team.on_first(lambda: _commit(folder, save, merged, written))
+            team.on_first(lambda: _commit(folder, save, merged, written))
         except BaseException:
             if team.index == 0:
                 with contextlib.suppress(OSError):
                     folders.remove_leftovers(folder, save)
             raise
-        team.step(lambda: folders.remove(folder, old[team.index :: len(team.ranks)]))
+        team.step(lambda: folders.remove(folder, old))
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, int]] | None:
@@ -140,8 +142,7 @@ def _write_shard(path: Path, tensors: dict[str, Tensor]) -> tuple[dict[str, Any]
     return {"bytes": size, "header_bytes": len(head), "header_checksum": tensor_files.checksum(head)}, offsets
 
 
-def _commit(folder: Path, save: str, merged: Merger, written: list[Any]) -> list[str]:
-    """Returns the files that are no longer needed."""
+def _commit(folder: Path, save: str, merged: Merger, written: list[Any]) -> None:
     files = {}
     for member, writes in enumerate(merged.writes):
         if writes:
@@ -153,6 +154,4 @@ def _commit(folder: Path, save: str, merged: Merger, written: list[Any]) -> list
                 write.piece.update(file=name, offset=offsets[write.name])
     fields = {"ranks": len(written), "files": files, "tensors": merged.tensors, "state": merged.state}
     with folders.writing_to(folder / index.INDEX):
-        old = [name for name in folders.shards_in(folder) if name not in files]
         folders.commit(folder, index.to_bytes(fields))
-    return old
