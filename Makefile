@@ -63,4 +63,4 @@ $(PADDLE_REFERENCES)/%/recorded: $(PADDLE_CASES) | paddle-environments
 	touch $@
 
 test-paddle: .venv/installed-test $(PADDLES:%=$(PADDLE_REFERENCES)/%/recorded)
-	PADDLE_REFERENCES=$(PADDLE_REFERENCES) $(BIN)/pytest -q tests/paddle/real/compare.py
+	PADDLE_REFERENCES=$(PADDLE_REFERENCES) $(BIN)/pytest -q tests/paddle/real/compare.py tests/convert/real_paddle.py
