@@ -122,13 +122,15 @@ def _rule(table: Table, rule: Rule, sources: dict[str, dict], targets: dict[str,
     target = targets[rule.to] if rule.to else source
     if source["module"]:
         yield "it is a module: write a rule for each name in it"
-    if source["callable"] and not target["callable"]:
+    if source["callable"] and not target["callable"] and not rule.type_only:
         yield f"{rule.to} cannot be called"
     if rule.args:
         yield from _stated("args", rule.args, source)
     if rule.to_args:
         yield from _stated("to_args", rule.to_args, target)
     given, taken = _signature(source) or rule.args, _signature(target) or rule.to_args
+    if rule.type_only:
+        return
     if given and taken:
         yield from _accepts(rule, given, taken, rule.to or rule.source)
     elif target["callable"] and rule.rename:

@@ -106,14 +106,11 @@ def convert(source: Source, table: Table, context: Context) -> Outcome:
     if not context.hidden:
         marked += dynamic.named_in_strings(scopes, table)
     if imports or marks.MARK in source.text:
-        needed = {}
-        for node, method in dynamic.tensor_methods(scopes, table):
-            if method.unsupported:
-                marked.append((node, f"Tensor.{method.name}", method.unsupported))
-            elif method.needs and imports:
-                needed[method.needs] = node
-        for module in needed.keys() - namer.modules:
-            namer.reach(module, imports[:1], needed[module])
+        marked += [(node, f"Tensor.{m.name}", m.unsupported) for node, m in dynamic.tensor_methods(scopes, table)]
+    # Importing a support package is what gives the target's tensors their operators, so converted code always does.
+    if first := next((reference for reference in references if reference.target), None):
+        for package in set(table.support) - namer.packages:
+            namer.reach(package, first.bindings, first.node)
 
     marked.sort(key=lambda mark: begins(mark[0]))
     source.edits += marks.comments(source, marked)
@@ -125,7 +122,7 @@ def convert(source: Source, table: Table, context: Context) -> Outcome:
     converted = sum(bool(reference.target or reference.rewrite.edits) for reference in references)
     if source.edits:
         _verify(source)
-    return Outcome(list(dict.fromkeys(findings)), converted, namer.modules & set(table.support))
+    return Outcome(list(dict.fromkeys(findings)), converted, namer.packages & set(table.support))
 
 
 def _verify(source: Source) -> None:

@@ -39,8 +39,9 @@ _RULE_FIELDS: dict[str, Any] = {
     "drop": [str],
     "members": [str],
     "pure": bool,
+    "type_only": bool,
 }
-_METHOD_FIELDS: dict[str, Any] = {"unsupported": str, "when": str, "needs": str}
+_METHOD_FIELDS: dict[str, Any] = {"unsupported": str, "when": str}
 
 
 class ConvertError(OarlockError):
@@ -126,9 +127,9 @@ def _is_expression(template: str) -> bool:
 
 def _method(name: str, fields: dict) -> Method:
     _check_fields(name, fields, _METHOD_FIELDS)
+    _check_names(name, name, dotted=False)
+    _require(fields.get("unsupported"), f"{name}: give the reason, as `unsupported`")
     method = Method(name, **fields)
-    _check_names(name, name, *filter(None, [method.needs]))
-    _require(bool(method.unsupported) != bool(method.needs), f"{name}: give either `unsupported` or `needs`")
     _require(method.when in WHEN, f"{name}: when must be one of {', '.join(WHEN)}")
     return method
 
@@ -160,7 +161,7 @@ def read_table(path: Path) -> Table:
             modules,
             aliases,
             {source: _rule(source, given) for source, given in fields.get("rules", {}).items()},
-            {name: _method(name, given) for name, given in fields.get("methods", {}).items()},
+            {name: _method(name, given) for key, given in fields.get("methods", {}).items() for name in key.split()},
             tuple(fields.get("support", ())),
             fields.get("standalone", False),
         )

@@ -35,7 +35,7 @@ class Namer:
         self.scopes, self.table, self.level = scopes, table, level
         self.changes: dict[Any, Change] = defaultdict(Change)
         self.edits: list[Edit] = []
-        self.modules: set[str] = set()
+        self.packages: set[str] = set()
         self._taken = {*taken, *scopes.uses, *(binding.name for binding in scopes.bindings)}
         self._fresh: dict[str, str] = {}
         self._added: dict[str, list[Binding]] = defaultdict(list)
@@ -55,7 +55,7 @@ class Namer:
         return home if target and target.endswith(suffix) and importable else None
 
     def _import(self, name: str, local: str, plain: bool) -> Import:
-        self.modules.add(self.table.module_of(name))
+        self.packages.add(name.partition(".")[0])
         parent, _, last = name.rpartition(".")
         if self.level and name.partition(".")[0] in self.table.support:
             return Import("." * self.level + parent, last, local)
@@ -134,7 +134,7 @@ class Namer:
 
     def reach(self, module: str, bindings: list[Binding], node: Any) -> str:
         """A name for a module of the target at `node`, importing it beside `bindings` if there is none."""
-        self.modules.add(module)
+        self.packages.add(module.partition(".")[0])
         for binding, meaning in self._meanings.items():
             usable = meaning == module and all(certain(binding, other.node, other.place) for other in bindings)
             if usable and self.scopes.resolve(binding.name, node) == [binding]:

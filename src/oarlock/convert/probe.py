@@ -56,7 +56,8 @@ def describe(name: str, module: str | None) -> dict:
         return {"error": f"{type(error).__name__}: {error}", "absent": absent}
     return {
         "module": inspect.ismodule(found),
-        "callable": callable(found),
+        # A member of an enumeration is a value, even where its class defines a call.
+        "callable": callable(found) and not hasattr(type(found), "__members__"),
         "parameters": _parameters(found),
         "documented": _documented(name, found) if callable(found) else "",
     }

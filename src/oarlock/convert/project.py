@@ -1,7 +1,9 @@
 """Convert a file or a folder: choose the files worth parsing, convert them in parallel, and write the result."""
 
+import functools
 import multiprocessing
 import os
+import re
 import stat
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -19,6 +21,8 @@ from oarlock.convert.source import MAX_SOURCE_BYTES
 
 # Below this much source, starting workers costs more than it saves.
 PARALLEL_BYTES = 200_000
+
+_RELATIVE = re.compile(rb"^[ \t]*from[ \t]+\.", re.MULTILINE)
 
 Job = tuple[PurePath, bytes, Context]
 _table: Table
@@ -64,7 +68,7 @@ class Project:
         self.entries = [tree.Entry(PurePath(self.source.name), "source")] if self.single else list(tree.walk(self.root))
         self.results: dict[PurePath, Result] = {}
         self.support: dict[PurePath, bytes] = {}
-        self._homes: dict[PurePath, PurePath] = {}
+        self._homes: dict[PurePath, set[PurePath]] = {}
 
     def _read(self, path: PurePath) -> bytes | None:
         limit = MAX_NOTEBOOK_BYTES if path.suffix.lower() == ".ipynb" else MAX_SOURCE_BYTES
@@ -97,15 +101,16 @@ class Project:
             if (self.root / folder / f"{package}.py").is_file() or self._is_package(folder / package)
         }
         # A script finds a support module in its own folder. A package's module finds it beside the package, or, if
-        # the package is all that we write, inside it.
-        script = b"__main__" in data or path.suffix != ".py"
-        self._homes[path] = path.parent if script else top
+        # the package is all that we write, inside it. A script in a package may be run either way.
+        script = (b"__main__" in data and not _RELATIVE.search(data)) or path.suffix != ".py"
+        self._homes[path] = {path.parent, top} if script else {top}
         level = len(path.parts) if in_package and not script else 0
         return Context(frozenset(exports), frozenset(hidden), path.stem == "__init__", level)
 
     def convert(self) -> None:
         sources = {path: data for path, kind in self.entries if kind == "source" and (data := self._read(path))}
-        chosen = [path for path, data in sources.items() if mentions(data, self.table)]
+        ours = set(self.table.support)
+        chosen = [path for path, data in sources.items() if path.parent.name not in ours and mentions(data, self.table)]
         name = PurePath(self.root.name)
         exports = Exports(name / path for path in chosen)
         for path, data in sources.items() if chosen else ():
@@ -131,12 +136,13 @@ class Project:
         self.results.setdefault(path, Result(path)).findings.append(Finding(kind, None, "", reason))
 
     def _add_support(self, result: Result, module: str) -> None:
-        path, data = self._homes[result.path] / f"{module}.py", (SUPPORT / f"{module}.py").read_bytes()
-        if _differs(self.root / path, data) and not self.single:
-            self._note(result.path, "failed", f"it needs the support module {path}, but another file has that name")
+        files = {home / module / name: data for home in self._homes[result.path] for name, data in _support(module)}
+        taken = [path for path, data in files.items() if not self.single and _differs(self.root / path, data)]
+        if taken:
+            self._note(result.path, "failed", f"it needs the support file {taken[0]}, but another file has that name")
             result.data = None
         else:
-            self.support[path] = data
+            self.support.update(files)
 
     def destination(self, output: Path) -> Path:
         """Where the input goes: a file goes into `output` unless that is a file's name."""
@@ -178,5 +184,12 @@ class Project:
             target.symlink_to(text)
 
 
+@functools.cache
+def _support(package: str) -> list[tuple[str, bytes]]:
+    return [(path.name, path.read_bytes()) for path in sorted((SUPPORT / package).glob("*.py"))]
+
+
 def _differs(path: Path, data: bytes) -> bool:
+    if path.parent.is_symlink() or path.parent.is_file():
+        return True
     return path.is_symlink() or (path.exists() and (not path.is_file() or path.read_bytes() != data))

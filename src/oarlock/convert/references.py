@@ -169,6 +169,8 @@ class Finder:
                 raise Unconvertible(f"{rule.to or 'the target'} has no {chain[-rest].attr}")
             return rule.to
         node = chain[-1] if chain else None
+        if rule.type_only and node and (node.slot in ("func", "bases") or self._is_partial(node)):
+            raise Unconvertible(f"{rule.to} stands for it as a type, and is not built in the same way")
         if node and node.slot == "func":
             reference.rewrite = rewrite_call(self.scopes.source, rule, node.parent, self._pure)
             return rule.to

@@ -89,8 +89,8 @@ def summary(project: Project) -> Iterator[str]:
     files = counts.pop("files")
     parts = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
     yield f"{status(project).capitalize()}: {files} file{'s' * (files != 1)} to {project.table.target} ({parts or 'none'})"
-    for path in sorted(project.support):
-        yield f"Support module: {printable(path.as_posix())}"
+    for path in sorted({path.parent for path in project.support}):
+        yield f"Support package: {printable(path.as_posix())}"
 
 
 def _diff(path: PurePath, old: bytes | None, new: bytes) -> Iterator[bytes]:

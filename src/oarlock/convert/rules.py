@@ -35,6 +35,7 @@ class Rule:
     members: tuple[str, ...] | None = None
     as_value: str | None = None
     pure: bool = False
+    type_only: bool = False
     note: str = ""
 
     @cached_property
@@ -78,9 +79,8 @@ class Method:
     """A tensor method or attribute, known by its name alone."""
 
     name: str
-    unsupported: str | None = None
+    unsupported: str
     when: str = "always"
-    needs: str | None = None
 
 
 @dataclass(frozen=True)
