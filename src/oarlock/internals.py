@@ -11,6 +11,7 @@ import torch.utils._foreach_utils
 import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor
+from torch._subclasses import fake_tensor
 from torch.optim.optimizer import _foreach_supported_types
 
 _C: Any = torch._C
@@ -256,6 +257,13 @@ def strided_shard() -> Any:
     return _StridedShard
 
 
+def masked_partial() -> Any:
+    """The class of the placement that DTensor gives rows looked up in a split vocabulary."""
+    from torch.distributed.tensor.placement_types import _MaskPartial
+
+    return _MaskPartial
+
+
 def shard_order(dtensor: Any) -> tuple[int, ...]:
     """The mesh dimensions that split a DTensor, outer before inner. Empty if its placements say it."""
     return tuple(axis for entry in dtensor._spec.shard_order or () for axis in entry.mesh_dims)
@@ -293,3 +301,41 @@ def has_fully_sharded() -> bool:
     """Whether this process has ever called `fully_shard`, which keeps the classes that it derives."""
     module = sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard")
     return module is not None and bool(module.cls_to_fsdp_cls)
+
+
+def saving_hook() -> Any:
+    """The innermost hook that packs saved tensors, or None."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def fake_mode() -> Any:
+    """Tensors made inside it have no data. They work outside it too, and mix with real ones."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Unlike a data pointer, it tells fake tensors' storages apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """What a node of the graph keeps for backward. Nothing is unpacked, so nothing is computed again."""
+    fields = [getattr(node, name) for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    saved = [item for field in fields for item in (field if isinstance(field, list | tuple) else [field])]
+    return [item.data for item in saved if item is not None and isinstance(item.data, Tensor)]
+
+
+def drop_forward_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if unwanted(hook)]:
+            del table[key]
+
+
+next_priority: Callable[[], int] = _C._autograd._get_sequence_nr
+"""The `priority` of the next node that this thread makes."""
+running_node: Callable[[], Any] = _C._current_autograd_node

@@ -48,11 +48,6 @@ def reduction_name(op: Any) -> str:
     return name
 
 
-def torch_reduction(op: Any) -> Any:
-    """Ours as torch's. Anything else is left for torch to judge."""
-    return getattr(dist.ReduceOp, op.name) if isinstance(op, ReduceOp) else op
-
-
 def new_group(ranks: Iterable[int] | None = None, timeout: float | timedelta | None = None) -> Group:
     """A group of `ranks` (by default all), in ascending order. Only its members need to call this."""
     world = current()
@@ -72,7 +67,7 @@ def _members(name: str, group: AnyGroup) -> Group | None:
         if group.index >= 0:
             return group
     elif isinstance(group, dist.ProcessGroup):
-        # Where both libraries have one job, a `send` of one must meet a `recv` of the other.
+        # Where both libraries have one job, their calls on a group must stay in one order.
         if current().is_torchs and isinstance(own := getattr(group, "_group", None), Group):
             return own
         return group_of(tuple(dist.get_process_group_ranks(group)))
@@ -88,10 +83,12 @@ def _check(name: str, tensor: Any) -> None:
             raise CommError(
                 f"{name}: got a {type(tensor).__name__} where a tensor belongs. Use torch.as_tensor(value)."
             )
-        if hasattr(tensor, "full_tensor"):
+        is_ours = callable(is_dist := getattr(tensor, "is_dist", None)) and is_dist()
+        if is_ours or hasattr(tensor, "full_tensor"):
             raise CommError(
-                f"{name}: got a {type(tensor).__name__}, which stands for one value across all its ranks. Pass"
-                " x.to_local() to work on this rank's shard, or change its layout with ol.reshard(x, mesh, placements)."
+                f"{name}: got a {'DistTensor' if is_ours else 'DTensor'}, which stands for one value across all its"
+                " ranks. Pass x.to_local() to work on this rank's shard, or change its layout with"
+                " ol.reshard(x, mesh, placements)."
             )
     if tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_quantized:
         raise CommError(f"{name}: got a sparse, nested or quantized tensor. Pass a dense one, such as x.to_dense().")
@@ -126,12 +123,6 @@ def _index(name: str, argument: str, group: Group, rank: int | None, index: int 
 _mark_written = torch._C._increment_version
 
 
-def _giving(outputs: list[Tensor], work: Work | None) -> Work | None:
-    if work is not None:
-        work.outputs = outputs
-    return work
-
-
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, async_op: bool = False) -> Work | None:
     """Replace `tensor` on every rank by the reduction over all."""
     members = current().everyone if group is None else _members("all_reduce", group)
@@ -139,8 +130,7 @@ def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, a
         return None
     _check("all_reduce", tensor)
     _mark_written((tensor,))
-    work = members.all_reduce_(tensor, "sum" if op is _SUM else reduction_name(op), async_op)
-    return work and _giving([tensor], work)
+    return members.all_reduce_(tensor, "sum" if op is _SUM else reduction_name(op), async_op)
 
 
 def broadcast(
@@ -152,7 +142,7 @@ def broadcast(
     _check("broadcast", tensor)
     if (root := _index("broadcast", "src", members, src, group_src)) != members.index:
         _mark_written((tensor,))
-    return _giving([tensor], members.broadcast_(tensor, root, async_op))
+    return members.broadcast_(tensor, root, async_op)
 
 
 def all_gather(
@@ -163,7 +153,7 @@ def all_gather(
         return None
     _check("all_gather", tensor)
     _mark_written(outs := _check_list("all_gather", "tensor_list", tensor_list, members))
-    return _giving(outs, members.all_gather_into(outs, tensor, async_op, exact=True))
+    return members.all_gather_into(outs, tensor, async_op, exact=True)
 
 
 def reduce_scatter(
@@ -175,7 +165,7 @@ def reduce_scatter(
     _check("reduce_scatter", output)
     ins = _check_list("reduce_scatter", "input_list", input_list, members)
     _mark_written((output,))
-    return _giving([output], members.reduce_scatter_into(output, ins, reduction_name(op), async_op, exact=True))
+    return members.reduce_scatter_into(output, ins, reduction_name(op), async_op, exact=True)
 
 
 def all_to_all(
@@ -189,7 +179,7 @@ def all_to_all(
         return None
     ins = _check_list("all_to_all", "input_tensor_list", input_tensor_list, members)
     _mark_written(outs := _check_list("all_to_all", "output_tensor_list", output_tensor_list, members))
-    return _giving(outs, members.all_to_all_into(outs, ins, async_op, exact=True))
+    return members.all_to_all_into(outs, ins, async_op, exact=True)
 
 
 def reduce(
@@ -206,7 +196,7 @@ def reduce(
     _check("reduce", tensor)
     if (root := _index("reduce", "dst", members, dst, group_dst)) == members.index:
         _mark_written((tensor,))
-    return _giving([tensor], members.reduce_(tensor, root, reduction_name(op), async_op))
+    return members.reduce_(tensor, root, reduction_name(op), async_op)
 
 
 def gather(
@@ -224,7 +214,7 @@ def gather(
     root, outs = _index("gather", "dst", members, dst, group_dst, 0), []
     if root == members.index:
         _mark_written(outs := _check_list("gather", "gather_list", gather_list, members))
-    return _giving(outs, members.gather_into(outs, tensor, root, async_op))
+    return members.gather_into(outs, tensor, root, async_op)
 
 
 def scatter(
@@ -242,7 +232,7 @@ def scatter(
     root = _index("scatter", "src", members, src, group_src, 0)
     ins = _check_list("scatter", "scatter_list", scatter_list, members) if root == members.index else []
     _mark_written((tensor,))
-    return _giving([tensor], members.scatter_into(tensor, ins, root, async_op))
+    return members.scatter_into(tensor, ins, root, async_op)
 
 
 def barrier(

@@ -22,7 +22,7 @@ class Work:
         self.error: BaseException | None = None
         self.value = value
         self.outputs: list[torch.Tensor] | None = None
-        """A public collective's. They are its future's value, which DDP's communication hooks read."""
+        """Set for converted programs. They are then its future's value, which DDP's communication hooks read."""
         self._done = threading.Event() if pending else None
         self._callbacks: list[Callable[[], None]] = []
 
@@ -43,12 +43,6 @@ class Work:
 
     def result(self) -> Any:
         return self.value if self.outputs is None else self.outputs
-
-    def source_rank(self) -> int:
-        """The rank that a finished `recv` heard from."""
-        return self.value
-
-    _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future:
         future: torch.futures.Future = torch.futures.Future()

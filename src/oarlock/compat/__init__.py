@@ -8,13 +8,11 @@ import importlib
 from typing import Any
 
 _EXPORTS = {
-    "oarlock.comm.work": "Work",
     "oarlock.compat.groups": (
         "init_process_group new_group new_subgroups new_subgroups_by_enumeration get_backend get_backend_config"
     ),
     "oarlock.compat.collectives": (
-        "isend irecv P2POp batch_isend_irecv monitored_barrier reduce_scatter_single reduce_scatter_tensor"
-        " all_reduce_coalesced"
+        "Work all_reduce broadcast reduce all_gather gather scatter reduce_scatter all_to_all barrier monitored_barrier"
     ),
     "oarlock.compat.meshes": "DeviceMesh init_device_mesh",
     "oarlock.compat.tensors": "DTensor distribute_tensor empty zeros ones full rand randn",
@@ -27,9 +25,11 @@ _EXPORTS = {
     "oarlock.compat.remote_module": "RemoteModule",
     # These are PyTorch's own. They ask about its groups, or reach oarlock through the backend.
     "torch.distributed": (
-        "is_available is_initialized destroy_process_group group GroupMember ProcessGroup get_global_rank"
-        " get_group_rank"
-        " get_process_group_ranks all_gather_single all_gather_into_tensor all_gather_coalesced all_to_all_single"
+        "is_available is_initialized destroy_process_group group GroupMember ProcessGroup ReduceOp get_rank"
+        " get_world_size get_global_rank get_group_rank get_process_group_ranks"
+        " send recv isend irecv P2POp batch_isend_irecv"
+        " all_gather_single all_gather_into_tensor all_gather_coalesced all_reduce_coalesced all_to_all_single"
+        " reduce_scatter_single reduce_scatter_tensor"
         " all_gather_object gather_object broadcast_object_list scatter_object_list send_object_list recv_object_list"
     ),
     # And so are these, which must equal the placements of the DTensors that fully_shard makes.

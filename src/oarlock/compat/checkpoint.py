@@ -1,8 +1,10 @@
 """The calls of `torch.distributed.checkpoint`, which here write and read oarlock's checkpoints."""
 
+import contextlib
+import io
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -10,12 +12,15 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 import torch.distributed as dist
 
-from oarlock import comm
-from oarlock.checkpoint import index, loading, saving, values
+from oarlock import comm, internals
+from oarlock.checkpoint import index, loading, saving
+from oarlock.compat import flat
 from oarlock.errors import CheckpointError, UnsupportedError
 
 CheckpointException = CheckpointError
 Place = str | os.PathLike
+_MARKER = ".metadata"
+"""PyTorch's index. Programs look for a file of this name to tell whether there is a checkpoint to resume from."""
 
 
 @runtime_checkable
@@ -68,17 +73,7 @@ class FileSystemReader(_Setting):
     checkpoint_id, reset = FileSystemWriter.checkpoint_id, FileSystemWriter.reset
 
     def read_metadata(self) -> Any:
-        """The dotted name of each saved value, with a tensor's size and dtype."""
-        from torch.distributed.checkpoint import metadata
-
-        saved, entries = index.read(_ours(self.path)), dict[str, Any]()
-        for keys, (tag, number) in _leaves(saved.state, ()):
-            entries[name := ".".join(map(str, keys))] = metadata.BytesStorageMetadata()
-            if tag == "tensor":
-                stored = saved.tensors[number]
-                properties = metadata.TensorProperties(stored.dtype)
-                entries[name] = metadata.TensorStorageMetadata(properties, torch.Size(stored.shape), [])
-        return metadata.Metadata(entries)
+        return _metadata(_ours(self.path))
 
 
 class DefaultSavePlanner(_Setting):
@@ -110,8 +105,14 @@ def _local(path: Place) -> Path:
     return Path(path)
 
 
+def _is_pickle(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(1) == b"\x80"
+    return False
+
+
 def _ours(folder: Path) -> Path:
-    if not index.exists(folder) and (folder / ".metadata").exists():
+    if not index.exists(folder) and _is_pickle(folder / _MARKER):
         raise CheckpointError(
             f"{folder} is in PyTorch's format, which is a pickle and which oarlock does not open. Load it once with "
             "torch.distributed.checkpoint.load, and save the state with ol.save_state_dict."
@@ -119,20 +120,50 @@ def _ours(folder: Path) -> Path:
     return folder
 
 
-def _leaves(node: Any, keys: tuple) -> Iterator[tuple[tuple, tuple[str, Any]]]:
-    tag, contents = values.split(node)
-    if tag == "by_rank":
-        yield from _leaves(contents[0][1], keys)
-    elif tag in values.MAPPINGS:
-        for key, item in values.items_of(contents).items():
-            yield from _leaves(item, (*keys, key))
-    elif tag in values.SEQUENCES and any(
-        values.holds_tensor(i) or values.split(i)[0] in values.MAPPINGS for i in contents
-    ):
-        for position, item in enumerate(contents):
-            yield from _leaves(item, (*keys, position))
-    else:
-        yield keys, (tag, contents)
+def _metadata(folder: Path) -> Any:
+    """The dotted name of each saved value, with a tensor's size and dtype."""
+    from torch.distributed.checkpoint import metadata
+
+    saved, entries = index.read(folder), dict[str, Any]()
+    for name, node in flat.saved_leaves(saved.state):
+        tag, number = flat.first_variant(node)
+        entries[name] = metadata.BytesStorageMetadata()
+        if tag == "tensor":
+            stored = saved.tensors[number]
+            properties = metadata.TensorProperties(stored.dtype)
+            entries[name] = metadata.TensorStorageMetadata(properties, torch.Size(stored.shape), [])
+    return metadata.Metadata(entries)
+
+
+def _saved(folder: Path) -> Any:
+    (folder / _MARKER).write_text("This checkpoint is in oarlock's format. See it with `oarlock inspect`.\n")
+    return _metadata(folder)
+
+
+class _Saving(Future):
+    """Ends when the save does. Whoever takes its outcome takes the save's, which then need not be reported at exit."""
+
+    def __init__(self, save: Future, folder: Path) -> None:
+        super().__init__()
+        self._save, self._folder = save, folder
+        self.set_running_or_notify_cancel()
+        save.add_done_callback(self._finish)
+
+    def _finish(self, save: Future) -> None:
+        try:
+            if error := Future.exception(save):
+                raise error
+            self.set_result(_saved(self._folder))
+        except BaseException as failure:
+            self.set_exception(failure)
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._save.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._save.exception(timeout)
+        return super().exception()
 
 
 def _folder(call: str, checkpoint_id: Place | None, storage: Any, planner: Any) -> Path:
@@ -164,10 +195,14 @@ def _save(state: Any, checkpoint_id: Any, writer: Any, planner: Any, group: Any,
     folder = _folder("save", checkpoint_id, writer, planner)
     if writer is not None and not writer.overwrite and index.exists(folder):
         raise CheckpointError(f"save: {folder} holds a checkpoint, and the writer has overwrite=False.")
-    with warnings.catch_warnings():
-        # Under DistributedDataParallel that is usual, and PyTorch says nothing.
-        warnings.filterwarnings("ignore", "save_state_dict: .* between ranks")
-        return saving.save_state_dict(_plain(state), folder, background=background, group=group)
+    state = internals.tree_map(lambda v: v.getvalue() if isinstance(v, io.BytesIO) else v, _plain(state))
+    with warnings.catch_warnings(record=True) as caught:
+        future = saving.save_state_dict(state, folder, background=background, group=group)
+    for warning in caught:
+        what, differs, _ = str(warning.message).partition("between ranks.")
+        ours = f"{what}{differs} Each rank will load its own again, where PyTorch would give all ranks one of them."
+        warnings.warn(ours if differs else warning.message, stacklevel=3)
+    return _saved(folder) if future is None else _Saving(future, folder)
 
 
 def save(
@@ -179,8 +214,8 @@ def save(
     process_group: Any = None,
     no_dist: bool = False,
     use_collectives: bool = True,
-) -> None:
-    _save(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), False)
+) -> Any:
+    return _save(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), False)
 
 
 def async_save(
@@ -209,34 +244,22 @@ def load(
     no_dist: bool = False,
 ) -> None:
     folder, plain = _ours(_folder("load", checkpoint_id, storage_reader, planner)), _plain(state_dict)
-    wanted = plain
+    slots = list(flat.slots(plain))
     if planner is not None and planner.allow_partial_load:
-        saved = {keys[:end] for keys, _ in _leaves(index.read(folder).state, ()) for end in range(len(keys) + 1)}
-        wanted = _only(plain, saved, ())
-    if wanted:  # oarlock would fill an empty dict with everything
-        loading.load(wanted, folder, _group(process_group, no_dist), any_rank=True)
-    if wanted is not plain:
-        _put_back(plain, wanted)
+        saved = dict(flat.saved_leaves(index.read(folder).state))
+        slots = [slot for slot in slots if slot[0] in saved]
+    # Tensors are filled in place, and any other leaf is replaced.
+    leaves = {name: holder[key] if isinstance(holder[key], torch.Tensor) else None for name, holder, key in slots}
+    if leaves:  # oarlock would fill an empty dict with everything
+        loading.load(leaves, folder, _group(process_group, no_dist), any_rank=True, view=flat.flattened)
+    for name, holder, key in slots:
+        is_stream = isinstance(holder[key], io.BytesIO) and isinstance(leaves[name], bytes)
+        holder[key] = io.BytesIO(leaves[name]) if is_stream else leaves[name]
     for key, value in sorted(state_dict.items()):
         if isinstance(value, Stateful):
             value.load_state_dict(plain[key])
         else:
             state_dict[key] = plain[key]
-
-
-def _only(state: Any, saved: set[tuple], keys: tuple) -> Any:
-    if not isinstance(state, dict):
-        return state
-    parts = {key: _only(value, saved, (*keys, key)) for key, value in state.items() if (*keys, key) in saved}
-    return {key: part for key, part in parts.items() if not isinstance(part, dict) or part}
-
-
-def _put_back(state: dict[Any, Any], loaded: dict[Any, Any]) -> None:
-    for key, value in loaded.items():
-        if isinstance(value, dict) and isinstance(state.get(key), dict):
-            _put_back(state[key], value)
-        else:
-            state[key] = value
 
 
 def save_state_dict(
@@ -246,9 +269,9 @@ def save_state_dict(
     coordinator_rank: int = 0,
     no_dist: bool = False,
     planner: Any = None,
-) -> None:
+) -> Any:
     """The older form of `save`."""
-    save(state_dict, storage_writer=storage_writer, planner=planner, process_group=process_group, no_dist=no_dist)
+    return _save(state_dict, None, storage_writer, planner, _group(process_group, no_dist), False)
 
 
 def load_state_dict(

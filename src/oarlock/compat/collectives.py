@@ -1,72 +1,117 @@
-"""The collectives of `torch.distributed` that have no name of oarlock's, and that PyTorch's own would get wrong."""
+"""Oarlock's collectives, on Gloo's terms: only the number of elements must agree, and autograd sees no write."""
 
-from collections.abc import Callable, Sequence
+import abc
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from oarlock import comm
-from oarlock.comm.collectives import ReduceOp, torch_reduction
-from oarlock.errors import CommError
+from oarlock.comm import collectives
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+barrier = collectives.barrier
 
 
-def isend(tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 0, group_dst: int | None = None) -> Any:
-    return comm.send(tensor, dst, group, tag, group_dst, async_op=True)
+class Work(abc.ABC):  # noqa: B024
+    """Stands for oarlock's handles and PyTorch's in `isinstance`."""
 
 
-def irecv(tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None) -> Any:
-    return comm.recv(tensor, src, group, tag, group_src, async_op=True)
+Work.register(comm.Work)
+Work.register(dist.Work)
 
 
-class P2POp:
-    """One `isend` or `irecv`, for `batch_isend_irecv`."""
-
-    def __init__(
-        self,
-        op: Callable[..., Any],
-        tensor: Tensor,
-        peer: int | None = None,
-        group: Any = None,
-        tag: int = 0,
-        group_peer: int | None = None,
-    ) -> None:
-        self.op = {dist.isend: isend, dist.irecv: irecv}.get(op, op)
-        if self.op not in (isend, irecv):
-            raise ValueError(f"P2POp: op is {op!r}. Give isend or irecv.")
-        if (peer is None) == (group_peer is None):
-            raise ValueError("P2POp: give either peer or group_peer.")
-        self.tensor, self.group, self.tag = tensor, group or dist.group.WORLD, tag
-        ranks = dist.get_process_group_ranks(self.group)
-        if peer not in ranks and group_peer not in range(len(ranks)):
-            raise CommError(f"P2POp: {peer=} and {group_peer=} name none of the group's ranks, {ranks}.")
-        self.peer = ranks[group_peer] if group_peer is not None else peer
-        self.group_peer = ranks.index(self.peer)  # type: ignore[arg-type]
+def _bare(tensor: Any) -> Any:
+    """The same memory, flat if it can be. Whatever oarlock must refuse is left for it to name."""
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+        return tensor
+    data = tensor.data
+    return data.view(-1) if data.ndim != 1 and data.is_contiguous() else data
 
 
-def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Any]:
-    """Start them all, and return a handle for each. Their order cannot cause a deadlock."""
-    return [each.op(each.tensor, each.peer, each.group, each.tag) for each in p2p_op_list]
+def _inputs(tensors: Any) -> Any:
+    return list(map(_bare, tensors)) if isinstance(tensors, list | tuple) else tensors
+
+
+def _outputs(tensors: Any) -> Any:
+    """In a list such as `[x] * n`, the last piece wins."""
+    if not isinstance(tensors, list | tuple):
+        return tensors
+    last = {id(tensor): i for i, tensor in enumerate(tensors) if isinstance(tensor, Tensor)}
+    return [_bare(t if last.get(id(t), i) == i else torch.empty_like(t)) for i, t in enumerate(tensors)]
+
+
+def _giving(outputs: Any, work: Any) -> Any:
+    if work is not None:
+        work.outputs = list(outputs or ())
+    return work
+
+
+def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+    if getattr(tensor, "is_sparse", False):
+        return dist.all_reduce(tensor, op, group, async_op)
+    return _giving([tensor], collectives.all_reduce(_bare(tensor), op, group, async_op))
+
+
+def broadcast(
+    tensor: Tensor, src: int | None = None, group: Any = None, async_op: bool = False, group_src: int | None = None
+) -> Any:
+    return _giving([tensor], collectives.broadcast(_bare(tensor), src, group, async_op, group_src))
+
+
+def reduce(
+    tensor: Tensor,
+    dst: int | None = None,
+    op: Any = ReduceOp.SUM,
+    group: Any = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+) -> Any:
+    return _giving([tensor], collectives.reduce(_bare(tensor), dst, op, group, async_op, group_dst))
+
+
+def all_gather(tensor_list: Any, tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+    return _giving(tensor_list, collectives.all_gather(_outputs(tensor_list), _bare(tensor), group, async_op))
+
+
+def gather(
+    tensor: Tensor,
+    gather_list: Any = None,
+    dst: int | None = None,
+    group: Any = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+) -> Any:
+    work = collectives.gather(_bare(tensor), _outputs(gather_list), dst, group, async_op, group_dst)
+    return _giving(gather_list, work)
+
+
+def scatter(
+    tensor: Tensor,
+    scatter_list: Any = None,
+    src: int | None = None,
+    group: Any = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+) -> Any:
+    return _giving([tensor], collectives.scatter(_bare(tensor), _inputs(scatter_list), src, group, async_op, group_src))
+
+
+def reduce_scatter(
+    output: Tensor, input_list: Any, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> Any:
+    return _giving([output], collectives.reduce_scatter(_bare(output), _inputs(input_list), op, group, async_op))
+
+
+def all_to_all(output_tensor_list: Any, input_tensor_list: Any, group: Any = None, async_op: bool = False) -> Any:
+    work = collectives.all_to_all(_outputs(output_tensor_list), _inputs(input_tensor_list), group, async_op)
+    return _giving(output_tensor_list, work)
 
 
 def monitored_barrier(
     group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
 ) -> None:
-    comm.barrier(group, timeout=timeout)
-
-
-# The next three take `ol.ReduceOp`, which is what the rest of a converted program has.
-
-
-def reduce_scatter_single(
-    output: Tensor, input: Tensor, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False
-) -> Any:
-    return dist.reduce_scatter_single(output, input, torch_reduction(op), group, async_op)
-
-
-reduce_scatter_tensor = reduce_scatter_single
-
-
-def all_reduce_coalesced(tensors: Any, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
-    return dist.all_reduce_coalesced(tensors, torch_reduction(op), group, async_op)
+    barrier(group, timeout=timeout)

@@ -1,34 +1,29 @@
-"""Where DTensor and DistTensor show a program different things, show what DTensor would.
-
-Values are the same in both. What differs is the layout of a result, and so its local part, and how each is printed.
-"""
+"""A mesh on which a DistTensor answers as a DTensor would: its placements, its parts, and how it is printed."""
 
 import functools
-import logging
-import math
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from oarlock import comm, internals
+from oarlock import internals
 from oarlock.comm import world
 from oarlock.errors import LayoutError
-from oarlock.layout import SUM, Layout, Partial
 from oarlock.tensor import aliasing
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.gradients import take_gradient
 from oarlock.tensor.interop import read_layout, torch_placements
 from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.moves import move
-from oarlock.tensor.operands import replace_tensors, tensors_in
+from oarlock.tensor.operands import user_stacklevel
 from oarlock.tensor.spec import Spec, spec_of
 
-_AVERAGE = Partial("avg")
 _placements = functools.lru_cache(maxsize=1024)(torch_placements)
+_fanned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""By id, the shards of leaves whose gradient DTensor would leave as a pending sum."""
 
 
 class TorchMesh(Dialect):
@@ -36,14 +31,26 @@ class TorchMesh(Dialect):
         return _placements(tensor._spec.layout)
 
     def describe(self, tensor: DistTensor) -> str:
-        local = tensor.to_local().detach()
+        local = tensor._local.detach() if tensor._spec.coordinate else tensor.to_local().detach()
         return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={tensor.placements})"
+
+    def note_fanned(self, tensor: Tensor) -> None:
+        if type(tensor) is DistTensor and (local := tensor._local).is_leaf and local.requires_grad:
+            _fanned[id(local)] = local
 
     def local_of(self, tensor: DistTensor, grad_placements: Sequence[Any] | None, whole: bool = False) -> Tensor:
         spec, local = tensor._spec, tensor._local
+        if tensor._exposed and not whole and not local.requires_grad and _is_summed_gradient(local):
+            warnings.warn(
+                "to_local gives this gradient summed over the ranks, where DTensor gives one rank's term of the sum. "
+                "Do not add the ranks' parts up again.",
+                stacklevel=user_stacklevel(),
+            )
         if not (local.requires_grad and torch.is_grad_enabled()):
             return local.detach() if local.requires_grad else local
         grad = None if grad_placements is None else spec.placed(read_layout(self, spec.shape, grad_placements))
+        if grad is not None and grad.layout.has_partial:
+            self.note_fanned(tensor)
         return internals.native_apply(_ToTorchTensor)(local, spec, grad, whole)
 
     def redistribute(self, tensor: DistTensor, placements: Sequence[Any]) -> DistTensor:
@@ -55,54 +62,9 @@ class TorchMesh(Dialect):
             return result
         return wrap(local.clone() if internals.shares_storage(local, tensor._local) else local, spec)
 
-    def result_layouts(self, func: Callable[..., Any], call: Any, operands: list[Layout], ours: list[Layout]) -> Any:
-        theirs = self._ask(func, call, operands)
-        if theirs is None or [layout.shape for layout in theirs] != [layout.shape for layout in ours]:
-            return [None] * len(ours)
-        return [_reach(own, wanted) for own, wanted in zip(ours, theirs, strict=True)]
 
-    def _ask(self, func: Callable[..., Any], call: Any, operands: list[Layout]) -> list[Layout] | None:
-        """Make the call on DTensors without data, which move nothing. None if there is no answer that we can hold."""
-        coordinate = self.coordinate(comm.rank())
-        if coordinate is None:
-            return None
-        level = logging.root.manager.disable
-        logging.disable(logging.WARNING)  # it reports moves that are not being made
-        try:
-            with (
-                internals.unobserved(),
-                torch.inference_mode(False),
-                torch.no_grad(),
-                warnings.catch_warnings(action="ignore"),
-            ):
-                stand_ins = [
-                    DTensor.from_local(
-                        meta.new_empty(layout.local_shape(coordinate)),
-                        self.device_mesh,
-                        torch_placements(layout),
-                        shape=meta.shape,
-                        stride=meta.stride(),
-                    )
-                    for meta, layout in zip(call.operands, operands, strict=True)
-                ]
-                args, kwargs = replace_tensors((call.args, call.kwargs), stand_ins)
-                results: list[Any] = tensors_in(
-                    [func(*args, **{**kwargs, "device": "meta"} if "device" in kwargs else kwargs)]
-                )
-                return [read_layout(self, t.shape, t.placements, internals.shard_order(t)) for t in results]
-        except Exception:
-            return None
-        finally:
-            logging.disable(level)
-
-    def draw(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any], inplace: bool) -> Tensor:
-        (tensor,) = tensors_in((args, kwargs))
-        assert isinstance(tensor, DistTensor)
-        layout = tensor._spec.layout
-        args, kwargs = replace_tensors((args, kwargs), [move(layout, layout.settled())(tensor._local).clone()])
-        local = func(*args, **kwargs)
-        result = wrap(local, spec_of(layout.settled(), local.dtype, local.device, tensor._spec.gradient.strides))
-        return tensor.copy_(result) if inplace else result
+def _is_summed_gradient(local: Tensor) -> bool:
+    return any(leaf.grad is not None and internals.shares_storage(leaf.grad, local) for leaf in _fanned.values())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,40 +74,6 @@ def _move_to(spec: Spec, placements: tuple) -> tuple[Spec, Any]:
 
 
 world.on_change += [_placements.cache_clear, _move_to.cache_clear]
-
-
-def _reach(own: Layout, wanted: Layout) -> tuple[Layout, Any] | None:
-    """DTensor's layout and the way there, unless that means inventing terms, which could not be DTensor's own."""
-    if own == wanted:
-        return wanted, None
-    if own.map(lambda p: _AVERAGE if p == SUM else p) == wanted:
-        terms = math.prod(size for size, p in zip(own.mesh.shape, own.placements, strict=True) if p == SUM)
-        return wanted, _Averaging(terms)
-    if any(isinstance(b, Partial) and a != b for a, b in zip(own.placements, wanted.placements, strict=True)):
-        return None
-    return wanted, move(own, wanted)
-
-
-class _Averaging:
-    """From the terms of a sum to those of an average of the same value. It passes for a Move."""
-
-    steps = ("scale",)
-
-    def __init__(self, terms: int) -> None:
-        self.terms = terms
-
-    def __call__(self, local: Tensor) -> Tensor:
-        return internals.native_apply(_Scaled)(local, self.terms)
-
-
-class _Scaled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, factor: int) -> Tensor:
-        return local * factor
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None  # every term holds the gradient of the whole value, which has not changed
 
 
 class _ToTorchTensor(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """PyTorch's device meshes, made on the "oarlock" backend, and which kind of tensor a converted call puts on one."""
 
+import os
 from typing import Any
 
 import torch.distributed as dist
@@ -21,7 +22,7 @@ def _start() -> None:
 
 
 def _adopt(mesh: theirs.DeviceMesh) -> theirs.DeviceMesh:
-    if is_ascending(mesh.mesh):
+    if is_ascending(mesh.mesh) and os.environ.get("OARLOCK_KEEP_DTENSOR") != "1":
         _ours.setdefault(mesh, None)
     return mesh
 
@@ -92,8 +93,9 @@ def dialect_of(mesh: theirs.DeviceMesh) -> Any:
     if mesh not in _ours or internals.has_fully_sharded():
         return None
     if _ours[mesh] is None:
-        from oarlock.compat.dialect import TorchMesh
+        from oarlock.compat import dialect, following
 
-        _ours[mesh] = grid_of(mesh, TorchMesh)
+        following.start()
+        _ours[mesh] = grid_of(mesh, dialect.TorchMesh)
         _ours[mesh].device_mesh = mesh
     return _ours[mesh]

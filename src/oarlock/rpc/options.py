@@ -20,7 +20,8 @@ class WorkerInfo:
         """The rank, under PyTorch's name for it."""
         return self.rank
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
+        """As PyTorch prints it."""
         return f"WorkerInfo(id={self.rank}, name={self.name})"
 
 

@@ -132,9 +132,9 @@ class DistTensor(Tensor):
         A rank outside the mesh has no value to return, and gets this placeholder back. `grad_placements` is as in
         `to_local`.
         """
-        if self._spec.coordinate is None:
-            return self
         layout = self._spec.layout
+        if self._spec.coordinate is None:
+            return self.to_local() if isinstance(layout.mesh, Dialect) else self
         full = self._local.clone() if layout.is_whole else move(layout, whole_of(layout))(self._local)
         if grad_placements is None and not isinstance(layout.mesh, Dialect):
             return full
@@ -220,6 +220,8 @@ class DistTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple:
         """Holds this rank's part alone, so that it never communicates."""
         layout = self._spec.layout
+        if isinstance(layout.mesh, Dialect):  # so that a converted program's files are still the original's
+            return self.detach().to_dtensor().requires_grad_(self.requires_grad).__reduce_ex__(protocol)  # type: ignore[attr-defined]
         if not layout.is_whole:
             warnings.warn(
                 "pickling a DistTensor saves this rank's part alone, and only this rank can load it. "

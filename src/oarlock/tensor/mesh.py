@@ -75,14 +75,6 @@ class Dialect(ProcessMesh):
     @abc.abstractmethod
     def redistribute(self, tensor: Any, placements: Any) -> Any: ...
 
-    @abc.abstractmethod
-    def result_layouts(self, func: Any, call: Any, operands: list, ours: list) -> list:
-        """For each result of a call: the layout that DTensor gives it and the move there, or None to keep ours."""
-
-    @abc.abstractmethod
-    def draw(self, func: Any, args: tuple, kwargs: dict[str, Any], inplace: bool) -> Any:
-        """A random operation on one CPU tensor, which DTensor runs on each shard with that rank's own generator."""
-
 
 def require_in_job(mesh: Mesh) -> None:
     size = comm.world_size()

@@ -61,8 +61,8 @@ rules:
   torch.distributed.init_process_group:
     to: oarlock.compat.init_process_group
     note: Gloo and NCCL become the "oarlock" backend.
-  torch.distributed.get_rank: oarlock.rank
-  torch.distributed.get_world_size: oarlock.world_size
+  torch.distributed.get_rank: oarlock.compat.get_rank
+  torch.distributed.get_world_size: oarlock.compat.get_world_size
   torch.distributed.destroy_process_group: oarlock.compat.destroy_process_group
   torch.distributed.is_available: oarlock.compat.is_available
   torch.distributed.is_initialized: oarlock.compat.is_initialized
@@ -84,23 +84,23 @@ rules:
     unsupported: It makes a Gloo group directly. Use new_group.
 
   # Collectives
-  torch.distributed.all_reduce: oarlock.all_reduce
-  torch.distributed.broadcast: oarlock.broadcast
-  torch.distributed.all_gather: oarlock.all_gather
-  torch.distributed.reduce_scatter: oarlock.reduce_scatter
-  torch.distributed.all_to_all: oarlock.all_to_all
-  torch.distributed.reduce: oarlock.reduce
-  torch.distributed.gather: oarlock.gather
-  torch.distributed.scatter: oarlock.scatter
-  torch.distributed.send: oarlock.send
-  torch.distributed.recv: oarlock.recv
-  torch.distributed.barrier: oarlock.barrier
+  torch.distributed.all_reduce: oarlock.compat.all_reduce
+  torch.distributed.broadcast: oarlock.compat.broadcast
+  torch.distributed.all_gather: oarlock.compat.all_gather
+  torch.distributed.reduce_scatter: oarlock.compat.reduce_scatter
+  torch.distributed.all_to_all: oarlock.compat.all_to_all
+  torch.distributed.reduce: oarlock.compat.reduce
+  torch.distributed.gather: oarlock.compat.gather
+  torch.distributed.scatter: oarlock.compat.scatter
+  torch.distributed.send: oarlock.compat.send
+  torch.distributed.recv: oarlock.compat.recv
+  torch.distributed.barrier: oarlock.compat.barrier
   torch.distributed.ReduceOp:
-    to: oarlock.ReduceOp
-    members: [SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR]
+    to: oarlock.compat.ReduceOp
+    members: [SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR, RedOpType]
   torch.distributed.reduce_op:
-    to: oarlock.ReduceOp
-    members: [SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR]
+    to: oarlock.compat.ReduceOp
+    members: [SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR, RedOpType]
   torch.distributed.Work: oarlock.compat.Work
   torch.distributed.isend: oarlock.compat.isend
   torch.distributed.irecv: oarlock.compat.irecv
@@ -132,7 +132,7 @@ rules:
   torch.distributed.nn.functional.gather: oarlock.compat.functional.gather
   torch.distributed.nn.functional.scatter: oarlock.compat.functional.scatter
   torch.distributed.supports_complex:
-    unsupported: It takes PyTorch's ReduceOp, and the rest of the program now has oarlock's.
+    keep: It only describes a reduction.
 
   # RPC
   torch.distributed.rpc.init_rpc:
