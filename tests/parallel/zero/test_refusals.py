@@ -102,3 +102,13 @@ def test_a_subclass_runs_its_hooks_as_in_one_process(stage):
         return calls
 
     compare(program, stage)
+
+
+@pytest.mark.ranks(2, 4)
+def test_weights_that_are_tied_by_memory_alone_are_refused():
+    model = shard(Net())
+    model.load_state_dict(model.state_dict(), assign=True)
+    with pytest.raises(ol.LayoutError, match=r"embed\.weight and head\.weight share memory"):
+        ol.shard_optimizer(optim.Adam(model.named_parameters()))
+    model.head.weight = model.embed.weight
+    assert train(model, ol.shard_optimizer(adam(model)))

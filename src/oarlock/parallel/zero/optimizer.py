@@ -68,26 +68,47 @@ def _require_shardable(optimizer: Any, stage: Any, dim: Any) -> None:
         )
 
 
-def _require_groups(groups: list[dict[str, Any]], stage: int, dim: str | int, first: int = 0) -> None:
+def _require_groups(groups: list[dict[str, Any]], stage: int, dim: str | int) -> None:
     """Everything is checked here, before anything is changed."""
+    if any(group.get("differentiable") for group in groups):
+        raise UnsupportedError("shard_optimizer: a sharded step has no gradient. Drop differentiable=True.")
     summaries: dict[Mesh, dict[str, str]] = {}
-    for number, group in enumerate(groups, first):
-        if group.get("differentiable"):
-            raise UnsupportedError("shard_optimizer: a sharded step has no gradient. Drop differentiable=True.")
-        for i, parameter in enumerate(group["params"]):
-            name = group["param_names"][i] if "param_names" in group else f"parameter {i} of group {number}"
-            if not isinstance(parameter, DistTensor):
-                continue
-            try:
-                layout = split_spec(parameter, dim, stage).layout
-            except MeshError as error:
-                raise MeshError(f"shard_optimizer: {name}: {error}") from None
-            summary = summaries.setdefault(layout.mesh, {"shard_optimizer: the stage": str(stage)})
-            summary[f"shard_optimizer: {name}"] = f"{parameter.dtype}{list(layout.shape)} {list(layout.placements)}"
+    parameters = _by_name(groups)
+    for name, parameter in parameters.items():
+        try:
+            layout = split_spec(parameter, dim, stage).layout
+        except MeshError as error:
+            raise MeshError(f"shard_optimizer: {name}: {error}") from None
+        summary = summaries.setdefault(layout.mesh, {"shard_optimizer: the stage": str(stage)})
+        summary[f"shard_optimizer: {name}"] = f"{parameter.dtype}{list(layout.shape)} {list(layout.placements)}"
     for mesh, summary in summaries.items():
         require_same(
             mesh, summary, "Give every rank the same stage and dim, and the same parameters in the same order."
         )
+    _require_separate(parameters)
+
+
+def _by_name(groups: list[dict[str, Any]]) -> dict[str, DistTensor]:
+    return {
+        group["param_names"][i] if "param_names" in group else f"parameter {i} of group {number}": parameter
+        for number, group in enumerate(groups)
+        for i, parameter in enumerate(group["params"])
+        if isinstance(parameter, DistTensor)
+    }
+
+
+def _require_separate(parameters: dict[str, DistTensor]) -> None:
+    """Each part may get memory of its own, which would quietly untie two parameters that share some."""
+    owners: dict[tuple, str] = {}
+    for name, parameter in parameters.items():
+        # Unlike an address, the storage tells on a rank whose shard is empty too.
+        local = parameter._local
+        first = owners.setdefault((local.untyped_storage(), local.storage_offset(), parameter.numel()), name)
+        if parameters[first] is not parameter and parameter.numel():
+            raise LayoutError(
+                f"shard_optimizer: {first} and {name} share memory, but are different objects, as "
+                "load_state_dict(assign=True) leaves tied weights. Assign one parameter to both names."
+            )
 
 
 def _convert(optimizer: Any, stage: int, dim: str | int) -> None:
@@ -114,7 +135,7 @@ class ShardedOptimizer(Optimizer):
         count = len(self.param_groups)
         super().add_param_group(param_group)
         try:
-            _require_groups(self.param_groups[count:], self.zero_stage, self.zero_dim, count)
+            _require_groups(self.param_groups, self.zero_stage, self.zero_dim)
         except Exception:
             del self.param_groups[count:]
             raise
