@@ -9,7 +9,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "errors": "OarlockError MeshError LayoutError UnsupportedError CommError CheckpointError FallbackWarning",
+    "errors": "OarlockError MeshError LayoutError PlanError UnsupportedError CommError CheckpointError FallbackWarning",
     "layout": "Replicate Shard Partial DistAttr",
     "comm": (
         "init rank world_size new_group record ReduceOp broadcast all_reduce all_gather reduce_scatter all_to_all"
@@ -18,6 +18,10 @@ _EXPORTS = {
     "tensor": "ProcessMesh DistTensor init_mesh shard_tensor from_local reshard is_dist exact_rng add_rule check_rule",
     "static": "to_static Program",
     "parallel": "shard_layer shard_dataloader shard_optimizer",
+    "parallel.explain": "explain visualize",
+    "parallel.planner.plan": "Plan",
+    "parallel.planner.search": "plan",
+    "parallel.planner.speeds": "Speeds",
     "checkpoint": "save_state_dict load_state_dict save_pretrained materialize",
 }
 _SUBPACKAGES: tuple[str, ...] = ("checkpoint", "compat", "ops", "paddle", "rpc", "static", "sparse")

@@ -13,6 +13,10 @@ class LayoutError(OarlockError, ValueError):
     """Placements or local shards do not fit the tensor or the mesh."""
 
 
+class PlanError(LayoutError):
+    """No plan could be made, or a plan's file is malformed, or it was made for another model or mesh."""
+
+
 class UnsupportedError(OarlockError, NotImplementedError):
     """The call cannot be made to give its one-process answer."""
 

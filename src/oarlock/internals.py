@@ -257,6 +257,18 @@ def strided_shard() -> Any:
     return _StridedShard
 
 
+@contextlib.contextmanager
+def without_gradient_hooks(leaves: list[Any]) -> Iterator[None]:
+    tables = [(leaf, hooks) for leaf in leaves if (hooks := leaf._backward_hooks)]
+    for leaf, hooks in tables:
+        leaf._backward_hooks = type(hooks)()
+    try:
+        yield
+    finally:
+        for leaf, hooks in tables:
+            leaf._backward_hooks = hooks
+
+
 def masked_partial() -> Any:
     """The class of the placement that DTensor gives rows looked up in a split vocabulary."""
     from torch.distributed.tensor.placement_types import _MaskPartial

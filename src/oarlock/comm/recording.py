@@ -51,6 +51,10 @@ def unrecorded() -> Iterator[None]:
         _hidden.depth -= 1
 
 
+def is_hidden() -> bool:
+    return _hidden.depth > 0
+
+
 def note_collective(op: str, nbytes: int, ranks: tuple[int, ...]) -> None:
     if not _hidden.depth:
         for log in active:

@@ -18,6 +18,8 @@ from oarlock.comm.rendezvous import join_from_environment, join_through
 from oarlock.comm.settings import settings, to_seconds
 from oarlock.errors import CommError
 
+IMAGINARY = 1 << 40
+"""Ranks from here up stand for those of a job that is only planned. Their groups never connect."""
 _BACKENDS = ("gloo", "nccl", "oarlock", "cpu:gloo,cuda:nccl", "cuda:nccl,cpu:gloo")
 
 
@@ -137,6 +139,8 @@ def group_of(ranks: tuple[int, ...]) -> Group:
     """The one group of `ranks`, in that order. It needs nobody else, and connects when it first communicates."""
     world = current()
     if (group := world.groups.get(ranks)) is None:
+        if max(ranks, default=0) >= IMAGINARY:
+            return Group(None, world.rank, ranks, "")
         check_ranks("a group", ranks, world.size)
         if world.rank not in ranks:
             raise CommError(f"rank {world.rank} is not among ranks {list(ranks)}, and cannot communicate as one.")

@@ -1,10 +1,8 @@
 """Turn a model's parameters into DistTensors by a plan, leaving its code as it is."""
 
-import difflib
-import fnmatch
 import itertools
-import re
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,32 +10,38 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oarlock import comm, internals
-from oarlock.errors import LayoutError, OarlockError, UnsupportedError
-from oarlock.layout import Layout, Mesh, Placements
+from oarlock.errors import LayoutError, UnsupportedError
+from oarlock.layout import Layout, Mesh
 from oarlock.parallel import unfilled
-from oarlock.tensor import DistTensor, is_dist, reshard
+from oarlock.parallel.patterns import Patterns, asked_layouts
+from oarlock.parallel.planner import following
+from oarlock.parallel.planner.plan import Plan, layouts_of
+from oarlock.tensor import DistTensor, is_dist, reshard, steering
 from oarlock.tensor.agreement import fingerprint, require_same, share_random_state
 from oarlock.tensor.mesh import require_in_job
 
 Model = TypeVar("Model", bound=nn.Module)
-Plan = Mapping[str, Placements] | Callable[[str, nn.Parameter], Placements | None]
 
 CHECKED_CALLS = 3
 
 
-def shard_layer(model: Model, mesh: Mesh, plan: Plan | None = None) -> Model:
+def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -> Model:
     """Shard `model` in place, and return it. Every rank gets the first rank's weights, buffers and random state.
 
-    `plan` maps `fnmatch` patterns over parameter names to placements, the first match winning, or is a function
-    `(name, parameter) -> placements or None`. Other parameters are replicated, and tied ones stay tied.
+    `plan` comes from `ol.plan`; or maps `fnmatch` patterns over parameter names to placements, the first match winning;
+    or is a function `(name, parameter) -> placements or None`. Other parameters are replicated, and tied ones stay tied.
     """
     if not isinstance(model, nn.Module):
         raise LayoutError(f"shard_layer takes an nn.Module, not a {type(model).__name__}. For a tensor, shard_tensor.")
     layouts = _layouts(model, mesh, {} if plan is None else plan)
+    follow = following.prepare(model, mesh, plan) if isinstance(plan, Plan) else None
     require_in_job(mesh)
     state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     _require_separate(state)
     summary = {f"shard_layer: {name}": f"{t.dtype}{list(t.shape)} {layouts.get(t, '')}" for name, t in state.items()}
+    if isinstance(plan, Plan):
+        steps = zlib.crc32(repr((sorted(plan.inputs.items()), sorted(plan.moves.items()))).encode())
+        summary["shard_layer: the checksum of the plan's inputs and moves"] = f"{steps:08x}"
     require_same(mesh, summary, "Build the same model, and give the same plan, on every rank.")
     if comm.rank() in mesh.ranks:
         for tensor in state.values():
@@ -49,55 +53,17 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | None = None) -> Model:
         _become(parameter, reshard(parameter.detach(), mesh, layout.placements))
     if len(mesh.ranks) > 1:
         model.register_forward_pre_hook(_InputCheck(mesh), with_kwargs=True)
+    if follow is not None:
+        follow()
     return model
 
 
-def _layouts(model: nn.Module, mesh: Mesh, plan: Plan) -> dict[Tensor, Layout]:
+def _layouts(model: nn.Module, mesh: Mesh, plan: Plan | Patterns) -> dict[Tensor, Layout]:
     """Everything is checked here, before the model is touched."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    if isinstance(plan, Mapping):
-        _require_matches(plan, list(parameters))
-    elif not callable(plan):
-        raise LayoutError(f"shard_layer: the plan is {plan!r}. Give a dict from name patterns to placements.")
-    asked: dict[Tensor, tuple[str, Layout]] = {}
-    for name, parameter in parameters.items():
-        if nn.parameter.is_lazy(parameter):
-            raise LayoutError(f"shard_layer: {name} has no shape yet. Run the model once before sharding it.")
-        if isinstance(plan, Mapping):
-            placements = next((plan[pattern] for pattern in plan if fnmatch.fnmatchcase(name, pattern)), None)
-        else:
-            placements = plan(name, parameter)
-        if placements is None:
-            continue
-        try:
-            layout = Layout.parse(mesh, parameter.shape, placements)
-        except OarlockError as error:
-            raise type(error)(f"shard_layer: {name}: {error}") from None
-        first, other = asked.setdefault(parameter, (name, layout))
-        if other != layout:
-            raise LayoutError(
-                f"shard_layer: {first} and {name} are one tied parameter, but the plan places them as "
-                f"{list(other.placements)} and {list(layout.placements)}. Give both the same placements."
-            )
+    asked = asked_layouts("shard_layer", model, mesh, {} if isinstance(plan, Plan) else plan)
     # What was sharded earlier, with a submodule, stays as it is unless the plan names it.
-    rest = {p: Layout.parse(mesh, p.shape, {}) for p in parameters.values() if not isinstance(p, DistTensor)}
-    return rest | {parameter: layout for parameter, (_, layout) in asked.items()}
-
-
-def _require_matches(plan: Mapping[str, Placements], names: list[str]) -> None:
-    for pattern in plan:
-        if not isinstance(pattern, str):
-            raise LayoutError(f"shard_layer: the plan has the key {pattern!r}. Give patterns over parameter names.")
-        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
-            parts = len(re.findall(r"[^.*]+", pattern))
-
-            def likeness(name: str, pattern: str = pattern, parts: int = parts) -> float:
-                words = name.split(".")
-                windows = (".".join(words[i : i + parts]) for i in range(max(len(words) - parts, 0) + 1))
-                return max(difflib.SequenceMatcher(None, pattern.strip("*."), w).ratio() for w in (name, *windows))
-
-            near = sorted(names, key=likeness, reverse=True)[:3]
-            raise LayoutError(f"shard_layer: the pattern {pattern!r} matches no parameter. The nearest are {near}.")
+    rest = {p: Layout.parse(mesh, p.shape, {}) for p in model.parameters() if not isinstance(p, DistTensor)}
+    return rest | (layouts_of(plan, model, mesh) if isinstance(plan, Plan) else asked)
 
 
 def _require_separate(state: dict[str, Tensor]) -> None:
@@ -149,7 +115,7 @@ class _InputCheck:
         self.mesh, self.calls = mesh, 0
 
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.calls >= CHECKED_CALLS:
+        if self.calls >= CHECKED_CALLS or steering.observer() is not None:
             return
         self.calls += 1
         own = {

@@ -54,7 +54,17 @@ class Factors:
 
     def options(self, call: Call, operand: Tensor, shard: Shard, parts: int) -> Iterator[Option]:
         """The options that keep `operand` split along the dimension that `shard` splits."""
-        if operand not in self.inputs or (label := self.inputs[operand][shard.dim]) is None:
+        if operand in self.inputs:
+            yield from self._splitting(call, self.inputs[operand][shard.dim], shard)
+
+    def options_giving(self, call: Call, result: int, shard: Shard, parts: int) -> Iterator[Option]:
+        """The options under which that result is split along the dimension that `shard` splits."""
+        labels = self.outputs[result if len(self.outputs) > 1 else 0]
+        if shard.dim < len(labels):
+            yield from self._splitting(call, labels[shard.dim], shard)
+
+    def _splitting(self, call: Call, label: Hashable, shard: Shard) -> Iterator[Option]:
+        if label is None:
             return
         own = _within(label)
         outputs = list(self.outputs) * len(call.outputs) if len(self.outputs) == 1 else self.outputs

@@ -36,6 +36,10 @@ class Reshape(Factors):
                 before, after = Shard(shard.dim, shard.groups, unit // stride), Shard(dim, groups, unit // new_stride)
                 yield Option((before.canonical(old[shard.dim], parts),), (after.canonical(size, parts),))
 
+    def options_giving(self, call: Call, result: int, shard: Shard, parts: int) -> Iterator[Option]:
+        back = Call(call.name, (), (), {}, [call.out], [call.x])
+        return (Option(option.outputs, option.inputs) for option in self.options(back, call.out, shard, parts))
+
 
 @rule_for(
     """view reshape _unsafe_view flatten unflatten ravel squeeze unsqueeze atleast_1d atleast_2d atleast_3d

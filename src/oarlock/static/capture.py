@@ -1,12 +1,6 @@
-"""Turn the calls that a traced function makes on any `comm.Group` into the registry's operators.
-
-All of oarlock's traffic passes through these methods. They are replaced only while a trace runs, so eager calls pay
-nothing, and other threads' calls go through untouched.
-"""
+"""Turn the calls that a traced function makes on any `comm.Group` into the registry's operators."""
 
 import contextlib
-import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +10,7 @@ from torch import Tensor
 from oarlock import internals
 from oarlock.comm.group import Group
 from oarlock.comm.staging import check_reduction
+from oarlock.comm.standins import standing_in
 from oarlock.comm.work import Work
 from oarlock.ops import registry
 from oarlock.static.graph import aten
@@ -173,33 +168,11 @@ def _alike(tensors: Sequence[Tensor]) -> bool:
     return len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
 
 
-_METHODS = [name for name in vars(Capture) if not name.startswith("_")]
-_one_at_a_time = threading.RLock()
-
-
 @contextlib.contextmanager
 def capturing(recorder: Recorder) -> Iterator[None]:
     capture = Capture(recorder)
-
-    def stand_in(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def method(group: Group, *args: Any, **kwargs: Any) -> Any:
-            # Unlike a thread-local, the stack of modes follows backward onto an accelerator's thread.
-            if recorder not in internals.dispatch_modes():
-                return original(group, *args, **kwargs)
-            with internals.unobserved(), torch.no_grad():
-                return getattr(capture, name)(group, *args, **kwargs)
-
-        return method
-
-    with _one_at_a_time:
-        originals = {name: vars(Group)[name] for name in _METHODS}
-        try:
-            for name, original in originals.items():
-                setattr(Group, name, stand_in(name, original))
-            yield
-            while capture._receives:
-                capture._receives[0].wait()
-        finally:
-            for name, original in originals.items():
-                setattr(Group, name, original)
+    # Unlike a thread-local, the stack of modes follows backward onto an accelerator's thread.
+    with standing_in(capture, lambda: recorder in internals.dispatch_modes()):
+        yield
+        while capture._receives:
+            capture._receives[0].wait()

@@ -20,7 +20,8 @@ _LARGEST_TYPED_SEED = 2**32
 
 def fingerprint(tensor: Tensor) -> str:
     text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-    if tensor.is_meta or tensor.is_quantized or tensor.numel() == 0 or internals.is_withheld(tensor):
+    valueless = tensor.is_meta or internals.is_fake(tensor) or internals.is_withheld(tensor)
+    if valueless or tensor.is_quantized or tensor.numel() == 0:
         return text
     with internals.unobserved():
         dense = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()

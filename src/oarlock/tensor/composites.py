@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock import internals, rules
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
-from oarlock.tensor import aliasing
+from oarlock.tensor import aliasing, steering
 from oarlock.tensor.dispatch import by_rule, dispatch, op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import fallback, run_whole
@@ -178,7 +178,8 @@ def _batch_norm(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         return dispatch(op, args, kwargs)
     x, weight, bias = bound["input"], bound["weight"], bound["bias"]
     vectors = [bound[name] for name in ("weight", "bias", "running_mean", "running_var") if bound[name] is not None]
-    whole = not isinstance(x, DistTensor) or x._spec.layout.is_whole
+    # The planner traces on one rank, and must see the steps that several would take.
+    whole = not isinstance(x, DistTensor) or (x._spec.layout.is_whole and not _is_planned(x))
     if whole or x.ndim < 2 or x.numel() <= x.shape[1] or any(t.shape != x.shape[1:2] for t in vectors):
         return run_whole(op, args, kwargs)
     dims, by_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
@@ -193,6 +194,10 @@ def _batch_norm(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     scale = (variance + bound["eps"]).rsqrt()
     result = centred * (scale if weight is None else scale * weight).view(by_channel)
     return (result if bias is None else result + bias.view(by_channel)).to(x.dtype)
+
+
+def _is_planned(x: DistTensor) -> bool:
+    return steering.observer() is not None and len(x.process_mesh.ranks) == 1
 
 
 def _settled(tensor: Any) -> DistTensor:

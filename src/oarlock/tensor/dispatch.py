@@ -7,6 +7,7 @@ import operator
 import types
 from collections.abc import Callable
 from math import inf
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -26,16 +27,20 @@ from oarlock.tensor.memory import moved
 from oarlock.tensor.op import HANDLERS, Handler, Op
 from oarlock.tensor.operands import check_agreement, map_tensors, refuse_transformed, tensors_in
 from oarlock.tensor.plans import Plan, make_plan
+from oarlock.tensor.steering import Wish, steered
 
 MAX_PLANS = 4096
 """A plan is a pure function of its key, so ranks need not agree on which they still hold."""
+
+adapters: list[Callable[[Op], None]] = []
+"""Each may replace the `run` of an operation when it is first met."""
 
 _plans: dict[tuple, Any] = {}
 _ops: dict[Any, Op] = {}
 _make_shell, _shares_storage = internals.make_subclass, internals.shares_storage
 _BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _NO_KEYWORDS: dict[str, Any] = {}
-_UNPLANNED = object()
+_UNPLANNED, _UNASKED = object(), object()
 
 
 class _Opaque(Exception):
@@ -78,9 +83,13 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
     return value
 
 
-def dispatch(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], wish: Any = _UNASKED) -> Any:
     """Run an operation by its rule."""
-    key: list[Any] = [op]
+    if wish is _UNASKED:
+        if steered and (steering := steered.get(get_ident())) is not None:
+            return steering.run(dispatch, op, args, kwargs)
+        wish = None
+    key: list[Any] = [op, wish]
     operands: list[Any] = []
     local_args, local_kwargs = [], _NO_KEYWORDS
     try:
@@ -114,7 +123,7 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     plan = _plans.get(tuple(key), _UNPLANNED)
     if type(plan) is not Plan:
         if plan is _UNPLANNED:
-            plan = _remember(tuple(key), op, args, kwargs, operands)
+            plan = _remember(tuple(key), op, args, kwargs, operands, wish)
         if type(plan) is not Plan:
             return plan(operands) if plan else _without_plan(op, args, kwargs)
     if op.inplace and operands[0]._link is not None:
@@ -145,11 +154,11 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return plan.finish(result, args, kwargs, operands)
 
 
-def _remember(key: tuple, op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
+def _remember(key: tuple, op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], wish: Wish | None) -> Any:
     spread = any(isinstance(t, DistTensor) for t in operands)
     if not spread or (op.inplace and not (args and isinstance(args[0], DistTensor))):
         return None
-    plan = make_plan(op, args, kwargs, operands)
+    plan = make_plan(op, args, kwargs, operands, wish)
     # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
     if plan is not None or len({t.dtype for t in operands if t.is_floating_point()}) < 2:
         if len(_plans) >= MAX_PLANS:
@@ -189,7 +198,7 @@ def _into_out(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return out if isinstance(result, Tensor) else type(result)(targets)
 
 
-def _decompose(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+def decompose(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return torch.overrides.redispatch_function(op.func, (DistTensor,), args, kwargs)
 
 
@@ -202,7 +211,7 @@ def _refuse_collective(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
 
 def by_rule(op: Op) -> Handler:
     """What runs the operation if no handler does."""
-    return _decompose if op.composite else dispatch if op.rule else fallback
+    return decompose if op.composite else dispatch if op.rule else fallback
 
 
 def op_for(func: Any) -> Op:
@@ -213,6 +222,8 @@ def op_for(func: Any) -> Op:
         if op.composite and func.__module__ == "torch.distributed.distributed_c10d":
             named = _refuse_collective
         op.run = HANDLERS.get(func) or named or by_rule(op)
+        for adapt in adapters:
+            adapt(op)
         _ops[func] = op
     return op
 

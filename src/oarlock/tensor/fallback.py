@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock import comm, internals
 from oarlock.errors import FallbackWarning, UnsupportedError
 from oarlock.layout import Layout, Mesh
-from oarlock.tensor import aliasing
+from oarlock.tensor import aliasing, steering
 from oarlock.tensor.agreement import default_generator, fingerprint, require_same
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.op import Op
@@ -32,7 +32,9 @@ _warned: set[str] = set()
 def fallback(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     gathers = any(isinstance(t, DistTensor) and not t._spec.layout.is_whole for t in tensors_in((args, kwargs)))
     result = run_whole(op, args, kwargs)
-    if gathers:
+    if gathers and (observer := steering.observer()):
+        observer.note_fallback(op.name)
+    elif gathers:
         comm.note_fallback(op.name)
         if op.name not in _warned:
             _warned.add(op.name)
@@ -47,6 +49,12 @@ def fallback(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool = False) -> Any:
     """The fallback without its warning, for calls that need whole values by their nature."""
+    if observer := steering.observer():
+        return observer.watch(op, args, kwargs, lambda: _run_whole(op, args, kwargs, plain_results), True)
+    return _run_whole(op, args, kwargs, plain_results)
+
+
+def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool) -> Any:
     operands = tensors_in((args, kwargs))
     spread = {id(t): t for t in operands if isinstance(t, DistTensor)}
     if not spread:

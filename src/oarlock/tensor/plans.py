@@ -1,8 +1,8 @@
 """Work out once, from what every rank knows, how a call runs: which operands move, what is called, and what results."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,11 @@ from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import retake
 from oarlock.tensor.kernels import Site, build_kernel
 from oarlock.tensor.memory import moved
-from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.moves import Move, move
 from oarlock.tensor.op import Op
 from oarlock.tensor.operands import common_mesh, map_tensors, placeholder, replace_tensors, tensors_in
 from oarlock.tensor.spec import Spec, spec_of
+from oarlock.tensor.steering import Wish
 
 
 class Plan:
@@ -44,15 +44,12 @@ class Plan:
 
         self._sums: list[Move | None] = []
         self._specs: list[Spec] = []
-        mesh, foreign = layouts[0].mesh, [None] * len(call.outputs)
-        if isinstance(mesh, Dialect) and not op.inplace:
-            foreign = mesh.result_layouts(op.func, call, layouts, list(choice.outputs))
-        for meta, layout, theirs in zip(call.outputs, choice.outputs, foreign, strict=True):
+        for meta, layout in zip(call.outputs, choice.outputs, strict=True):
             # A scalar is summed at once, so that one rank alone can read a loss.
             final = layout.settled() if meta.ndim == 0 and not op.inplace else layout
-            final, how = theirs or (final, None if final == layout else move(layout, final))
-            self._sums.append(how)
+            self._sums.append(None if final == layout else move(layout, final))
             self._specs.append(spec_of(final, meta.dtype, device, meta.stride(), working.results.get(len(self._specs))))
+        self.layouts = [spec.layout for spec in self._specs]
         self._bases = [
             next((i for i, t in enumerate(call.operands) if internals.shares_storage(meta, t)), None)
             for meta in call.outputs
@@ -128,9 +125,38 @@ Shortcut = Callable[[list[Any]], Any]
 """Gives the result of a call that computes nothing, from its operands."""
 
 
-def make_plan(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Plan | Shortcut | None:
+class Reading(NamedTuple):
+    """A call on meta tensors of the global shapes, and what its rule says of it."""
+
+    call: rules.Call
+    result: Any
+    factors: rules.Factors
+
+
+def make_plan(
+    op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], wish: Wish | None = None
+) -> Plan | Shortcut | None:
     """None if the call must take the fallback, which also raises whatever one process would."""
     mesh = common_mesh(op.name, operands)
+    if not isinstance(reading := read_call(op, args, kwargs, operands), Reading):
+        return reading
+    call, result, factors = reading
+    layouts = [
+        Layout(mesh, at.shape, at.placements, at.order)
+        for at in (t._spec.layout if isinstance(t, DistTensor) else Layout.replicated(mesh, t.shape) for t in operands)
+    ]
+
+    def solve(given: Sequence[Layout]) -> rules.Choice | None:
+        return rules.solve(call, factors, given, op.inplace, wish and wish.layouts(given))
+
+    choice, working = gathering.choose(call, operands, layouts, op.inplace, solve)
+    if choice is None:
+        return None
+    site = Site(op.func, call, result, factors.kernel, choice, mesh.coordinate(comm.rank()))
+    return Plan(op, site, layouts, next(t.device for t in operands if isinstance(t, DistTensor)), working)
+
+
+def read_call(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Reading | Shortcut | None:
     with internals.unobserved(), torch.inference_mode(False), torch.no_grad():
         metas = [t._spec.meta() if isinstance(t, DistTensor) else _meta(t) for t in operands]
         meta_args, meta_kwargs = replace_tensors((args, kwargs), metas)
@@ -148,19 +174,7 @@ def make_plan(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) 
             factors = op.rule(call)
         except rules.Unbound:
             return None
-    layouts = [
-        Layout(mesh, at.shape, at.placements, at.order)
-        for at in (t._spec.layout if isinstance(t, DistTensor) else Layout.replicated(mesh, t.shape) for t in operands)
-    ]
-    if factors is None:
-        return None
-    choice, working = gathering.choose(
-        call, operands, layouts, op.inplace, lambda given: rules.solve(call, factors, given, op.inplace)
-    )
-    if choice is None:
-        return None
-    site = Site(op.func, call, result, factors.kernel, choice, mesh.coordinate(comm.rank()))
-    return Plan(op, site, layouts, next(t.device for t in operands if isinstance(t, DistTensor)), working)
+    return None if factors is None else Reading(call, result, factors)
 
 
 def _meta(plain: Tensor, dtype: torch.dtype | None = None) -> Tensor:

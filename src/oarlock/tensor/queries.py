@@ -1,17 +1,16 @@
 """Calls that ask about a DistTensor, or read its value out into Python, rather than compute a new one."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
 
 from oarlock import internals
 from oarlock.errors import UnsupportedError
+from oarlock.tensor import steering
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.fallback import outside_error, run_whole
-from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.op import Op, handles
-from oarlock.tensor.operands import map_tensors, user_stacklevel
+from oarlock.tensor.operands import map_tensors
 
 
 @handles(
@@ -54,12 +53,8 @@ def _value(name: str, tensor: DistTensor) -> Tensor:
 
 @handles("item tolist is_nonzero __bool__ __nonzero__ __int__ __long__ __float__ __complex__ __index__")
 def _read(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    layout = args[0]._spec.layout
-    if isinstance(layout.mesh, Dialect) and layout.has_partial and op.name not in ("tolist", "numpy"):
-        # The program was written for this, and one rank alone may be asking.
-        message = f"{op.name} reads this rank's term of a pending reduction, as DTensor does. Use full_tensor() first."
-        warnings.warn(message, stacklevel=user_stacklevel())
-        return op.func(args[0].to_local(), *args[1:], **kwargs)
+    if observer := steering.observer():
+        return observer.watch(op, args, kwargs, lambda: op.func(_value(op.name, args[0]), *args[1:], **kwargs), True)
     return op.func(_value(op.name, args[0]), *args[1:], **kwargs)
 
 

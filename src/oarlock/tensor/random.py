@@ -21,7 +21,6 @@ from oarlock.tensor.composites import bind
 from oarlock.tensor.dispatch import dispatch
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.fallback import fallback, run_whole
-from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.op import Op, handles
 from oarlock.tensor.operands import map_tensors, tensors_in
 from oarlock.tensor.spec import contiguous_strides, spec_of
@@ -115,7 +114,10 @@ def _draw(
     in_blocks: bool = False,
 ) -> Any:
     layout = layout or like._spec.layout.settled()
-    local = _local_draw(layout, like.device, generator, transform, in_blocks)
+    if internals.is_fake(like._local):
+        local = transform(like._local.new_empty(layout.local_shape(like._spec.coordinate or ()), dtype=torch.int64))
+    else:
+        local = _local_draw(layout, like.device, generator, transform, in_blocks)
     return wrap(local, spec_of(layout, local.dtype, like.device))
 
 
@@ -151,18 +153,11 @@ _DISTRIBUTIONS: dict[str, Callable[[Tensor, torch.dtype, dict[str, Any]], Tensor
     "bernoulli": lambda bits, dtype, a: _open_unit(bits) < a["p"],
     "randint_like": lambda bits, dtype, a: (bits >> 1).remainder_(a["high"] - a.get("low", 0)).add_(a.get("low", 0)),
 }
-
-
-def _dialect(args: tuple, kwargs: dict[str, Any]) -> Dialect | None:
-    first, *others = tensors_in((args, kwargs))
-    mesh = first.process_mesh if isinstance(first, DistTensor) and first.is_cpu and not others else None
-    return mesh if isinstance(mesh, Dialect) and comm.rank() in mesh.ranks else None
+NAMES = frozenset({*_DISTRIBUTIONS, "dropout", "feature_dropout"})
 
 
 @handles(*_DISTRIBUTIONS)
 def _sample(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if dialect := _dialect(args, kwargs):
-        return dialect.draw(op.func, args, kwargs, op.inplace)
     if _is_exact(tensors_in((args, kwargs))[0].device):
         return run_whole(op, args, kwargs)
     bound = bind(op, args, kwargs) or {}
@@ -215,8 +210,6 @@ def _dropout(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     x, p = next(iter(bound.values())), bound["p"]
     if p == 0 or not bound["train"] or x.shape.numel() == 0:
         return x
-    if dialect := _dialect(args, kwargs):
-        return dialect.draw(op.func, args, kwargs, op.inplace)
     if _is_exact(x.device) or not x.dtype.is_floating_point or (op.name == "feature_dropout" and x.ndim < 2):
         return run_whole(op, args, kwargs)
     noise: Any = 0.0

@@ -1,0 +1,94 @@
+"""What a call and a move take on the busiest rank: seconds, backward included, and bytes kept for backward."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oarlock.layout import Layout, Mesh, Partial, Shard, Step, find_route
+from oarlock.layout.routes import LATENCY
+from oarlock.parallel.planner.speeds import Speeds
+from oarlock.parallel.planner.trace import Node, Value
+
+LOCAL_STEP = 5e-6
+"""Seconds for a step that only takes a view, so that no plan holds one that it does not need."""
+CALL = 2e-5
+"""Seconds that any call costs, in any layout."""
+OPTIMIZER_PASSES = 12
+"""How often a step of Adam, and clearing the gradient, read or write a parameter's bytes."""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: float
+
+
+def share(layout: Layout) -> float:
+    return layout.largest / max(math.prod(layout.shape), 1)
+
+
+class Costs:
+    def __init__(self, mesh: Mesh, speeds: Speeds) -> None:
+        self.mesh, self.speeds, self.links = mesh, speeds, speeds.links(mesh)
+        self._route = functools.cache(self._measure_route)
+
+    def move(self, value: Value, source: Layout, target: Layout, is_leaf: bool) -> float:
+        forward = self._route(source, target, value.itemsize, False)[0]
+        if not value.tracked:
+            return forward
+        return forward + self._route(target.dual(), source.dual(), value.itemsize, is_leaf)[0]
+
+    def kept(self, value: Value, source: Layout, target: Layout, saves: int | None) -> float:
+        """The memory of an operand that its call saves: a moved copy is new, and a slice holds on to the whole."""
+        if saves is None:
+            return 0.0
+        if self._route(source, target, value.itemsize, False)[1]:
+            return value.nbytes * share(target)
+        return saves * share(source)
+
+    def _measure_route(self, source: Layout, target: Layout, itemsize: int, pooled: bool) -> tuple[float, bool]:
+        """Its seconds, and whether it copies. With `pooled`, plain sums travel in buckets, and share their latency."""
+        steps = find_route(source, target).steps
+        pooled = pooled and all(step.kind == "all_reduce" for step in steps)
+        return sum(self._step(step, itemsize, pooled) for step in steps), any(step.cost >= LATENCY for step in steps)
+
+    def _step(self, step: Step, itemsize: int, pooled: bool) -> float:
+        if step.cost < LATENCY:
+            written = 0 if step.kind == "keep_shard" else step.after.largest * itemsize
+            return LOCAL_STEP + written / self.speeds.memory_bandwidth
+        latency, bandwidth = self.links[step.axis]
+        return (LOCAL_STEP if pooled else latency) + (step.cost - LATENCY) * itemsize / bandwidth
+
+    def call(self, node: Node, inputs: Sequence[Layout], outputs: Sequence[Layout], merged: Sequence[int]) -> Cost:
+        """`merged` are the axes along which the call's kernel communicates by itself."""
+        kind, work = node.kind, self._work(inputs)
+        values = list(zip((*node.operands, *node.results), (*inputs, *outputs), strict=False))
+        traffic = 0.0 if kind.is_view or not kind.reading else sum(v.nbytes * share(at) for v, at in values)
+        seconds = kind.flops * work / self.speeds.flops + traffic / self.speeds.memory_bandwidth
+        if any(value.tracked for value in node.results):
+            seconds *= 1 + sum(value.tracked for value in node.operands[:2]) if kind.flops else 2.5
+        seconds += sum(self.links[axis][0] for axis in merged)
+        memory = node.scratch * work + sum(nbytes * share(outputs[i]) for i, nbytes in node.saves_results.items())
+        return Cost(seconds, memory)
+
+    def update(self, nbytes: float) -> float:
+        return OPTIMIZER_PASSES * nbytes / self.speeds.memory_bandwidth
+
+    def _work(self, inputs: Sequence[Layout]) -> float:
+        """The share of a call's arithmetic that the busiest rank does."""
+        work = 1.0
+        for axis, parts in enumerate(self.mesh.shape):
+            splits = [(p, at.shape[p.dim]) for at in inputs if isinstance(p := at.placements[axis], Shard)]
+            work *= max((shard.length(size, parts, 0) / max(size, 1) for shard, size in splits), default=1.0)
+        # Two axes on one short dimension do not divide it as far as each would alone.
+        return max(work, min(map(share, inputs), default=1.0)) if any(map(_is_nested, inputs)) else work
+
+
+def _is_nested(layout: Layout) -> bool:
+    dims = [p.dim for p in layout.placements if isinstance(p, Shard)]
+    return len(dims) > 1 and len(set(dims)) == 1
+
+
+def makes_terms(source: Layout, target: Layout) -> bool:
+    """Whether a move turns a value into a pending sum, which eager dispatch does to nothing but a bias."""
+    return any(isinstance(b, Partial) and a != b for a, b in zip(source.placements, target.placements, strict=True))

@@ -1,0 +1,147 @@
+"""The hooks by which a model follows a plan: one places its inputs, and the others steer the calls that it names."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import comm, internals
+from oarlock.errors import OarlockError, PlanError
+from oarlock.layout import Layout, Mesh, Placement, Shard
+from oarlock.layout.layout import read_placements
+from oarlock.parallel.planner.plan import Plan
+from oarlock.tensor import DistTensor, steering
+from oarlock.tensor.creation import relay
+from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.spec import spec_of
+
+Change = Callable[[str, Tensor], Any]
+
+
+def argument_names(model: nn.Module) -> list[str]:
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def map_inputs(change: Change, names: list[str], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Change each tensor among a call's arguments, given its name, which is the same by position and by keyword."""
+    positional = tuple(_map(change, names[i] if i < len(names) else str(i), value) for i, value in enumerate(args))
+    return positional, {name: _map(change, name, value) for name, value in kwargs.items()}
+
+
+def _map(change: Change, name: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(name, value)
+    if type(value) is not dict and type(value) not in (list, tuple) and not hasattr(value, "_make"):
+        return value
+    old = value if isinstance(value, dict) else dict(enumerate(value))
+    new = {key: _map(change, f"{name}.{key}", item) for key, item in old.items()}
+    if all(new[key] is old[key] for key in old):
+        return value  # the model may fill it, as a cache
+    return new if isinstance(value, dict) else getattr(value, "_make", type(value))(list(new.values()))
+
+
+def is_placeable(tensor: Tensor) -> bool:
+    """Scalars stay as they are, since models use them as numbers."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter, DistTensor) or internals.is_fake(tensor)
+    dense = ordinary and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return dense and tensor.ndim > 0 and not internals.is_transformed(tensor)
+
+
+class _Hook:
+    """Hooks are objects, so that a model which has them can be copied and pickled."""
+
+
+class _PlaceInputs(_Hook):
+    def __init__(self, names: list[str], mesh: Mesh, inputs: dict[str, tuple[Placement, ...]]) -> None:
+        self.names, self.mesh, self.inputs = names, mesh, inputs
+
+    def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        placed: dict[tuple, Tensor] = {}
+
+        def place(name: str, tensor: Tensor) -> Tensor:
+            if (placements := self.inputs.get(name)) is None or not is_placeable(tensor):
+                return tensor
+            # Attention takes another path if its query is its key.
+            if (key := (id(tensor), placements)) not in placed:
+                placed[key] = self._place(tensor, placements)
+            return placed[key]
+
+        return map_inputs(place, self.names, args, kwargs)
+
+    def _place(self, tensor: Tensor, placements: tuple[Placement, ...]) -> Tensor:
+        whole = Layout.replicated(self.mesh, tensor.shape)
+        # A last, short batch, or a single prompt, may have too few rows to go round.
+        target = steering.fitted(whole, placements) or whole
+        if isinstance(tensor, DistTensor):
+            stays = tensor._spec.layout == target or not tensor.process_mesh.same_grid(self.mesh)
+            return tensor if stays else relay(tensor, target)
+        if not target.is_whole or comm.rank() not in self.mesh.ranks:
+            return relay(tensor, target)
+        # It shares its memory, so that a write to it reaches the caller's tensor.
+        result = wrap(tensor, spec_of(target, tensor.dtype, tensor.device, tensor.stride()))
+        result._exposed = result._partial_view = True
+        return result
+
+
+class _Enter(_Hook):
+    def __init__(self, wishes: steering.Wishes) -> None:
+        self.wishes = wishes
+
+    def __call__(self, module: nn.Module, args: tuple) -> None:
+        steering.enter(module, self.wishes)
+
+
+class _Leave(_Hook):
+    def __call__(self, module: nn.Module, args: tuple, output: Any) -> None:
+        steering.leave(module)
+
+
+def prepare(model: nn.Module, mesh: Mesh, plan: Plan) -> Callable[[], None]:
+    """Check the plan's inputs and moves, and return the function that makes the model follow them."""
+    inputs = {name: _read(mesh, f"input {name}", placements) for name, placements in plan.inputs.items()}
+    modules = dict(model.named_modules())
+    wishes: dict[nn.Module, dict[tuple[str, int], steering.Wish]] = {}
+    for site, operands in plan.moves.items():
+        wish = steering.wish_for(tuple(_read(mesh, str(site), placements) for placements in operands))
+        wishes.setdefault(modules[site.module], {})[site.op, site.call] = wish
+    for name, placements in inputs.items():
+        if any(isinstance(p, Shard) and p.dim < 0 for p in placements):
+            raise PlanError(f"the plan's entry for input {name} is {list(placements)}. Count its dimensions from 0.")
+
+    def install() -> None:
+        forget(model)
+        if inputs:
+            model.register_forward_pre_hook(_PlaceInputs(argument_names(model), mesh, inputs), with_kwargs=True)
+        for module in dict.fromkeys(m for steered in wishes for m in (steered, *_callees(steered))):
+            module.register_forward_pre_hook(_Enter(wishes.get(module, {})), prepend=True)
+            module.register_forward_hook(_Leave(), always_call=True)
+
+    return install
+
+
+def forget(model: nn.Module) -> None:
+    """Undo an earlier plan's hooks."""
+    for module in model.modules():
+        internals.drop_forward_hooks(module, lambda hook: isinstance(hook, _Hook))
+
+
+def _read(mesh: Mesh, entry: str, placements: Any) -> tuple[Placement, ...]:
+    try:
+        return read_placements(mesh, placements)
+    except OarlockError as error:
+        raise PlanError(f"the plan's entry for {entry}: {error}") from None
+
+
+def _callees(module: nn.Module) -> Iterator[nn.Module]:
+    """The nearest submodules that can be called, which a `ModuleList` cannot."""
+    for child in module.children():
+        if type(child).forward is nn.Module.forward:
+            yield from _callees(child)
+        else:
+            yield child

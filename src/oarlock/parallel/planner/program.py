@@ -1,0 +1,165 @@
+"""The integer program: pick one way for each anchor, for the least time within a cap on memory.
+
+    minimise    the anchors' seconds + the seconds of each distinct move that the picks imply
+    subject to  one way an anchor                                            (`_Matrix.__init__`)
+                each reader of a value takes it in the layout that its source gives,
+                and to the layout that its own way needs                     (`_Matrix._add_edge`)
+                a move is paid for if any reader makes it                    (`_Matrix._add_edge`)
+                the anchors' memory + the readers' <= the cap                (`Program.fastest`)
+
+Only the picks are integers. This module knows numbers, and nothing of tensors.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import optimize, sparse
+
+GAP = 5e-3
+"""How far from the best the solver may stop, as a share of the time that some pick could have avoided."""
+NODES = 300
+"""It also stops after this many branches. A time limit would let ranks disagree."""
+
+Picks = list[int]
+
+
+@dataclass
+class Reader:
+    anchor: int
+    wants: np.ndarray
+    """For each of its ways, the number of the layout that it needs."""
+    seconds: np.ndarray
+    memory: np.ndarray
+    """Both by the layout given and the layout needed. They are its own, and not shared."""
+
+
+@dataclass
+class Edge:
+    anchor: int
+    gives: np.ndarray
+    seconds: np.ndarray
+    """Of the move, by the layout given and the layout needed."""
+    readers: list[Reader]
+
+    def cost(self, picks: Picks) -> np.ndarray:
+        given = self.gives[picks[self.anchor]]
+        wants = [reader.wants[picks[reader.anchor]] for reader in self.readers]
+        own = [(r.seconds[given, w], r.memory[given, w]) for r, w in zip(self.readers, wants, strict=True)]
+        return np.sum(own, axis=0) + np.array([sum(self.seconds[given, want] for want in set(wants)), 0])
+
+
+@dataclass
+class Program:
+    seconds: list[np.ndarray]
+    memory: list[np.ndarray]
+    """Both for each way of each anchor."""
+    edges: list[Edge]
+
+    def cost(self, picks: Picks) -> np.ndarray:
+        """Seconds and memory."""
+        own = [(s[pick], m[pick]) for s, m, pick in zip(self.seconds, self.memory, picks, strict=True)]
+        return np.sum([(0, 0), *own, *(edge.cost(picks) for edge in self.edges)], axis=0)
+
+    @cached_property
+    def _matrix(self) -> "_Matrix":
+        return _Matrix(self)
+
+    def fastest(self, cap: float = np.inf) -> Picks | None:
+        """None if no picks were found within the cap."""
+        matrix = self._matrix
+        capped = [optimize.LinearConstraint(matrix.memory / cap * 1e3, ub=1e3)] if 0 < cap < np.inf else []
+        picks = matrix.solve(matrix.seconds, sum(s.min() for s in self.seconds) / 100, capped) if cap > 0 else None
+        return picks if picks is None else self._polished(picks, cap)
+
+    def smallest(self) -> Picks:
+        """The fastest of those that take the least memory."""
+        matrix = self._matrix
+        # Time breaks the many ties, which the solver would otherwise search through.
+        memory, seconds = (sum(table.min() for table in side) for side in (self.memory, self.seconds))
+        picks = matrix.solve(matrix.memory + matrix.seconds * (1e-6 * memory / (seconds or 1)), memory, [], gap=1e-4)
+        assert picks is not None, "without a cap any picks will do"
+        least = self.cost(picks)[1] * (1 + 1e-9)
+        return min(self.fastest(least) or picks, self._polished(picks, least), key=lambda p: self.cost(p)[0])
+
+    def _polished(self, picks: Picks, cap: float) -> Picks:
+        """Change one pick at a time while that helps. It removes the needless small moves that fit in the gap."""
+        touching: list[list[Edge]] = [[] for _ in picks]
+        for edge in self.edges:
+            for anchor in {edge.anchor, *(reader.anchor for reader in edge.readers)}:
+                touching[anchor].append(edge)
+
+        def local(anchor: int, way: int) -> np.ndarray:
+            picks[anchor] = way
+            own = np.array([self.seconds[anchor][way], self.memory[anchor][way]])
+            return sum((edge.cost(picks) for edge in touching[anchor]), own)
+
+        room, improved = max(cap - self.cost(picks)[1], 0), True
+        while improved:
+            improved = False
+            for anchor, best in enumerate(picks):
+                now = local(anchor, best)
+                for way in range(len(self.seconds[anchor])):
+                    then = local(anchor, way)
+                    if then[0] < now[0] * (1 - 1e-9) and then[1] - now[1] <= room:
+                        room, now, best, improved = room - (then[1] - now[1]), then, way, True
+                picks[anchor] = best
+        return picks
+
+
+class _Matrix:
+    """The variables are the picks, then for each edge its readers' pairs of layouts, and its shared moves."""
+
+    def __init__(self, program: Program) -> None:
+        self._seconds: list[np.ndarray] = []
+        self._memory: list[np.ndarray] = []
+        self._entries: list[tuple[np.ndarray, np.ndarray, float]] = []
+        self._bounds: list[tuple[float, float]] = []
+        self._size = 0
+        self.picks = [self._variables(s - s.min(), m) for s, m in zip(program.seconds, program.memory, strict=True)]
+        self._integers = self._size
+        for variables in self.picks:
+            self._rows(1, (1, 1), (np.zeros_like(variables), variables, 1))
+        for edge in program.edges:
+            self._add_edge(edge)
+        self.seconds, self.memory = (np.concatenate([[], *side]) for side in (self._seconds, self._memory))
+
+    def _variables(self, seconds: np.ndarray, memory: np.ndarray) -> np.ndarray:
+        self._seconds.append(seconds.ravel())
+        self._memory.append(memory.ravel())
+        self._size += seconds.size
+        return np.arange(self._size - seconds.size, self._size).reshape(seconds.shape)
+
+    def _rows(self, count: int, bounds: tuple[float, float], *terms: tuple[np.ndarray, np.ndarray, float]) -> None:
+        """Each term is the rows, counted from the first new one, the variables in them, and their coefficient."""
+        self._entries += [(rows.ravel() + len(self._bounds), columns.ravel(), c) for rows, columns, c in terms]
+        self._bounds += [bounds] * count
+
+    def _add_edge(self, edge: Edge) -> None:
+        alone = len(edge.readers) == 1
+        moves = None if alone else self._variables(edge.seconds, np.zeros_like(edge.seconds))
+        for reader in edge.readers:
+            wanted, wants = np.unique(reader.wants, return_inverse=True)
+            pairs = self._variables((reader.seconds + edge.seconds * alone)[:, wanted], reader.memory[:, wanted])
+            given, needed = np.indices(pairs.shape)
+            self._rows(pairs.shape[0], (0, 0), (given, pairs, 1), (edge.gives, self.picks[edge.anchor], -1))
+            self._rows(pairs.shape[1], (0, 0), (needed, pairs, 1), (wants, self.picks[reader.anchor], -1))
+            if moves is not None:
+                rows = np.arange(pairs.size)
+                self._rows(pairs.size, (0, np.inf), (rows, moves[:, wanted], 1), (rows, pairs, -1))
+
+    def solve(self, objective: np.ndarray, scale: float, constraints: list, gap: float = GAP) -> Picks | None:
+        """`scale` is about the objective's least value, since the solver's tolerances are absolute."""
+        if not self.picks:
+            return []
+        rows, columns = (np.concatenate([entry[side] for entry in self._entries]) for side in (0, 1))
+        values = np.concatenate([np.full(len(own), coefficient) for own, _, coefficient in self._entries])
+        matrix = sparse.csr_array((values, (rows, columns)), shape=(len(self._bounds), self._size))
+        result = optimize.milp(
+            objective * (1e3 / (scale or 1e-3)),
+            integrality=np.arange(self._size) < self._integers,
+            bounds=optimize.Bounds(0, 1),
+            constraints=[optimize.LinearConstraint(matrix, *np.array(self._bounds).T), *constraints],
+            options={"mip_rel_gap": gap, "node_limit": NODES},
+        )
+        return None if result.x is None else [int(result.x[variables].argmax()) for variables in self.picks]

@@ -1,0 +1,271 @@
+"""One training step of a model on stand-ins, through the very dispatch that will run it, with no other rank.
+
+It finds what the step would send and what it would keep for backward, and where in the model each comes from.
+"""
+
+import bisect
+import contextlib
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import internals
+from oarlock.comm.mirror import Mirror
+from oarlock.comm.recording import Collective
+from oarlock.comm.standins import standing_in
+from oarlock.errors import PlanError
+from oarlock.layout import Layout, Mesh
+from oarlock.parallel.planner import following
+from oarlock.parallel.planner.doubles import Doubles
+from oarlock.parallel.planner.plan import Plan, Site, Traffic, layouts_of
+from oarlock.tensor import DistTensor, steering
+from oarlock.tensor.creation import relay
+from oarlock.tensor.gradients import local_of
+from oarlock.tensor.op import Op
+
+CONCRETE_BYTES = 2 << 30
+"""The most that real stand-ins for the parameters may take."""
+COPIES = 4
+"""Of a trained parameter: itself, its gradient, and Adam's two moments."""
+
+Result = TypeVar("Result")
+
+
+class Example(NamedTuple):
+    args: tuple
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, name: str, args: Any, kwargs: Any) -> "Example":
+        """`args` may also be the one argument, or a dict of keyword arguments."""
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise PlanError(f"{name}: kwargs is a {type(kwargs).__name__}. Give a dict of forward's keyword arguments.")
+        if isinstance(args, Mapping):
+            return cls((), {**args, **(kwargs or {})})
+        return cls(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
+
+
+class Origin(NamedTuple):
+    site: Site
+    file: str
+    line: int
+
+
+class Event(NamedTuple):
+    traffic: Traffic
+    origin: Origin | None
+    """None for the sums of parameters' gradients, which travel together."""
+
+
+@dataclass
+class Saved:
+    mark: int
+    """The place in `marks` of the call that saved it."""
+    storage: int
+    nbytes: int
+    is_new: bool
+    """False if it is a parameter's or a buffer's memory, or an earlier call saved it too."""
+
+
+class Rehearsal:
+    """Call `run` once, and read the attributes."""
+
+    def __init__(self, model: nn.Module, example: Example, concrete: bool) -> None:
+        self.model, self.example, self.doubles = model, example, Doubles(concrete)
+        self.events: list[Event] = []
+        self.fallbacks: list[tuple[str, Origin]] = []
+        self.saved: list[Saved] = []
+        self.marks: list[tuple[int, Origin]] = []
+        """For each call, the priority of the first node that it may have added to the graph."""
+        self.outputs: dict[str, list[Any]] = {}
+        """For each module that ran, the layout of each tensor that it returned, or the shape of a plain one."""
+        self.parameters: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
+        self.meshes: list[Mesh] = []
+        self.roots: list[Tensor] = []
+        """The outputs that backward starts from."""
+        self._stack: list[tuple[str, Counter[str]]] = [("", Counter())]
+        self._phase = "forward"
+        self._origin: Origin | None = None
+        self._base: FrameType | None = None
+
+    @property
+    def memory(self) -> int:
+        """Bytes on this rank for parameters, their gradients, Adam's state, buffers and saved activations."""
+        state = sum(local_of(p).nbytes * (COPIES if p.requires_grad else 1) for p in self.parameters.values())
+        buffers = sum(local_of(buffer).nbytes for buffer in self.buffers.values() if not buffer.is_sparse)
+        return state + buffers + sum(saved.nbytes for saved in self.saved if saved.is_new)
+
+    def run(self, mesh: Mesh | None = None, plan: Plan | None = None, backward: bool = True) -> None:
+        """Under this plan on this mesh, or with none, in the layouts that the model has."""
+        model, thread = self.model, threading.get_ident()
+        layouts = {} if plan is None or mesh is None else layouts_of(plan, model, mesh)
+        with (
+            self.doubles.inside(model, layouts),
+            standing_in(Mirror(self._note), lambda: threading.get_ident() == thread),
+            torch.autograd.set_multithreading_enabled(False),
+            warnings.catch_warnings(action="ignore"),
+            self._observing(),
+        ):
+            if plan is not None and mesh is not None:
+                following.prepare(model, mesh, plan)()
+            self.parameters, self.buffers = dict(model.named_parameters()), dict(model.named_buffers())
+            spread = [t.process_mesh for t in self.parameters.values() if isinstance(t, DistTensor)]
+            self.meshes = list(dict.fromkeys([mesh] if mesh else spread))
+            self._hook_modules()
+            args, kwargs = following.map_inputs(
+                lambda _, t: self.doubles.of_input(t, keep_layout=plan is None), [], *self.example
+            )
+            self._base = sys._getframe()
+            output = model(*args, **kwargs)
+            self._phase = "output"
+            self._find_roots(output)
+            self._find_saved(output)
+            if backward:
+                self._backward()
+
+    @contextlib.contextmanager
+    def _observing(self) -> Iterator[None]:
+        steering.observe(self)
+        try:
+            yield
+        finally:
+            steering.observe(None)
+            self._base = None
+
+    def _hook_modules(self) -> None:
+        names = {module: name for name, module in self.model.named_modules()}
+
+        def enter(module: nn.Module, args: tuple) -> None:
+            self._stack.append((names[module], Counter()))
+            self.outputs.setdefault(names[module], [])
+
+        def leave(module: nn.Module, args: tuple, output: Any) -> None:
+            self._stack.pop()
+            if self._phase == "forward":
+                shown = [t._spec.layout if isinstance(t, DistTensor) else t.shape for t in tensors_of(output)]
+                self.outputs[names[module]] = shown
+
+        for module in names:
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(enter, prepend=True)
+                module.register_forward_hook(leave, always_call=True)
+
+    def watch(self, op: Op, args: tuple, kwargs: dict[str, Any], run: Callable[[], Any], whole: bool) -> Any:
+        module, counts = self._stack[-1]
+        outer, self._origin = self._origin, self._locate(Site(module, op.name, counts[op.name]))
+        counts[op.name] += not whole  # as steering counts
+        self.marks.append((internals.next_priority(), self._origin))
+        try:
+            return run()
+        finally:
+            self._origin = outer
+
+    def note_fallback(self, name: str) -> None:
+        self.fallbacks.append((name, self._origin or self._locate(Site(self._stack[-1][0], name, 0))))
+
+    def _locate(self, site: Site) -> Origin:
+        """At the innermost line of the user's code, or of torch's in a model that is all torch's."""
+        frame: FrameType | None = sys._getframe(1)
+        found = Origin(site, "", 0)
+        while frame is not None and frame is not self._base:
+            name = frame.f_globals.get("__name__", "")
+            if (package := name.partition(".")[0]) not in ("oarlock", "torch"):
+                return Origin(site, frame.f_code.co_filename, frame.f_lineno)
+            if package == "torch" and not found.file and frame.f_code.co_name == "forward":
+                found = Origin(site, frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return found
+
+    def _note(self, collective: Collective) -> None:
+        origin = self._origin
+        if origin is None and self._phase == "backward":
+            node = internals.running_node()
+            if node is not None and (mark := self._mark_of(node)) is not None:
+                origin = self.marks[mark][1]
+        elif origin is None:  # asked for by name, as with `ol.reshard`
+            origin = self._locate(Site(self._stack[-1][0], "reshard", 0))
+            self.marks.append((internals.next_priority() - 1, origin))
+        traffic = Traffic(collective.op, collective.nbytes, self._spanned(collective.ranks), self._phase)
+        self.events.append(Event(traffic, origin))
+
+    def _spanned(self, ranks: tuple[int, ...]) -> tuple[str, ...]:
+        for mesh in self.meshes:
+            if set(ranks) <= set(mesh.ranks):
+                along = zip(*(mesh.coordinate(rank) or () for rank in ranks), strict=True)
+                return tuple(name for name, at in zip(mesh.names, along, strict=True) if len(set(at)) > 1)
+        return (f"ranks {list(ranks)}",)
+
+    def _mark_of(self, node: Any) -> int | None:
+        """None for a node that belongs to a parameter, whose priority is not its age."""
+        if not self.marks or (priority := internals.priority(node)) >= internals.next_priority():
+            return None
+        return max(bisect.bisect_right(self.marks, priority, key=lambda mark: mark[0]) - 1, 0)
+
+    def _find_roots(self, output: Any) -> None:
+        """The loss if the model returns one. Otherwise its first output, of which the caller will compute a loss."""
+        tracked = [t for t in tensors_of(output) if t.requires_grad]
+        self.roots = [t for t in tracked if t.ndim == 0][:1] or tracked[:1]
+
+    def _find_saved(self, output: Any) -> None:
+        pending = [local_of(t).grad_fn for t in tensors_of(output)]
+        nodes = set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                pending += [following for following, _ in node.next_functions]
+        state = [local_of(t) for t in (*self.parameters.values(), *self.buffers.values())]
+        seen = {internals.storage_id(t) for t in state if t.layout is torch.strided}
+        for node in sorted(nodes, key=internals.priority):
+            for tensor in map(local_of, internals.saved_by(node)):
+                if tensor.layout is torch.strided and (mark := self._mark_of(node)) is not None:
+                    storage = internals.storage_id(tensor)
+                    self.saved.append(Saved(mark, storage, tensor.untyped_storage().nbytes(), storage not in seen))
+                    seen.add(storage)
+
+    def _backward(self) -> None:
+        roots = [_settled(root) for root in self.roots]
+        grads = [torch.ones_like(local_of(root)) for root in roots]
+        self._phase = "backward"
+        if roots:
+            torch.autograd.backward([local_of(root) for root in roots], grads)
+
+
+def _settled(tensor: Tensor) -> Tensor:
+    layout: Layout | None = tensor._spec.layout if isinstance(tensor, DistTensor) else None
+    return relay(tensor, layout.settled()) if layout and layout.has_partial else tensor
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Mapping):
+        value = [getattr(value, name) for name in type(value).__dataclass_fields__]
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in tensors_of(item)]
+
+
+def attempt(name: str, model: nn.Module, run: Callable[[bool], Result]) -> Result:
+    """`run(concrete)` on fake tensors, or failing that on real ones, as a model that routes by its values needs."""
+    advice = "Give an example on which model(*args, **kwargs) runs."
+    for concrete in (False, True):
+        try:
+            return run(concrete)
+        except PlanError:
+            raise
+        except Exception as error:
+            cause = error
+        if not concrete and sum(p.numel() * p.element_size() for p in model.parameters()) > CONCRETE_BYTES:
+            advice += f" One whose path depends on its weights' values may have at most {CONCRETE_BYTES >> 30} GiB."
+            break
+    raise PlanError(
+        f"{name}: the model failed on the example, with {type(cause).__name__}: {cause}\n{advice}"
+    ) from cause

@@ -1,0 +1,189 @@
+"""`ol.plan`: trace, price, solve, and then rehearse the result, so that what a plan predicts is what it does."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from oarlock.errors import MeshError, PlanError
+from oarlock.layout import REPLICATE, Layout, Mesh, Placement, Shard, find_route
+from oarlock.parallel.patterns import Patterns, asked_layouts
+from oarlock.parallel.planner import splits
+from oarlock.parallel.planner.costs import CALL, Costs
+from oarlock.parallel.planner.doubles import imagined, require_traceable
+from oarlock.parallel.planner.graph import Graph, Unit
+from oarlock.parallel.planner.plan import Plan, Prediction, sizes_of
+from oarlock.parallel.planner.problem import Pricing, Way
+from oarlock.parallel.planner.rehearsal import Example, Rehearsal, attempt
+from oarlock.parallel.planner.speeds import ACCELERATOR, Speeds
+from oarlock.parallel.planner.trace import INPUT, OUTPUT, PARAMETER, Trace
+from oarlock.tensor.gradients import local_of
+
+SIMPLICITY = 1.02
+"""A plan that splits no parameter wins unless another is this much faster."""
+ATTEMPTS = 4
+
+Solution = dict[Unit, Way]
+
+
+def plan(
+    model: nn.Module,
+    mesh: Mesh,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    memory: float | None = None,
+    *,
+    pin: Patterns | None = None,
+    speeds: Speeds | None = None,
+) -> Plan:
+    """The fastest way to train `model` on `mesh`, on batches like `model(*args, **kwargs)`, for `shard_layer`.
+
+    `memory` caps the bytes on each rank of parameters, gradients, Adam's state, buffers and saved activations. `pin`
+    fixes some parameters' placements, by patterns as in `shard_layer`. It needs no weights and no other rank, changes
+    nothing, and gives every rank the same plan.
+    """
+    require_traceable("plan", model)
+    if not isinstance(mesh, Mesh):
+        raise MeshError(f"plan: expected a ProcessMesh, got {mesh!r}. Make one with ol.ProcessMesh or ol.init_mesh.")
+    if memory is not None and (isinstance(memory, bool) or not isinstance(memory, Real) or math.isnan(memory)):
+        raise PlanError(f"plan: memory is {memory!r}. Give a number of bytes, such as 16 * 2**30, or None.")
+    if speeds is None:
+        speeds = ACCELERATOR if any(p.device.type == "cuda" for p in model.parameters()) else Speeds()
+    elif not isinstance(speeds, Speeds):
+        raise PlanError(f"plan: speeds is {speeds!r}. Give an ol.Speeds, such as ol.Speeds.measure(mesh).")
+    example, imaginary = Example.of("plan", args, kwargs), imagined(mesh)
+    asked = asked_layouts("plan", model, imaginary, {} if pin is None else pin)
+    pins = {name: asked[parameter] for name, parameter in model.named_parameters() if parameter in asked}
+    with torch.inference_mode(False), torch.enable_grad():
+        trace = attempt("plan", model, lambda concrete: _trace(model, example, concrete))
+        return _Search(trace, Costs(imaginary, speeds), pins).within(math.inf if memory is None else memory)
+
+
+def _trace(model: nn.Module, example: Example, concrete: bool) -> Trace:
+    try:
+        return Trace(model, example, concrete).record(place_inputs=True)
+    except Exception:
+        # Code that hands its inputs to vmap, or to an extension, needs them plain. They are then split at first use.
+        return Trace(model, example, concrete).record(place_inputs=False)
+
+
+def _are_alike(one: Layout, other: Layout) -> bool:
+    return not (find_route(one, other).steps or find_route(one.dual(), other.dual()).steps)
+
+
+class _Search:
+    def __init__(self, trace: Trace, costs: Costs, pins: Mapping[str, Layout]) -> None:
+        self.trace, self.mesh, self.links, self.pins = trace, costs.mesh, costs.links, pins
+        self.graph = Graph(trace.nodes, pins)
+        self.pricing = Pricing(self.graph, costs, pins)
+        by_size = {parts: splits.placings(self.graph, parts) for parts in set(self.mesh.shape)}
+        self.placings = {unit: [by_size[parts][unit] for parts in self.mesh.shape] for unit in self.graph.anchors}
+        for unit in self.graph.anchors:
+            name = unit.node.site.module
+            if unit.node.kind is PARAMETER and name in pins:
+                self.placings[unit] = [[(placement,)] for placement in pins[name].placements]
+            elif unit.node.kind is INPUT and name in trace.written:
+                self.placings[unit] = [[(REPLICATE,)]] * self.mesh.ndim
+        self.buffers = sum(local_of(t).nbytes for t in trace.buffers.values() if not t.is_sparse)
+
+    def within(self, memory: float) -> Plan:
+        cap = memory - self.buffers
+        for _ in range(ATTEMPTS):
+            if (found := self._fastest(cap)) is None:
+                break
+            plan, needed = self._rehearsed(*found[:2])
+            if needed <= memory:
+                return plan
+            cap = min(cap, found[2]) - (needed - memory)  # the tables' memory is an estimate
+        least = self._solve(None)
+        assert least is not None
+        plan, needed = self._rehearsed(*least[:2])
+        if needed > memory:
+            raise PlanError(
+                f"plan: no plan fits in {memory:.0f} bytes a rank. The least memory that would do is {needed} bytes "
+                f"({needed / 2**20:,.1f} MiB). Raise memory, or use more ranks or a smaller batch"
+                f"{', or pin less' * bool(self.pins)}."
+            )
+        return plan
+
+    def _fastest(self, cap: float) -> tuple[Solution, float, float] | None:
+        simple = self._solve(cap, split_parameters=False)
+        best = self._solve(cap)
+        return simple if simple and (best is None or simple[1] <= best[1] * SIMPLICITY) else best
+
+    def _solve(self, cap: float | None, split_parameters: bool = True) -> tuple[Solution, float, float] | None:
+        """The fastest within the cap, or with None the smallest; and its seconds and memory.
+
+        Two mesh dimensions are solved as one program. More are taken in turns, since their ways multiply.
+        """
+        axes = [axis for axis, parts in enumerate(self.mesh.shape) if parts > 1]
+        turns = [axes] if len(axes) < 3 else [[axis] for axis in (*reversed(axes), *reversed(axes))]
+        fixed = {unit: tuple(options[0] for options in own) for unit, own in self.placings.items()}
+        for turn, free in enumerate(turns):
+            ways = {}
+            for unit, own in self.placings.items():
+                is_whole = unit.node.kind is PARAMETER and not split_parameters
+                offered = [own[a] if a in free and not is_whole else [fixed[unit][a]] for a in range(self.mesh.ndim)]
+                ways[unit] = self.pricing.ways(unit, offered)
+            # The dimensions that have not had a turn yet will divide the memory further.
+            later = math.prod(self.mesh.shape[axis] for others in turns[turn + 1 : len(axes)] for axis in others)
+            if cap is not None and len(turns) == 1 and sum(min(w.memory for w in own) for own in ways.values()) > cap:
+                return None
+            program = self.pricing.program(ways)
+            picks = None if cap is None else program.fastest(cap * later)
+            if picks is None and cap is not None and turn == len(turns) - 1:
+                return None
+            picks = program.smallest() if picks is None else picks
+            solution = {unit: own[pick] for (unit, own), pick in zip(ways.items(), picks, strict=True)}
+            fixed = {unit: way.placings for unit, way in solution.items()}
+        seconds, memory = program.cost(picks)
+        return solution, seconds, memory
+
+    def _rehearsed(self, solution: Solution, seconds: float) -> tuple[Plan, int]:
+        plan, trace = self._plan(solution), self.trace
+
+        def run(concrete: bool) -> Rehearsal:
+            rehearsal = Rehearsal(trace.model, trace.example, concrete or trace.doubles.concrete)
+            rehearsal.run(self.mesh, plan)
+            return rehearsal
+
+        rehearsal = attempt("plan", trace.model, run)
+        seconds += CALL * sum(len(node.operands) > 0 for node in trace.nodes) * 2
+        plan.prediction = Prediction(float(seconds), rehearsal.memory, [event.traffic for event in rehearsal.events])
+        return plan, rehearsal.memory
+
+    def _plan(self, solution: Solution) -> Plan:
+        graph, plan = self.graph, Plan(sizes_of(self.mesh), {}, {})
+        spell = self._speller(solution)
+        for node in graph.nodes:
+            unit, name = graph.unit_of[node], node.site.module
+            if unit.root is not unit or node.kind is OUTPUT:
+                continue
+            way = solution[unit]
+            if node.kind is PARAMETER:
+                plan.parameters[name], plan.shapes[name] = spell(way.wished[0].placements), node.results[0].shape
+            elif node.kind is INPUT:
+                plan.inputs[name] = spell(way.wished[0].placements)
+            else:
+                ports = [(graph.port(value), value) for value in node.operands]
+                actual = tuple(solution[p.unit.root].layouts[p] if p else self.pricing.whole(v) for p, v in ports)
+                greedy = self.pricing.choose(node.kind, actual)
+                if greedy is not None and not all(map(_are_alike, greedy.inputs, way.inputs)):
+                    plan.moves.setdefault(node.site, [spell(layout.placements) for layout in way.wished])
+        plan.inputs = {name: list(plan.inputs[first]) for name, first in self.trace.aliases.items()}
+        return plan
+
+    def _speller(self, solution: Solution) -> Callable[[Sequence[Placement]], list[Placement]]:
+        """Mesh dimensions of equal size and speed can trade places. The batch goes on "dp", or on the first."""
+        mesh = self.mesh
+        order, home = list(range(mesh.ndim)), next((mesh.axis(n) for n in ("dp", "data") if n in mesh.names), 0)
+        inputs = [way.wished[0].placements for unit, way in solution.items() if unit.node.kind is INPUT]
+        batch = [axis for axis in order if any(isinstance(p := own[axis], Shard) and p.dim == 0 for own in inputs)]
+        alike = [a for a in batch if (mesh.shape[a], self.links[a]) == (mesh.shape[home], self.links[home])]
+        nested = any(len(split) > 1 for way in solution.values() for at in way.wished for split in at.splits)
+        if alike and home not in batch and not self.pins and not nested:
+            order[home], order[alike[0]] = alike[0], home
+        return lambda placements: [placements[axis] for axis in order]

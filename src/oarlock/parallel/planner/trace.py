@@ -1,0 +1,205 @@
+"""A model's calls on one rank, as a graph of global values. Calls of equal arguments share one reading of their rule."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from oarlock import comm, internals, rules
+from oarlock.layout import REPLICATE, Mesh
+from oarlock.parallel.planner import following
+from oarlock.parallel.planner.plan import Plan, Site
+from oarlock.parallel.planner.rehearsal import Example, Rehearsal
+from oarlock.tensor import DistTensor
+from oarlock.tensor.gradients import local_of
+from oarlock.tensor.op import Op
+from oarlock.tensor.operands import tensors_in
+from oarlock.tensor.plans import Reading, read_call
+
+
+@dataclass(eq=False)
+class Kind:
+    """What calls with equal arguments have in common. With no `reading`, every operand must be whole."""
+
+    name: str
+    reading: Reading | None = None
+    inplace: bool = False
+    flops: float = 0.0
+    is_view: bool = False
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.flops > 0 or self.name == "embedding"
+
+
+@dataclass(eq=False)
+class Value:
+    shape: tuple[int, ...]
+    itemsize: int
+    tracked: bool
+    storage: int
+    node: "Node | None" = None
+    """None for a constant, which counts as replicated."""
+    index: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+@dataclass(eq=False)
+class Node:
+    """A call; or with the kind PARAMETER or INPUT, where the tensor `site.module` enters; or OUTPUT, where one leaves."""
+
+    kind: Kind
+    site: Site
+    operands: list[Value]
+    results: list[Value] = field(default_factory=list)
+    saves: dict[int, int] = field(default_factory=dict)
+    """For each operand that is kept for backward, the bytes that this adds: none if they are kept anyway."""
+    saves_results: dict[int, int] = field(default_factory=dict)
+    scratch: int = 0
+    """The bytes of whatever else it keeps."""
+
+
+PARAMETER, INPUT, OUTPUT = Kind("parameter"), Kind("input"), Kind("output")
+
+
+class Trace(Rehearsal):
+    def __init__(self, model: nn.Module, example: Example, concrete: bool) -> None:
+        super().__init__(model, example, concrete)
+        self.nodes: list[Node] = []
+        self.written: set[str] = set()
+        """The inputs that the model writes to, which must stay whole for the caller to see it."""
+        self._values: dict[Hashable, Value] = {}
+        self._alive: list[Tensor] = []
+        self._kinds: dict[Hashable, Kind] = {}
+        self._by_mark: dict[int, Node] = {}
+        self._inputs: dict[str, tuple[Tensor, int]] = {}
+
+    def record(self, place_inputs: bool) -> "Trace":
+        mesh, names = Mesh([comm.rank()], ["alone"]), following.argument_names(self.model)
+        inputs: dict[str, Any] = {}
+        if place_inputs:
+            following.map_inputs(lambda name, t: inputs.setdefault(name, t), names, *self.example)
+        parameters: dict[str, Any] = {name: [REPLICATE] for name, _ in self.model.named_parameters()}
+        placeable: dict[str, Any] = {name: [REPLICATE] for name, t in inputs.items() if following.is_placeable(t)}
+        self.run(mesh, Plan({"alone": 1}, parameters, {}, placeable), backward=False)
+        self.nodes += [Node(OUTPUT, Site("", "output", 0), [self._value(root)]) for root in self.roots]
+        self.written = {name for name, (t, version) in self._inputs.items() if internals.version(t) != version}
+        for saved in self.saved:
+            if (node := self._by_mark.get(saved.mark)) is not None:
+                _attribute(node, saved.storage, saved.nbytes * saved.is_new)
+        self._alive.clear()
+        return self
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """For each input, the first one that is the same tensor."""
+        firsts: dict[int, str] = {}
+        return {name: firsts.setdefault(id(tensor), name) for name, (tensor, _) in self._inputs.items()}
+
+    def _hook_modules(self) -> None:
+        super()._hook_modules()
+        for name, parameter in self.parameters.items():
+            self._add(Node(PARAMETER, Site(name, "parameter", 0), []), [parameter])
+
+        def note(name: str, tensor: Tensor) -> Tensor:
+            if isinstance(tensor, DistTensor) and self._phase == "forward" and len(self._stack) == 2:
+                self._inputs[name] = (tensor._local, internals.version(tensor._local))
+                if id(tensor._local) not in self._values:
+                    self._add(Node(INPUT, Site(name, "input", 0), []), [tensor])
+            return tensor
+
+        def note_inputs(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+            following.map_inputs(note, following.argument_names(model), args, kwargs)
+
+        self.model.register_forward_pre_hook(note_inputs, with_kwargs=True)
+
+    def watch(self, op: Op, args: tuple, kwargs: dict[str, Any], run: Callable[[], Any], whole: bool) -> Any:
+        tensors = tensors_in((args, kwargs))
+        operands, mark = [self._value(t) for t in tensors], len(self.marks)
+        kind = self._kind(op, args, kwargs, tensors, whole)
+        result = super().watch(op, args, kwargs, run, whole)
+        results = tensors[:1] if op.inplace else tensors_in([result])
+        handed_on = len(self.marks) > mark + 1
+        returns_operand = not (op.inplace or whole) and any(result is t for t in tensors)
+        if not (handed_on or returns_operand) and any(isinstance(t, DistTensor) for t in tensors):
+            node = self._by_mark[mark] = Node(kind, self.marks[mark][1].site, operands)
+            # A write into a plain tensor leaves it plain, and whatever took the fallback keeps its layout.
+            self._add(node, [] if whole and op.inplace else results)
+        return result
+
+    def _add(self, node: Node, results: list[Tensor]) -> None:
+        self.nodes.append(node)
+        for index, tensor in enumerate(results):
+            value = _describe(tensor)
+            value.node, value.index = node, index
+            node.results.append(value)
+            if isinstance(tensor, DistTensor):
+                self._alive.append(tensor._local)
+                self._values[id(tensor._local)] = self._values[value.storage, value.shape] = value
+
+    def _value(self, tensor: Tensor) -> Value:
+        fresh = _describe(tensor)
+        if not isinstance(tensor, DistTensor):
+            return fresh
+        # An autograd Function, or checkpointing, hands on another object for the same memory.
+        return self._values.get(id(tensor._local)) or self._values.get((fresh.storage, fresh.shape), fresh)
+
+    def _kind(self, op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor], whole: bool) -> Kind:
+        key = (op, whole, _outline((args, kwargs), op.ignores_numbers))
+        if key not in self._kinds:
+            dense = all(t.layout is torch.strided and not t.is_nested for t in tensors)
+            reading = read_call(op, args, kwargs, tensors) if tensors and dense and not whole else None
+            kind = self._kinds[key] = Kind(op.name)
+            if isinstance(reading, Reading):
+                call = reading.call
+                kind.reading, kind.inplace, kind.flops = reading, op.inplace, _count_flops(op, call)
+                kind.is_view = not op.inplace and internals.shares_storage(call.out, call.operands[0])
+        return self._kinds[key]
+
+
+def _describe(tensor: Tensor) -> Value:
+    local = local_of(tensor)
+    if local.layout is not torch.strided or local.is_nested:
+        return Value((), tensor.element_size(), False, 0)
+    return Value(tuple(tensor.shape), tensor.element_size(), tensor.requires_grad, internals.storage_id(local))
+
+
+def _outline(value: Any, ignore_numbers: bool) -> Hashable:
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested:
+            return id(value)
+        return value.shape, value._spec.strides if isinstance(value, DistTensor) else value.stride(), value.dtype
+    if isinstance(value, dict):
+        return tuple((key, _outline(item, ignore_numbers)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), *(_outline(item, ignore_numbers) for item in value)
+    if ignore_numbers and type(value) in (int, float) and 0 < abs(value) < math.inf:
+        return type(value)
+    return repr(value)
+
+
+def _count_flops(op: Op, call: rules.Call) -> float:
+    if len(call.operands) < 2 or op.rule is rules.pointwise:
+        return 0.0
+    try:
+        with internals.unobserved(), torch.no_grad(), FlopCounterMode(display=False) as counter:
+            op.func(*call.args, **call.kwargs)
+    except (RuntimeError, TypeError):  # it has no meta kernel, or needs autocast
+        return 2.0 * call.out.numel() * call.x.shape[-1] if call.x.ndim else 0.0
+    return float(counter.get_total_flops())
+
+
+def _attribute(node: Node, storage: int, nbytes: int) -> None:
+    for table, values in ((node.saves, node.operands), (node.saves_results, node.results)):
+        for position, value in enumerate(values):
+            if value.storage == storage:
+                table[position] = table.get(position, 0) + nbytes
+                return
+    node.scratch += nbytes
