@@ -11,6 +11,7 @@ A run may be resumed on any number of ranks, and with another --tp, --plan or --
 
 import argparse
 import codecs
+import contextlib
 import io
 import sys
 import time
@@ -22,6 +23,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 from torch.utils.data import DataLoader, RandomSampler
@@ -104,11 +106,25 @@ def read_text(path: Path | None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def load_model(name: str | None, text: str, length: int) -> tuple[Any, list[int], Callable[[list[int]], str]]:
+def find_weights(name: str) -> Path | None:
+    """The folder of the model's safetensors files, if it has any."""
+    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns="model*.safetensors*"))
+    return folder if any(folder.glob("model*.safetensors")) else None
+
+
+def load_model(
+    name: str | None, text: str, length: int, on_meta: bool
+) -> tuple[Any, list[int], Callable[[list[int]], str]]:
     """The model, the text as its tokens, and the way back to text."""
     if name is not None:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer, kind = transformers.AutoTokenizer.from_pretrained(name), transformers.AutoModelForCausalLM
+        if on_meta:
+            with torch.device("meta"):
+                model = kind.from_config(transformers.AutoConfig.from_pretrained(name), dtype=torch.float32)
+            with contextlib.suppress(OSError):  # many models have none
+                model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+        else:
+            model = kind.from_pretrained(name, dtype=torch.float32)
         return model, tokenizer(text)["input_ids"], tokenizer.decode
     letters = sorted(set(text))
     codes = {letter: code for code, letter in enumerate(letters)}
@@ -173,7 +189,8 @@ def prepare(options: argparse.Namespace) -> Run:
     mesh = ol.init_mesh(dp=options.dp, tp=options.tp)
     torch.manual_seed(options.seed)
     text = read_text(options.text)
-    model, tokens, decode = load_model(options.model, text, options.length)
+    weights = None if options.plain or options.model is None else find_weights(options.model)
+    model, tokens, decode = load_model(options.model, text, options.length, on_meta=weights is not None)
     longest = min(len(tokens), getattr(model.config, "max_position_embeddings", len(tokens)))
     if not 2 <= options.length <= longest:
         raise ValueError(f"--length is {options.length}, but the text and the model allow from 2 to {longest} tokens.")
@@ -183,6 +200,8 @@ def prepare(options: argparse.Namespace) -> Run:
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
     if options.zero:
         optimizer = ol.shard_optimizer(optimizer, stage=options.zero, dim="dp")
+    if weights is not None:  # only now, so that each rank reads no more than its own part
+        ol.load_state_dict(model, weights)
     settings = {name: getattr(options, name) for name in SETTINGS}
     settings["text"] = f"{len(text):,} characters with CRC {zlib.crc32(text.encode()):08x}"
     return Run(model, optimizer, mesh, torch.tensor(tokens).unfold(0, options.length, 1), decode, settings)

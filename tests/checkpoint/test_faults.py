@@ -266,7 +266,7 @@ def test_a_kill_at_every_point_of_a_save(tmp_path):
 
 @pytest.mark.parametrize(
     "victim, count",
-    [(1, 1), (0, 6), *(pytest.param(v, c, marks=pytest.mark.slow) for v, n in ((0, 12), (1, 5)) for c in range(n))],
+    [(1, 1), (0, 6), *(pytest.param(v, c, marks=pytest.mark.slow) for v, n in ((0, 11), (1, 4)) for c in range(n))],
 )
 def test_a_kill_of_one_rank_among_two(tmp_path, victim, count):
     def rank(number):

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,10 @@ import oarlock as ol
 from tests.checkpoint.common import assert_same_state, on_first, refused, whole
 from tests.checkpoint.test_faults import files_of_at_most
 from tests.parallel.families import FAMILIES
+
+QUICK = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in ("t5", "vit", "resnet", "whisper"))) for name in FAMILIES
+]
 
 
 def empty_twin(family):
@@ -28,7 +33,7 @@ def loss(model, family):
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", QUICK)
 def test_there_and_back(world, tmp_path, name):
     family = FAMILIES[name]()
     on_first(lambda: family.model.save_pretrained(tmp_path / "in", max_shard_size="5KB" if len(name) % 2 else "1GB"))
@@ -47,7 +52,7 @@ def test_there_and_back(world, tmp_path, name):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", QUICK)
 def test_materialize_gives_the_models_own_distributions(world, name):
     family = FAMILIES[name]()
     model, reference = ol.materialize(empty_twin(family)), family.model
@@ -101,6 +106,23 @@ def test_files_as_the_hub_has_them(tmp_path):
     assert torch.equal(saved.embeddings.LayerNorm.weight, old["embeddings.LayerNorm.gamma"])
 
 
+def test_what_the_model_has_no_place_for(tmp_path):
+    def layers(count):
+        return torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count)))
+
+    file, saved = tmp_path / "model.safetensors", layers(2).state_dict()
+    safetensors.torch.save_file(saved | {"head.weight": torch.ones(2)}, file)
+    with warnings.catch_warnings(action="error"):
+        ol.load_state_dict(layers(2), file)
+        ol.load_state_dict(layers(1).state_dict(), file)
+    with pytest.warns(UserWarning, match="more layers than the model, such as 1.bias"):
+        ol.load_state_dict(layers(1), file)
+    quantized = {"0.weight": saved["0.weight"].to(torch.float8_e4m3fn), "0.weight_scale_inv": torch.ones(1)}
+    safetensors.torch.save_file(saved | quantized, file)
+    with refused("is quantized: 0.weight is float8_e4m3fn"):
+        ol.load_state_dict(layers(2), file)
+
+
 def test_bad_files_are_named(tmp_path):
     folder, state = tmp_path / "model", {"a": torch.zeros(2), "b": torch.zeros(2)}
     folder.mkdir()
@@ -127,6 +149,15 @@ def test_bad_files_are_named(tmp_path):
         )
         with refused(message):
             ol.load_state_dict(state, folder)
+    listing = folder / "model.safetensors.index.json"
+    listing.write_text(json.dumps({"weight_map": {"a": "a.safetensors", "b": "link.safetensors"}}))
+    listing.symlink_to(listing.rename(folder / "listing"))
+    with refused("outside its folder"):
+        ol.load_state_dict(state, folder)
+    listing.unlink()
+    listing.symlink_to((folder / "listing").rename(tmp_path / "listing"))  # as in a download cache
+    ol.load_state_dict(cached := {"b": torch.zeros(2)}, folder)
+    assert cached["b"].tolist() == [1, 1]
     torch.save(state, tmp_path / "pytorch_model.bin")
     with refused("Pickles are not read"):
         ol.load_state_dict(state, tmp_path / "pytorch_model.bin")
@@ -173,7 +204,8 @@ def test_published_models(world, name, kind):
     reference = getattr(hf, kind).from_pretrained(folder, dtype=torch.float32)
     with torch.device("meta"):
         model = type(reference)(reference.config)
-    ol.shard_layer(model, ol.init_mesh(tp=2), lambda name, p: [ol.Shard(len(name) % p.ndim)])
-    ol.load_state_dict(model, folder)
+    ol.shard_layer(model, ol.init_mesh(tp=2), lambda name, p: [ol.Shard(p.shape[0] % 3 % p.ndim)])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        ol.load_state_dict(model, folder)
     assert_same_state(model, reference)
     torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()), rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """Plain values come back exactly, and the state's own shape chooses what is loaded."""
 
 import collections
+import datetime
 import enum
 import random
 import types
@@ -22,7 +23,8 @@ VALUES = [
     *([], (), {}, [1, (2, [3])], {1, 2}, frozenset({(1, 2)}), {"tensor": 0}, collections.Counter([3, 3, 8])),
     {1: "int", "1": "str", (1, "a"): 2, None: 3, 2.5: 4, "a.b": 5, "a": {"b": 6}, "../x": 7, b"k": 8},
     *(collections.OrderedDict(b=1, a=2), collections.deque([1, 2], 5), random.Random(1).getstate()),
-    *(torch.bfloat16, torch.device("cpu"), torch.Size([2, 3])),
+    *(torch.bfloat16, torch.device("cpu"), torch.Size([2, 3]), torch.__version__),
+    *(datetime.date(2020, 1, 2), datetime.datetime(2020, 1, 2, 3, 4, 5, 6, datetime.UTC)),
     *(np.float32(0.1), np.float64(0.1), np.int64(-3), np.bool_(True), np.str_("ab"), np.datetime64("2020-01-02")),
     *(np.arange(6).reshape(2, 3).T, np.array(2.5), np.zeros((0, 2)), np.array(["a", "bc"]), np.ones(2, ">f4")),
 ]
@@ -108,6 +110,9 @@ def test_what_cannot_be_saved_is_named(tmp_path):
 
 def test_what_cannot_be_filled_is_named(tmp_path):
     ol.save_state_dict({"w": torch.ones(2), "n": 1, "pair": [torch.ones(2)] * 2, "meta": {"step": 1}}, tmp_path)
+    ol.save_state_dict({"count": torch.tensor(300)}, tmp_path / "count")
+    with refused("does not fit its dtype here, int8"):
+        ol.load_state_dict({"count": torch.zeros((), dtype=torch.int8)}, tmp_path / "count")
     cases = {
         "n is saved as a plain value": {"n": torch.zeros(())},
         r"float32\[2\], which does not fit its dtype here, int64": {"w": torch.zeros(2, dtype=torch.int64)},

@@ -107,10 +107,11 @@ def _stored(fields: dict[str, Any], files: dict[str, Any], paths: dict[str, Path
 
 
 def require_inside(index: Path, path: Path) -> None:
-    """In a download cache every file is a link, the index too. Elsewhere a link must not lead out of the folder."""
+    """In a download cache every file links out, the index too. Elsewhere a link must not lead out of the folder."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. {_RESTORE}")
-    if not index.is_symlink() and not path.resolve().is_relative_to(index.parent.resolve()):
+    folder = index.parent.resolve()
+    if index.resolve().is_relative_to(folder) and not path.resolve().is_relative_to(folder):
         raise CheckpointError(f"{path} is a link to a file outside its folder. Put the file itself there.")
 
 

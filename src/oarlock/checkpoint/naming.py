@@ -7,6 +7,7 @@ import collections
 import itertools
 import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from torch import Tensor, nn
 from oarlock.checkpoint import parts
 from oarlock.checkpoint.matching import require_keys
 from oarlock.checkpoint.reading import Stored
+from oarlock.errors import CheckpointError
+from oarlock.tensor.operands import user_stacklevel
 
 
 def is_transformer(model: Any) -> bool:
@@ -38,6 +41,29 @@ def resolve(
         found = _with_ties(_with_prefix(state, _converted(model, state, saved)), [*ties.values(), *declared])
     require_keys(list(state), list(found), (), path)
     return {name: found[name] for name in state}
+
+
+def check_unused(
+    state: Mapping[str, Tensor], found: dict[str, Stored], saved: dict[str, Stored], path: Path, is_whole: bool
+) -> None:
+    """Files often hold a head or a mask that the model lacks. Scales and further layers are another matter."""
+    used = {(piece.file, piece.offset) for stored in found.values() for piece in stored.pieces}
+    unused = [name for name, stored in saved.items() if (stored.pieces[0].file, stored.pieces[0].offset) not in used]
+    if scale := next((name for name in unused if re.search("scale|scb|absmax", name, re.IGNORECASE)), None):
+        for name, tensor in state.items():
+            if found[name].dtype.itemsize == 1 < tensor.dtype.itemsize:
+                raise CheckpointError(
+                    f"{path} is quantized: {name} is {parts.type_text(found[name].dtype, tensor.shape)}, and the "
+                    f"model has no place for {scale}. Load the unquantized files."
+                )
+    kinds = {_without_numbers(name) for name in saved.keys() - set(unused)}
+    if is_whole and (more := next((name for name in unused if _without_numbers(name) in kinds), None)):
+        message = f"load_state_dict: {path} has more layers than the model, such as {more}. They are left out."
+        warnings.warn(message, stacklevel=user_stacklevel())
+
+
+def _without_numbers(name: str) -> tuple[str, ...]:
+    return tuple("" if word.isdecimal() else word for word in name.split("."))
 
 
 def _with_prefix(state: Mapping[str, Any], saved: dict[str, Stored]) -> dict[str, Stored]:

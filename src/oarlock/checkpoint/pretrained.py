@@ -72,6 +72,7 @@ class Files:
             found = naming.resolve(
                 flat, self.tensors, lambda: own if isinstance(own, nn.Module) else owners.module(flat), self.path
             )
+            naming.check_unused(flat, found, self.tensors, self.path, isinstance(own, nn.Module))
             tensors.extend(found.values())
             return {"dict": [[name, {"tensor": number}] for number, name in enumerate(found)]}
 

@@ -16,7 +16,7 @@ from oarlock.checkpoint.regions import Region, Shared
 from oarlock.checkpoint.tensor_files import CHUNK, bytes_of, checksum
 from oarlock.errors import CheckpointError
 
-WINDOW = 2 << 20
+WINDOW = 4 << 20
 
 
 @dataclass(frozen=True)

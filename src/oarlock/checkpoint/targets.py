@@ -42,7 +42,7 @@ class Targets:
 
     def add(self, value: Tensor, stored: Stored, name: str) -> None:
         tensor = parts.ours(value, name)
-        if tuple(tensor.shape) != stored.shape or not torch.can_cast(stored.dtype, tensor.dtype):
+        if tuple(tensor.shape) != stored.shape or not _converts(stored.dtype, tensor.dtype):
             raise CheckpointError(
                 f"{name} is saved as {parts.type_text(stored.dtype, stored.shape)}, which does not fit its "
                 f"{'shape' if tuple(tensor.shape) != stored.shape else 'dtype'} here, "
@@ -103,6 +103,15 @@ def blank(spec: Spec) -> DistTensor:
     device = "meta" if spec.coordinate is None else spec.device
     order = sorted(range(len(spec.strides)), key=lambda dim: -spec.strides[dim])
     return wrap(torch.empty_permuted(spec.local_shape, order, dtype=spec.dtype, device=device), spec)
+
+
+def _converts(saved: torch.dtype, wanted: torch.dtype) -> bool:
+    """A float may be rounded, but an integer must not wrap around."""
+    if saved == wanted or not torch.can_cast(saved, wanted):
+        return saved == wanted
+    if saved == torch.bool or wanted.is_floating_point or wanted.is_complex:
+        return True
+    return torch.iinfo(wanted).min <= torch.iinfo(saved).min and torch.iinfo(saved).max <= torch.iinfo(wanted).max
 
 
 def _is_direct(tensor: Tensor) -> bool:

@@ -5,12 +5,14 @@ None, booleans, strings and small integers are themselves. Anything else is a no
 
 import base64
 import collections
+import datetime
 import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from oarlock.errors import CheckpointError
 
@@ -51,6 +53,9 @@ _ATOMS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytearray": (bytearray, _to_text, lambda text: bytearray(base64.b64decode(text))),
     "range": (range, lambda value: [value.start, value.stop, value.step], lambda bounds: range(*bounds)),
     "path": (pathlib.PurePath, str, pathlib.Path),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "version": (TorchVersion, str, TorchVersion),
     "dtype": (torch.dtype, lambda value: str(value).removeprefix("torch."), DTYPES.__getitem__),
     "device": (torch.device, str, torch.device),
     "size": (torch.Size, list, torch.Size),
