@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -11,6 +12,11 @@ from tests.oracle import assert_same, seeded
 
 STAGES = (1, 2, 3)
 SPLITS = {"up.*": 0, "down.weight": 1, "embed.weight": 0}
+
+
+def slow(*values):
+    """Cases for `make test-slow`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 class Net(nn.Module):

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations
 import oarlock as ol
 from tests.oracle import assert_same, cotangent, seeded
 from tests.parallel.test_transformers import CLOSE, NAMES, Twins
-from tests.parallel.zero.common import compare, gradients, rows, shard, train
+from tests.parallel.zero.common import compare, gradients, rows, shard, slow, train
 
 
 class Product(torch.autograd.Function):
@@ -59,7 +59,7 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2, *slow(3))
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
 def test_layers(name, world):
@@ -112,9 +112,8 @@ def train_and_generate(name, stage, dp, tp, prepare=lambda model: None):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_language_models(name):
-    train_and_generate(name, 3, 2, 1)
+def test_gpt2():
+    train_and_generate("gpt2", 3, 2, 1)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from torch import optim
 
 import oarlock as ol
 from tests.oracle import assert_same, traffic
-from tests.parallel.zero.common import STAGES, Net, compare, loss_of, shard, train
+from tests.parallel.zero.common import STAGES, Net, compare, loss_of, shard, slow, train
 
 ELEMENTWISE = {
     "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
@@ -43,6 +43,14 @@ def stepping(kind, mode):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ELEMENTWISE)
 def test_every_elementwise_optimizer(kind):
+    for stage, mode in zip(STAGES, modes(kind)[::-1], strict=False):
+        assert not compare(stepping(kind, mode), stage).fallbacks
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ELEMENTWISE)
+def test_every_mode_at_every_stage(kind):
     for stage in STAGES:
         for mode in modes(kind):
             assert not compare(stepping(kind, mode), stage).fallbacks
@@ -50,12 +58,12 @@ def test_every_elementwise_optimizer(kind):
 
 @pytest.mark.ranks(1, 3, 4)
 @pytest.mark.parametrize("stage", STAGES)
-def test_other_meshes(stage):
-    for kind, mode in (("AdamW", {}), ("Adam", {"fused": True}), ("SGD", {"foreach": True})):
-        assert not compare(stepping(kind, mode), stage).fallbacks
+@pytest.mark.parametrize("mode", [{}, *slow({"fused": True}, {"foreach": False})], ids=str)
+def test_other_meshes(stage, mode):
+    assert not compare(stepping("AdamW", mode), stage).fallbacks
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_step_only_shares_the_new_weights(stage):
     for kind in ELEMENTWISE:
@@ -85,7 +93,7 @@ class Lamb(optim.Optimizer):
             p.data = p.data - self.param_groups[0]["lr"] * p.data.norm() / average.norm() * average
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("kind", [Lamb, optim.Adafactor], ids=lambda kind: kind.__name__)
 def test_optimizers_that_are_not_elementwise(kind, stage):

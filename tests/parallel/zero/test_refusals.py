@@ -5,7 +5,7 @@ import torch
 from torch import optim
 
 import oarlock as ol
-from tests.parallel.zero.common import STAGES, Net, adam, compare, loss_of, shard, train
+from tests.parallel.zero.common import STAGES, Net, adam, compare, loss_of, shard, slow, train
 
 MISTAKES = {
     "stage is 0": lambda model: (adam(model), 0),
@@ -104,7 +104,7 @@ def test_a_subclass_runs_its_hooks_as_in_one_process(stage):
     compare(program, stage)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 def test_weights_that_are_tied_by_memory_alone_are_refused():
     model = shard(Net())
     model.load_state_dict(model.state_dict(), assign=True)

@@ -9,7 +9,7 @@ import torch
 
 import oarlock as ol
 from tests.oracle import assert_same, full
-from tests.parallel.zero.common import STAGES, Net, adam, shard, train
+from tests.parallel.zero.common import STAGES, Net, adam, shard, slow, train
 
 
 def trainer(stage, seed=0, shard=shard):
@@ -28,8 +28,8 @@ def assert_split(model, optimizer, stage):
         assert tensor.to_local().numel() < 36
 
 
-@pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("first", [None, *STAGES])
+@pytest.mark.ranks(2, *slow(4))
+@pytest.mark.parametrize("first", [None, *slow(1, 2, 3)])
 def test_a_state_dict_loads_at_any_stage(first):
     model, optimizer = trainer(first)
     train(model, optimizer, range(2))
@@ -69,9 +69,9 @@ def on_a_line(model):
     return ol.shard_layer(model, ol.init_mesh(dp=-1))
 
 
-@pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("as_dicts", [False, True])
-@pytest.mark.parametrize("first", [None, *STAGES])
+@pytest.mark.ranks(2, *slow(4))
+@pytest.mark.parametrize("as_dicts", [False, *slow(True)])
+@pytest.mark.parametrize("first", [*slow(None, 1, 2), 3])
 def test_a_checkpoint_loads_at_any_stage_and_on_another_mesh(first, as_dicts, tmp_path):
     def state_of(model, optimizer):
         return {"model": model.state_dict(), "optimizer": optimizer.state_dict() if as_dicts else optimizer}
@@ -88,3 +88,17 @@ def test_a_checkpoint_loads_at_any_stage_and_on_another_mesh(first, as_dicts, tm
         assert_same(train(resumed, other, range(2, 4)), uninterrupted(), f"stage {second}")
         assert_split(resumed, other, second or 0)
         del resumed, other, state
+
+
+@pytest.mark.ranks(2, *slow(4))
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_checkpoint_fills_a_model_on_the_meta_device(stage, tmp_path):
+    model, optimizer = trainer(3)
+    train(model, optimizer, range(2))
+    ol.save_state_dict({"model": model, "optimizer": optimizer}, tmp_path / "run")
+    with torch.device("meta"):
+        resumed = Net()
+    other = ol.shard_optimizer(adam(shard(resumed)), stage)
+    ol.load_state_dict({"model": resumed, "optimizer": other}, tmp_path / "run")
+    assert_same(train(resumed, other, range(2, 4)), uninterrupted())
+    assert_split(resumed, other, stage)

@@ -12,7 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
 from tests.oracle import assert_same, seeded
-from tests.parallel.zero.common import STAGES, Net, adam, compare, gradients, loss_of, rows, shard, train, zero_mesh
+from tests.parallel.zero.common import (
+    STAGES,
+    Net,
+    adam,
+    compare,
+    gradients,
+    loss_of,
+    rows,
+    shard,
+    slow,
+    train,
+    zero_mesh,
+)
 
 pytestmark = pytest.mark.parametrize("stage", STAGES)
 
@@ -44,7 +56,7 @@ def test_schedulers(stage, before):
     compare(program, stage)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 def test_closures_and_step_hooks(stage):
     def program(model, wrap):
         optimizer, seen = wrap(adam(model)), []
@@ -71,7 +83,7 @@ CLIPS = [
 ]
 
 
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(2, *slow(3, 4))
 def test_clipping(stage):
     def program(model, wrap):
         optimizer, results = wrap(optim.SGD(model.parameters(), lr=0.5)), []
@@ -85,7 +97,7 @@ def test_clipping(stage):
     assert not compare(program, stage).fallbacks
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_accumulation(stage, set_to_none):
     def program(model, wrap):
@@ -102,7 +114,7 @@ def test_accumulation(stage, set_to_none):
     compare(program, stage)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 def test_parameters_that_join_later(stage):
     def program(model, wrap):
         optimizer = wrap(optim.Adam([*model.up.parameters(), model.frozen], lr=0.05))
@@ -115,7 +127,7 @@ def test_parameters_that_join_later(stage):
     compare(program, stage)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_optimizer_in_the_middle_of_a_step(stage, fused):
     def program(model, wrap):
@@ -128,7 +140,7 @@ def test_an_optimizer_in_the_middle_of_a_step(stage, fused):
     compare(program, stage)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 def test_parameters_that_are_split_over_the_dimension_already(stage):
     def program(model, wrap):
         return train(model, wrap(adam(model)))
@@ -258,7 +270,7 @@ ACTIONS = [
 ]
 
 
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(2, *slow(3, 4))
 def test_whatever_happens_between_steps(stage, world):
     def program(model, wrap):
         optimizer, results = wrap(optim.SGD(model.parameters(), lr=0.01, momentum=0.5)), []
@@ -308,7 +320,7 @@ def test_stepping_inside_backward(stage):
     compare(program, stage)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(stage, reentrant):
     def recomputed(model, step):
@@ -369,7 +381,7 @@ def test_copies_and_averages(stage):
     compare(program, stage)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2, *slow(4))
 @pytest.mark.parametrize("filled_first", [False, True])
 def test_a_model_from_the_meta_device(stage, filled_first):
     plain = Net()
@@ -386,6 +398,7 @@ def test_a_model_from_the_meta_device(stage, filled_first):
         assert tensor.to_local().numel() == 60 // ol.world_size()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_static_model(stage):
     def program(model, wrap):
@@ -395,6 +408,7 @@ def test_a_static_model(stage):
     compare(program, stage)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_static_step(stage):
     def program(model, wrap):

@@ -4,17 +4,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from oarlock import internals
-from oarlock.errors import LayoutError, MeshError, UnsupportedError
-from oarlock.layout import Layout, Mesh
+from oarlock.errors import UnsupportedError
+from oarlock.layout import Layout
+from oarlock.parallel.zero.checks import require_groups, require_shardable
 from oarlock.parallel.zero.narrowing import Narrowing
 from oarlock.parallel.zero.splitting import split_gradient, split_parameter, split_spec, split_state
 from oarlock.tensor import DistTensor
-from oarlock.tensor.agreement import require_same
 from oarlock.tensor.spec import Spec
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -26,89 +25,15 @@ def shard_optimizer(optimizer: AnyOptimizer, stage: int = 1, dim: str | int = "d
     Stage 2 splits the gradients as well. Stage 3 also splits the parameters, and gathers each only while it is used.
     Plain parameters beside the distributed ones stay whole.
     """
-    _require_shardable(optimizer, stage, dim)
-    _require_groups(optimizer.param_groups, stage, dim)
-    _convert(optimizer, stage, dim)
-    return optimizer
-
-
-def _require_shardable(optimizer: Any, stage: Any, dim: Any) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise UnsupportedError(f"shard_optimizer takes a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
-    if isinstance(stage, bool) or not hasattr(stage, "__index__") or stage not in (1, 2, 3):
-        raise LayoutError(
-            f"shard_optimizer: stage is {stage!r}. Give 1 to split the optimizer's state, 2 for the gradients too, "
-            "or 3 for the parameters too."
-        )
-    if isinstance(dim, bool) or not isinstance(dim, str | int):
-        raise MeshError(f"shard_optimizer: dim is {dim!r}. Give the name of one mesh dimension, such as 'dp'.")
     if isinstance(optimizer, ShardedOptimizer):
         raise UnsupportedError(
             f"shard_optimizer: this optimizer is sharded already, at stage {optimizer.zero_stage} over "
             f"{optimizer.zero_dim!r}. Call it once. For another stage, make a new optimizer."
         )
-    if isinstance(optimizer, torch.optim.SparseAdam):
-        raise UnsupportedError(
-            "shard_optimizer: SparseAdam needs sparse gradients, and a DistTensor's are dense. "
-            "Use Adam, or a table from oarlock.sparse."
-        )
-    if isinstance(optimizer, torch.optim.Muon):
-        raise UnsupportedError(
-            "shard_optimizer: Muon is not elementwise. It multiplies whole matrices in bfloat16, and parts of them "
-            "would round differently. Leave it unsharded, and shard the other parameters' optimizer."
-        )
-    if not any(isinstance(p, DistTensor) for group in optimizer.param_groups for p in group["params"]):
-        raise LayoutError(
-            "shard_optimizer: the optimizer's parameters are plain tensors, and have no mesh to be split over. "
-            "Call ol.shard_layer(model, mesh) first."
-        )
-    if "step" in vars(optimizer) and not internals.is_schedulers_step(optimizer.step):
-        raise UnsupportedError(
-            "shard_optimizer: this optimizer's step has been replaced. Shard it before that is done."
-        )
-
-
-def _require_groups(groups: list[dict[str, Any]], stage: int, dim: str | int) -> None:
-    """Everything is checked here, before anything is changed."""
-    if any(group.get("differentiable") for group in groups):
-        raise UnsupportedError("shard_optimizer: a sharded step has no gradient. Drop differentiable=True.")
-    summaries: dict[Mesh, dict[str, str]] = {}
-    parameters = _by_name(groups)
-    for name, parameter in parameters.items():
-        try:
-            layout = split_spec(parameter, dim, stage).layout
-        except MeshError as error:
-            raise MeshError(f"shard_optimizer: {name}: {error}") from None
-        summary = summaries.setdefault(layout.mesh, {"shard_optimizer: the stage": str(stage)})
-        summary[f"shard_optimizer: {name}"] = f"{parameter.dtype}{list(layout.shape)} {list(layout.placements)}"
-    for mesh, summary in summaries.items():
-        require_same(
-            mesh, summary, "Give every rank the same stage and dim, and the same parameters in the same order."
-        )
-    _require_separate(parameters)
-
-
-def _by_name(groups: list[dict[str, Any]]) -> dict[str, DistTensor]:
-    return {
-        group["param_names"][i] if "param_names" in group else f"parameter {i} of group {number}": parameter
-        for number, group in enumerate(groups)
-        for i, parameter in enumerate(group["params"])
-        if isinstance(parameter, DistTensor)
-    }
-
-
-def _require_separate(parameters: dict[str, DistTensor]) -> None:
-    """Each part may get memory of its own, which would quietly untie two parameters that share some."""
-    owners: dict[tuple, str] = {}
-    for name, parameter in parameters.items():
-        # Unlike an address, the storage tells on a rank whose shard is empty too.
-        local = parameter._local
-        first = owners.setdefault((local.untyped_storage(), local.storage_offset(), parameter.numel()), name)
-        if parameters[first] is not parameter and parameter.numel():
-            raise LayoutError(
-                f"shard_optimizer: {first} and {name} share memory, but are different objects, as "
-                "load_state_dict(assign=True) leaves tied weights. Assign one parameter to both names."
-            )
+    require_shardable(optimizer, stage, dim)
+    require_groups(optimizer.param_groups, stage, dim)
+    _convert(optimizer, stage, dim)
+    return optimizer
 
 
 def _convert(optimizer: Any, stage: int, dim: str | int) -> None:
@@ -135,7 +60,7 @@ class ShardedOptimizer(Optimizer):
         count = len(self.param_groups)
         super().add_param_group(param_group)
         try:
-            _require_groups(self.param_groups, self.zero_stage, self.zero_dim)
+            require_groups(self.param_groups, self.zero_stage, self.zero_dim)
         except Exception:
             del self.param_groups[count:]
             raise
