@@ -39,7 +39,7 @@ test-slow: .venv/installed-test
 conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance
 
-BENCHMARKS ?= dispatch training zero collectives backend static_step rpc_calls sparse_tables paddle_models checkpoints
+BENCHMARKS ?= dispatch training planning zero collectives backend static_step rpc_calls sparse_tables paddle_models checkpoints
 
 bench: .venv/installed-bench
 	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0

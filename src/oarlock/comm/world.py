@@ -140,7 +140,7 @@ def group_of(ranks: tuple[int, ...]) -> Group:
     world = current()
     if (group := world.groups.get(ranks)) is None:
         if max(ranks, default=0) >= IMAGINARY:
-            return Group(None, world.rank, ranks, "")
+            return world.groups.setdefault(ranks, Group(None, world.rank, ranks, ""))
         check_ranks("a group", ranks, world.size)
         if world.rank not in ranks:
             raise CommError(f"rank {world.rank} is not among ranks {list(ranks)}, and cannot communicate as one.")

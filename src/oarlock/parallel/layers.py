@@ -29,7 +29,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
     """Shard `model` in place, and return it. Every rank gets the first rank's weights, buffers and random state.
 
     `plan` comes from `ol.plan`; or maps `fnmatch` patterns over parameter names to placements, the first match winning;
-    or is a function `(name, parameter) -> placements or None`. Other parameters are replicated, and tied ones stay tied.
+    or is a function `(name, parameter) -> placements or None`. The rest are replicated, and tied parameters stay tied.
     """
     if not isinstance(model, nn.Module):
         raise LayoutError(f"shard_layer takes an nn.Module, not a {type(model).__name__}. For a tensor, shard_tensor.")

@@ -62,7 +62,7 @@ def check_family(name, smallest):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["gpt2", "t5", "resnet", "mixtral"])
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
 def test_planned_models_match_one_process_and_the_prediction(name):
     check_family(name, smallest=False)
 
@@ -75,7 +75,13 @@ def test_every_family_on_every_mesh(name, smallest):
     check_family(name, smallest)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.slow
+@pytest.mark.ranks(3, 4)
+def test_every_cap_is_kept_on_other_meshes():
+    test_every_cap_is_kept()
+
+
+@pytest.mark.ranks(2)
 def test_every_cap_is_kept():
     model, x, mesh = Stack(), torch.randn(8, 6, 16), job_mesh()
     least, most = least_memory(model, mesh, x), held(model, lambda: model(x))[1]
@@ -144,7 +150,8 @@ def test_a_move_overrules_eager_dispatch_in_copies_too_until_another_plan_comes(
 @pytest.mark.parametrize("seed", range(3))
 def test_no_edit_to_a_plan_changes_an_answer(seed):
     model, x, mesh, rng = Stack(width=6), torch.randn(5, 3, 6), job_mesh(), random.Random(seed)
-    plan = ol.plan(model, mesh, x)
+    shapes = {name: p.shape for name, p in model.named_parameters()}
+    plan = ol.Plan(dict(zip(mesh.dim_names, mesh.shape, strict=True)), {}, shapes)
 
     def anything(ndim, *others):
         return [rng.choice([ol.Replicate(), *map(ol.Shard, range(ndim)), *others]) for _ in mesh.shape]
@@ -239,4 +246,4 @@ def test_measured_speeds_are_the_same_on_every_rank():
     first = own.clone()
     ol.broadcast(first, 0)
     assert torch.equal(own, first) and list(speeds.latency) == mesh.dim_names
-    follow(Stack(), mesh, (torch.randn(4, 16),), speeds=speeds)
+    follow(nn.Sequential(Stack(depth=0)), mesh, (torch.randn(4, 16, requires_grad=True),), speeds=speeds)

@@ -10,7 +10,8 @@ from oarlock.parallel.explain.blocks import grid_of
 from oarlock.parallel.explain.findings import Findings, Message, Row, placed, shape_of, size
 
 _STYLE = """
-:root { color-scheme: light dark; --line: #8883; --dim: light-dark(#59636e, #9aa4af); --red: light-dark(#b3261e, #ff8a80) }
+:root { color-scheme: light dark; --line: #8883 }
+:root { --dim: light-dark(#59636e, #9aa4af); --red: light-dark(#b3261e, #ff8a80) }
 body { font: 14px/1.45 system-ui, sans-serif; margin: 24px }
 h1 { font-size: 20px; margin: 0 0 14px }
 dl { display: flex; flex-wrap: wrap; gap: 10px; margin: 0 0 14px }

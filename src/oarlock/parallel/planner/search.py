@@ -79,7 +79,7 @@ class _Search:
         self.trace, self.mesh, self.links, self.pins = trace, costs.mesh, costs.links, pins
         self.graph = Graph(trace.nodes, pins)
         self.pricing = Pricing(self.graph, costs, pins)
-        by_size = {parts: splits.placings(self.graph, parts) for parts in set(self.mesh.shape)}
+        by_size = {parts: splits.placings(self.graph, parts, pins) for parts in set(self.mesh.shape)}
         self.placings = {unit: [by_size[parts][unit] for parts in self.mesh.shape] for unit in self.graph.anchors}
         for unit in self.graph.anchors:
             name = unit.node.site.module

@@ -20,7 +20,7 @@ from oarlock.tensor.mesh import require_in_job
 class Speeds:
     """The defaults are those of CPU ranks on one host. The first two may be dicts by mesh dimension."""
 
-    latency: float | Mapping[str, float] = 1e-4
+    latency: float | Mapping[str, float] = 5e-5
     """Seconds that a collective takes however small it is."""
     bandwidth: float | Mapping[str, float] = 3e9
     """Bytes a second that a rank receives."""

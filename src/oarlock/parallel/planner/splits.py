@@ -5,9 +5,9 @@ a fused weight. So each heavy operation offers its plain splits, and the rules c
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from oarlock.layout import REPLICATE, SUM, Placement, Shard
+from oarlock.layout import REPLICATE, SUM, Layout, Placement, Shard
 from oarlock.parallel.planner.graph import Graph, Port, Unit
 from oarlock.parallel.planner.trace import INPUT, OUTPUT, PARAMETER
 from oarlock.rules.factors import Option
@@ -20,12 +20,12 @@ Placing = tuple[Placement, ...]
 """Along one axis: of each operand of a call, or of the one tensor that a parameter or an input is."""
 
 
-def placings(graph: Graph, parts: int) -> dict[Unit, list[Placing]]:
+def placings(graph: Graph, parts: int, pins: Mapping[str, Layout]) -> dict[Unit, list[Placing]]:
     """The first of each list keeps everything whole."""
     search = _Search(parts)
     if parts > 1:
         for unit in graph.units:
-            search.seed(unit)
+            search.seed(unit, pins)
         for _ in range(ROUNDS):
             for unit in (*reversed(graph.units), *graph.units):
                 search.visit(unit)
@@ -60,8 +60,10 @@ class _Search:
     def _goes_round(self, shard: Shard, size: int) -> bool:
         return shard.fits(size) and shard.length(size, self.parts, self.parts - 1) > 0
 
-    def seed(self, unit: Unit) -> None:
+    def seed(self, unit: Unit, pins: Mapping[str, Layout]) -> None:
         node = unit.node
+        if node.kind is PARAMETER and node.site.module in pins:
+            self._offer(Port(unit, 0), pins[node.site.module].placements)
         if node.kind is INPUT:
             self._offer(Port(unit, 0), self._plain(node.results[0].shape[:1]))
         if node.kind.is_heavy and (reading := node.kind.reading):

@@ -1,4 +1,4 @@
-"""A model's calls on one rank, as a graph of global values. Calls of equal arguments share one reading of their rule."""
+"""A model's calls on one rank, as a graph of global values. Equal calls share one reading of their rule."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -53,7 +53,7 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    """A call; or with the kind PARAMETER or INPUT, where the tensor `site.module` enters; or OUTPUT, where one leaves."""
+    """A call. Or, by its kind, where the parameter or input named `site.module` enters, or an output leaves."""
 
     kind: Kind
     site: Site

@@ -1,0 +1,119 @@
+"""Reports and drawings, against what real ranks record and hold."""
+
+import inspect
+import re
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from torch import nn
+
+import oarlock as ol
+from oarlock.layout import Layout
+from oarlock.parallel.explain.blocks import draw, grid_of
+from tests.oracle import job_mesh, layouts_of
+from tests.parallel.planner.common import Stack, held, line, sent
+
+COLUMN_THEN_ROW = {"*.up.*": {"tp": ol.Shard(0)}, "*.down.weight": {"tp": ol.Shard(1)}}
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = self.layer(x)
+        return torch.trace(y)  # <b>has no rule</b>
+
+
+@pytest.mark.ranks(2, 3, 4)
+def test_a_report_tells_what_the_step_then_does():
+    mesh = job_mesh()
+    model, x = ol.shard_layer(Stack(), mesh, COLUMN_THEN_ROW), torch.randn(6, 16)
+    x = ol.shard_tensor(x, mesh, {"dp": ol.Shard(0)}) if mesh.ndim == 2 else x
+    report = ol.explain(model, (x,))
+    with ol.record() as log:
+        _, memory = held(model, lambda: model(x).backward())
+    assert sent(report.collectives) == sent(log.collectives) != []
+    assert report.memory == pytest.approx(memory, rel=0.01)
+    with torch.no_grad():
+        assert {collective.phase for collective in ol.explain(model, x).collectives} == {"forward"}
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_alone_may_ask_and_is_told_the_line():
+    model, x = ol.shard_layer(Awkward(), job_mesh(), {"layer.*": [ol.Shard(0)]}), torch.randn(8, 8)
+    if ol.rank() == 1:
+        lines, first = inspect.getsourcelines(Awkward.forward)
+        report, place = ol.explain(model, x), f"test_explain.py:{first + len(lines) - 1}"
+        assert report.fallbacks == ["trace"]
+        assert f"!! FALLBACK trace gathers its operands at {place}" in str(report)
+        assert f"all_gather 128 B over tp, forward, for trace at {place}" in str(report)
+        assert re.search(r"layer \(Linear\) +weight \[8, 8\] +Shard\(0\) +144 B", str(report))
+    for _ in range(4):
+        model.layer(x), ol.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_backward_collective_has_the_line_of_its_forward_call():
+    model = ol.shard_layer(Stack(depth=1), job_mesh(), COLUMN_THEN_ROW)
+    report = str(ol.explain(model, torch.randn(2, 16)))
+    assert re.search(r"blocks.0.up \(Linear\).*all_reduce 128 B over tp, backward, for linear at common.py:\d+", report)
+
+
+def test_names_and_source_stay_text(tmp_path):
+    name = '<img src=x onerror="alert(1)">\x1b[2J'
+    model, x = nn.Sequential(), torch.randn(8, 8)
+    model.add_module(name, Awkward())
+    mesh = ol.ProcessMesh([0, 1], ["</style><script>"])
+    report = ol.explain(model, x, plan=ol.plan(model, mesh, x, pin={"*.layer.*": [ol.Shard(0)]}))
+    report.to_html(tmp_path / "report.html")
+    tags, texts = [], []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append(tag)
+            assert all(key not in ("src", "onerror") and (key != "href" or to[0] == "#") for key, to in attributes)
+
+        handle_data = staticmethod(texts.append)
+
+    Reader().feed((tmp_path / "report.html").read_text())
+    assert not {"img", "script", "link"} & set(tags) and "\x1b" not in str(report)
+    assert all(part in "".join(texts) for part in (name, "</style><script>", "<b>has no rule</b>"))
+
+
+@pytest.mark.ranks(3, 4)
+def test_each_block_is_drawn_on_the_ranks_that_hold_it():
+    mesh, whole = job_mesh(), torch.arange(60.0).view(5, 12)
+    for placements in [*layouts_of(whole, mesh)[1:], {"tp": ol.Shard(1, groups=3)}, {"tp": ol.Shard(1, unit=6)}]:
+        x = ol.reshard(whole, mesh, placements)
+        if ol.Partial() not in x.placements:
+            grid = grid_of(x._spec.layout)
+            drawn = [
+                whole[slice(*rows), slice(*columns)].flatten().tolist()
+                for rows, holders in zip(grid.rows, grid.holders, strict=True)
+                for columns, ranks in zip(grid.columns, holders, strict=True)
+                if ol.rank() in ranks
+            ]
+            assert sorted(value for block in drawn for value in block) == x.to_local().flatten().tolist()
+
+
+def test_a_drawing():
+    mesh = ol.ProcessMesh([[0, 1], [2, 3]], ["dp", "tp"])
+    assert draw(Layout.parse(mesh, (4, 8), [ol.Partial(), ol.Shard(1)])).splitlines() == [
+        "         0:4         4:8",
+        "    +-----------+-----------+",
+        "0:4 | ranks 0,2 | ranks 1,3 |",
+        "    +-----------+-----------+",
+        "The ranks along dp each hold a term, and the value is their sum.",
+    ]
+    assert "goes on for 188 more blocks" in draw(Layout.parse(line(), (200,), [ol.Shard(0, groups=100)]))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 3, 4)])
+def test_visualize_prints_any_shape(shape, capsys):
+    text = ol.visualize(ol.shard_tensor(torch.zeros(shape), line(1), [ol.Replicate()]))
+    assert "rank 0" in text and capsys.readouterr().out == text + "\n"
+    with pytest.raises(ol.LayoutError, match="takes a DistTensor"):
+        ol.visualize(torch.zeros(shape))
