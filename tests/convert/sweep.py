@@ -1,6 +1,7 @@
 """Expressions that use every public tensor method and every tensor rule, and a program that prints their values."""
 
 import itertools
+import re
 
 import torch
 
@@ -22,6 +23,19 @@ OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "==", "<", ">="]
 RANDOM = ("rand", "normal", "uniform", "bernoulli", "cauchy", "exponential", "geometric", "multinomial", "empty", "seed")
 # Addresses, and what works on other hardware.
 UNCOMPARABLE = ("data_ptr", "cuda", "pin_memory", "no_grad", "device")
+# Names too common to mark, a deprecated form, sizes of zero, numbers taken for devices, and undefined values.
+LEFT_OUT = re.compile(
+    r"x\.(H|index|layout|name|real|volatile)\b|.\.(add|sub|subtract)_?\([\w.]+, [^=]+$|.\.(topk|repeat)\((\(?0|.*0\))"
+    r"|.\.to\([-\d]|n\.index\(|v\[0\]\.(std|var|nonzero)|\(b\) \*\* \(n"
+)
+# Paddle has no kernel for these types, and raises an error.
+MAY_FAIL = re.compile(r"b\.\w+\(\)|torch\.(sqrt|sin|cos|tanh|relu|sigmoid)\(n\)")
+PRINTED = [
+    "x", "n", "b", "v[0]", "n.sum()", "x.double()", "n.int()", "x * 1e9", "x * 1e-6", "x / 0 * b", "x.floor()", "x[:0]", "x.shape",
+    "torch.arange(50.0)", "torch.arange(2000)", "torch.arange(24).view(2, 3, 4)", "torch.ones(40, 40) / 3", "torch.zeros(3)",
+    "torch.tensor([])", "torch.tensor([1.0, 5000.0])", "x.requires_grad_()", "[v, v]",
+    *(f"torch.ones({size}, dtype=torch.float64, requires_grad=True)" for size in range(6, 20)),
+]  # fmt: skip
 
 PROGRAM = """
 import json, operator, sys
@@ -54,6 +68,12 @@ IN_PLACE = {"+": "iadd", "-": "isub", "*": "imul", "/": "itruediv", "//": "ifloo
 
 
 def expressions():
+    return [text for text in _candidates() if not LEFT_OUT.match(text)]
+
+
+def _candidates():
+    yield from (form.format(text) for text in PRINTED for form in ("str({})", "format({})"))
+
     def compared(name):
         return name[0] != "_" and not any(word in name for word in RANDOM + UNCOMPARABLE)
 

@@ -11,6 +11,7 @@ from oarlock.convert.rules import Rule, Table
 from oarlock.convert.scopes import Binding, Scopes, ancestors, begins, ends
 
 _PARTIALS = ("functools.partial",)
+_PURE = ("datetime.timedelta", "builtins.int", "builtins.float", "builtins.str")
 _TYPE_TESTS = ("builtins.isinstance", "builtins.issubclass")
 
 
@@ -55,7 +56,9 @@ def bind_stars(scopes: Scopes, table: Table) -> list[Any]:
         ]
         if name.startswith("_") or (not known and (hasattr(builtins, name) or name in scopes.module.bindings)):
             continue
-        for star, meaning in known or [pair for pair in meanings if table.watches(pair[1])][:1]:
+        # A name with no rule is more likely to come from another module's star, if there is one.
+        guessed = [] if others else [pair for pair in meanings if table.watches(pair[1])][:1]
+        for star, meaning in known or guessed:
             scopes.bindings.append(Binding(name, star, scopes.module, ends(star.parent), meaning))
             scopes.add(scopes.bindings[-1])
         # Another module's star may supply the same name, or not: it is never certain.
@@ -183,8 +186,9 @@ class Finder:
         return rule.as_value
 
     def _pure(self, function: ast.expr) -> bool:
-        found = self.table.find(self.scopes.meaning(function) or "")
-        return bool(found and found[0].pure)
+        meaning = self.scopes.meaning(function) or ""
+        found = self.table.find(meaning)
+        return meaning in _PURE or bool(found and found[0].pure)
 
     def _is_type(self, node: Any) -> bool:
         if any(step.slot in ("annotation", "returns") for step in ancestors(node)):

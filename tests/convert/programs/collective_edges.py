@@ -96,6 +96,18 @@ elif rank == 1:
     dist.recv_object_list(objects, 0)
 show("two of the ranks", x, sender, objects)
 
+x, y, senders = torch.zeros(1), torch.zeros(1), []
+if rank == 0:
+    for _ in range(world - 1):
+        senders.append(dist.recv(x, tag=2))
+        dist.recv(y, senders[-1], tag=1)
+        assert (x.item(), y.item()) == (2 * senders[-1], senders[-1])
+else:
+    sent = [x + rank, x + 2 * rank]
+    for work in [dist.isend(value, 0, tag=tag) for tag, value in enumerate(sent, 1)]:
+        work.wait()
+show("tags", sorted(senders))
+
 for ranks in ([world - 1], [world - 1, 0]):
     group, x, objects = dist.new_group(ranks), torch.tensor([rank + 1.0]), [torch.tensor([rank])]
     if rank in ranks:

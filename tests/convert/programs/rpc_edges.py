@@ -58,7 +58,7 @@ def main():
         print([total.item() for total in torch.futures.wait_all(futures)], futures[0].done())
         print(rpc.rpc_sync("w1", countdown, args=(5,)))
         call = functools.partial(rpc.rpc_sync, rpc.get_worker_info(worker_name="w1"))
-        print(call(func=torch.zeros, args=(2, 1)).tolist(), call(min, (3, 2)))
+        print(call(func=torch.zeros, args=((2, 1),)).tolist(), call(min, (3, 2)))
         half = call(dict, kwargs={"x": [torch.tensor([1.5], dtype=torch.float16, requires_grad=True)]})["x"][0]
         print(half.dtype == torch.float16, half.requires_grad, half.tolist())
         print(call(rpc.get_worker_info) == rpc.get_worker_info("w1"))

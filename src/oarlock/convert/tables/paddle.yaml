@@ -81,25 +81,11 @@ rules:
     to: paddle_support.distributed.barrier
     args: group=None, async_op=False, device_ids=None, timeout=None
     drop: [device_ids, timeout]
-  torch.distributed.send: &send
-    to: paddle_support.distributed.send
-    args: tensor, dst=None, group=None, tag=0, group_dst=None
-    to_args: tensor, dst=None, group=None, *, group_dst=None
-    refuse: &no_tags {tag: Paddle matches messages by their order alone}
-    as_value: paddle_support.distributed.torch_send
-  torch.distributed.isend: {<<: *send, to: paddle_support.distributed.isend, as_value: paddle_support.distributed.torch_isend}
-  torch.distributed.recv: &recv
-    to: paddle_support.distributed.recv
-    args: tensor, src=None, group=None, tag=0, group_src=None
-    to_args: tensor, src=None, group=None, *, group_src=None
-    refuse: *no_tags
-    as_value: paddle_support.distributed.torch_recv
-    note: Among more than two ranks, leaving out the sender raises an error.
-  torch.distributed.irecv: {<<: *recv, to: paddle_support.distributed.irecv, as_value: paddle_support.distributed.torch_irecv}
-  torch.distributed.P2POp:
-    to: paddle_support.distributed.P2POp
-    args: op, tensor, peer=None, group=None, tag=0, group_peer=None
-    refuse: {<<: *no_tags, group_peer: "name the peer by its global rank"}
+  torch.distributed.send: paddle_support.distributed.send
+  torch.distributed.isend: paddle_support.distributed.isend
+  torch.distributed.recv: paddle_support.distributed.recv
+  torch.distributed.irecv: paddle_support.distributed.irecv
+  torch.distributed.P2POp: paddle_support.distributed.P2POp
   torch.distributed.batch_isend_irecv: paddle_support.distributed.batch_isend_irecv
   torch.distributed.all_gather_object: paddle_support.distributed.all_gather_object
   torch.distributed.gather_object: paddle_support.distributed.gather_object
@@ -140,6 +126,7 @@ rules:
     to: paddle_support.rpc.get_worker_info
     args: worker_name=None
     rename: {worker_name: name}
+    as_value: paddle_support.rpc.torch_get_worker_info
   torch.distributed.rpc.shutdown:
     to: paddle_support.rpc.shutdown
     args: graceful=True, timeout=0
@@ -306,3 +293,46 @@ rules:
     unsupported: Layers, optimizers and data loading are outside this table.
   torch.optim.*: *model
   torch.utils.data.*: *model
+
+# Tensor methods are known by name alone. Those not listed give PyTorch's values, on Paddle's own or through
+# paddle_support, and `make test-paddle` compares each of them.
+methods:
+  sort: {when: result, unsupported: "If this is a tensor, Paddle's returns the values alone. Use argsort for the indices."}
+  ? absolute absolute_ addbmm addbmm_ addcdiv addcdiv_ addcmul addcmul_ addmv addmv_ addr addr_ adjoint aminmax apply_
+    arccos arccos_ arccosh arccosh_ arcsin arcsin_ arcsinh arcsinh_ arctan arctan2 arctan2_ arctan_ arctanh arctanh_
+    argwhere as_strided_ as_strided_scatter as_subclass atan2_ baddbmm baddbmm_ bernoulli bernoulli_
+    bitwise_left_shift bitwise_left_shift_ bitwise_right_shift bitwise_right_shift_ ccol_indices cdouble cfloat chalf
+    cholesky_inverse clamp_max clamp_max_ clamp_min clamp_min_ col_indices conj_physical conj_physical_ const_data_ptr
+    copysign copysign_ crow_indices deg2rad_ dense_dim dequantize det dim_order dsplit eq_ erfc erfc_ exp2 exp2_ fix
+    fix_ fliplr flipud float_power float_power_ fmod fmod_ ge_ geqrf ger get_device greater greater_ gt_ hardshrink
+    hash_tensor heaviside_ histc hsplit igamma igamma_ igammac igammac_ index_copy index_copy_ index_reduce
+    index_reduce_ int_repr ipu is_coalesced is_conj is_distributed is_inference is_neg is_nonzero is_pinned
+    is_same_size is_set_to is_shared is_signed isneginf isposinf isreal le_ less less_ log_normal_ log_softmax
+    logaddexp2 logdet lt_ lu_solve map2_ map_ masked_scatter masked_scatter_ matrix_exp module_load movedim msort mtia
+    mvlgamma mvlgamma_ narrow_copy ne_ negative negative_ new new_empty_strided new_full nextafter_ nonzero_static
+    orgqr ormqr pinverse positive prelu put_ q_per_channel_axis q_per_channel_scales q_per_channel_zero_points q_scale
+    q_zero_point qscheme rad2deg_ random_ ravel record_stream register_post_accumulate_grad_hook reinforce resize
+    resize_ resize_as resize_as_ resize_as_sparse_ resolve_conj resolve_neg retain_grad row_indices scatter_add
+    scatter_add_ scatter_reduce scatter_reduce_ select set_ sgn_ share_memory_ sign_ signbit sinc sinc_ slice_inverse
+    slice_scatter slogdet smm sparse_dim sparse_mask sparse_resize_ sparse_resize_and_clear_ split_with_sizes square_
+    sspaddmm storage storage_offset storage_type stride sum_to_size svd swapaxes swapaxes_ swapdims swapdims_ symeig
+    take_along_dim tensor_split to_mkldnn to_padded_tensor to_sparse to_sparse_bsc to_sparse_bsr to_sparse_csc
+    triangular_solve true_divide true_divide_ unsafe_chunk unsafe_split unsafe_split_with_sizes untyped_storage vdot
+    xlogy xlogy_ xpu
+  : when: called
+    unsupported: If this is a tensor, Paddle 2.6 or 3.3 has no such method.
+  ? acosh addmm addmm_ angle as_strided asinh atan2 atanh bincount bitwise_and bitwise_and_ bitwise_or bitwise_or_
+    bitwise_xor bitwise_xor_ bmm broadcast_to cauchy_ cholesky_solve coalesce conj corrcoef count_nonzero cov cummax
+    cummin cumsum_ deg2rad diag_embed diagflat diagonal_scatter diff digamma digamma_ dist eig erfinv erfinv_ expand
+    exponential_ fill_diagonal_ fmax fmin frexp gcd gcd_ geometric_ greater_equal greater_equal_ heaviside histogram
+    hypot hypot_ i0 index_add index_add_ index_fill index_fill_ index_put index_put_ isclose istft kron lcm lcm_
+    less_equal less_equal_ lgamma logaddexp logcumsumexp logical_and_ logical_not_ logical_or_ logical_xor_ logit
+    logit_ logsumexp lstsq matrix_power median mode multinomial nan_to_num nan_to_num_ nanmean nanmedian nanquantile
+    nansum nextafter not_equal not_equal_ polygamma polygamma_ quantile rad2deg renorm renorm_ repeat_interleave round
+    round_ scatter scatter_ select_scatter sgn solve squeeze_ stft tile to_dense to_sparse_coo to_sparse_csr
+    transpose_ type unflatten unique unique_consecutive unsqueeze_ vsplit where
+  : when: called
+    unsupported: If this is a tensor, Paddle's method may differ in its arguments or its result.
+  ? grad_dtype grad_fn is_cpu is_ipu is_maia is_meta is_mkldnn is_mps is_mtia is_nested is_quantized is_sparse
+    is_sparse_csr is_vulkan is_xla is_xpu mH mT output_nr retains_grad
+  : unsupported: If this is a tensor, Paddle lacks this attribute, or gives it another meaning.

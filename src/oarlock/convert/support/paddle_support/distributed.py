@@ -1,8 +1,7 @@
 """PyTorch's process groups and collectives, on Paddle's.
 
 On a CPU, Paddle's collectives misread half-precision and strided tensors, refuse a group of one, and lack all-to-all
-and reduce-scatter. Its `isend` blocks, and a message between two ranks puts the others out of step. A collective here
-has finished when it returns, even with `async_op`.
+and reduce-scatter. A collective here has finished when it returns, even with `async_op`.
 """
 
 from __future__ import annotations
@@ -12,7 +11,6 @@ import os
 import pickle
 import types
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +20,7 @@ from paddle.distributed import ReduceOp
 
 from . import launch
 from .futures import Future
+from .messages import Mail
 from .tensors import cast, write
 
 _CARRIERS = {
@@ -32,7 +31,7 @@ _CARRIERS = {
 }
 
 # Kept on Paddle, since a project may hold several copies of this package.
-_job = vars(distributed).setdefault("_torch_job", types.SimpleNamespace(WORLD=None, NON_GROUP_MEMBER=-100, lines={}))
+_job = vars(distributed).setdefault("_torch_job", types.SimpleNamespace(WORLD=None, NON_GROUP_MEMBER=-100, groups={}))
 group = GroupMember = _job
 
 
@@ -50,16 +49,20 @@ class ProcessGroup:
 
 
 class Work:
-    def __init__(self, result: list[Tensor], pending: Any = None) -> None:
-        self._result, self._pending = result, pending
+    """A message is copied into its tensor when it is waited for."""
+
+    def __init__(self, result: list[Tensor], message: Any = None) -> None:
+        self._result, self._message, self._sender = result, message, -1
 
     def wait(self, timeout: Any = None) -> bool:
-        if self._pending:
-            self._pending.result(timeout.total_seconds() if timeout else None)
+        if self._message:
+            self._sender, array = self._message.result(timeout.total_seconds() if timeout else None)
+            self._message = None
+            _unpack(self._result[0], paddle.to_tensor(array))
         return True
 
     def is_completed(self) -> bool:
-        return not self._pending or self._pending.done()
+        return not self._message or (self._message.done() and self.wait())
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -84,14 +87,9 @@ def init_process_group(
         if "PADDLE_TRAINER_ENDPOINTS" not in os.environ:
             os.environ["PADDLE_TRAINER_ENDPOINTS"] = os.environ["PADDLE_CURRENT_ENDPOINT"] = launch.master(init_method)
         paddles = distributed.init_parallel_env()
-        # A group and a thread for each direction between two ranks, so that no message waits for another.
-        pairs = () if _job.lines else itertools.permutations(range(size), 2)
-        for pair, lane in itertools.product(pairs, ("message", "collective")):
-            line = distributed.new_group(sorted(pair), "gloo")
-            if rank in pair:
-                _job.lines[(*pair, lane)] = line, ThreadPoolExecutor(1)
-    _job.WORLD = ProcessGroup(list(range(size)), paddles)
-    barrier()
+    _job.WORLD = _job.groups[tuple(range(size))] = ProcessGroup(list(range(size)), paddles)
+    if size > 1:
+        _job.mail = Mail(rank, os.environ["PADDLE_TRAINER_ENDPOINTS"].partition(":")[0], _everyones)
 
 
 def is_initialized() -> bool:
@@ -111,11 +109,14 @@ def _group(group: Any) -> Any:
 
 
 def new_group(ranks: Sequence[int] | None = None) -> Any:
-    ranks = _group(None).ranks if ranks is None else sorted(int(rank) for rank in ranks)
-    made = ProcessGroup(list(ranks), distributed.new_group(ranks) if len(ranks) > 1 else None)
-    # Members meet through rank 0, which must not end before they have.
-    barrier()
-    return made if _job.rank in ranks else _job.NON_GROUP_MEMBER
+    members = tuple(_group(None).ranks if ranks is None else sorted(int(rank) for rank in ranks))
+    if members not in _job.groups:
+        paddles = distributed.new_group(list(members)) if len(members) > 1 else None
+        _job.groups[members] = ProcessGroup(list(members), paddles)
+        # Paddle hangs if two groups are made at once.
+        barrier()
+    made = _job.groups[members]
+    return ProcessGroup(made.ranks, made.paddle) if _job.rank in members else _job.NON_GROUP_MEMBER
 
 
 def get_rank(group: Any = None) -> int:
@@ -152,12 +153,16 @@ def _peer(group: ProcessGroup, rank: int | None, in_group: int | None, default: 
 
 def _packed(tensor: Tensor) -> Tensor:
     """A contiguous copy, of a type that Paddle carries."""
+    if 0 in tensor.shape:
+        return tensor
     tensor = tensor.detach()
     tensor = paddle.as_real(tensor) if tensor.is_complex() else tensor
     return cast(tensor, _CARRIERS.get(tensor.dtype)).contiguous().clone()
 
 
 def _unpack(tensor: Tensor, packed: Tensor) -> Tensor:
+    if 0 in tensor.shape:
+        return tensor
     return write(tensor, paddle.reshape(paddle.as_complex(packed) if tensor.is_complex() else packed, tensor.shape))
 
 
@@ -178,7 +183,7 @@ def _gathered(tensor: Tensor, group: ProcessGroup) -> list[Tensor]:
     return parts
 
 
-def _each(tensors: Sequence[Any] | None, group: ProcessGroup) -> Sequence[Any]:
+def _each(tensors: list | None, group: ProcessGroup) -> list:
     if tensors is None or len(tensors) != group.size():
         raise ValueError(f"the list must hold an item for each of the group's {group.size()} ranks")
     return tensors
@@ -307,72 +312,44 @@ def all_to_all_single(
     return group and _work(async_op, output)
 
 
-def _post(tensor: Tensor, src: int, dst: int, lane: str) -> Work:
-    """`lane` keeps the messages of collectives apart from the program's own."""
-    if src == dst:
-        raise ValueError("a rank cannot send to itself")
-    line, thread = _job.lines[src, dst, lane]
-    packed = _packed(tensor).cpu()
-
-    def carry() -> None:
-        if src == _job.rank:
-            distributed.send(packed, dst, line)
-        else:
-            distributed.recv(packed, src, line)
-            _unpack(tensor, packed)
-
-    return Work([tensor], None if 0 in tensor.shape else thread.submit(carry))
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.zeros(0) if 0 in tensor.shape else _packed(tensor).numpy()
 
 
 def _exchange(sent: dict[int, Tensor], received: dict[int, Tensor]) -> list[Tensor]:
     me = _job.rank
-    own = _packed(sent[me]) if me in sent else None
-    works = [_post(tensor, me, rank, "collective") for rank, tensor in sent.items() if rank != me]
-    works += [_post(tensor, rank, me, "collective") for rank, tensor in received.items() if rank != me]
+    for rank in sent.keys() - {me}:
+        _job.mail.send(rank, "collective", _array(sent[rank]))
     if me in received:
-        _unpack(received[me], own)
-    for work in works:
-        work.wait()
+        _unpack(received[me], _packed(sent[me]))
+    for rank in received.keys() - {me}:
+        Work([received[rank]], _job.mail.receive([rank], "collective")).wait()
     return list(received.values())
 
 
-def isend(tensor: Tensor, dst: int | None = None, group: Any = None, *, group_dst: int | None = None) -> Work | None:
-    return (group := _group(group)) and _post(tensor, _job.rank, _peer(group, dst, group_dst), "message")
+def _expected(group: ProcessGroup, src: int | None, group_src: int | None, tag: Any) -> Any:
+    others = [rank for rank in group.ranks if rank != _job.rank]
+    senders = others if src is None and group_src is None else [_peer(group, src, group_src)]
+    return _job.mail.receive(senders, (group.ranks, tag))
 
 
-def irecv(tensor: Tensor, src: int | None = None, group: Any = None, *, group_src: int | None = None) -> Work | None:
-    return (group := _group(group)) and _post(tensor, _sender(group, src, group_src), _job.rank, "message")
+def isend(tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 0, group_dst: int | None = None) -> Any:
+    if group := _group(group):
+        _job.mail.send(_peer(group, dst, group_dst), (group.ranks, tag), _array(tensor))
+    return group and Work([tensor])
 
 
-def _sender(group: ProcessGroup, src: int | None, group_src: int | None) -> int:
-    if src is None and group_src is None and group.size() > 2:
-        raise NotImplementedError("Paddle cannot receive from whichever rank sends first: pass src")
-    return _peer(group, src, group_src, group.ranks[group.rank() - 1])
+def irecv(tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None) -> Any:
+    return (group := _group(group)) and Work([tensor], _expected(group, src, group_src, tag))
 
 
-def send(tensor: Tensor, dst: int | None = None, group: Any = None, *, group_dst: int | None = None) -> None:
-    if work := isend(tensor, dst, group, group_dst=group_dst):
-        work.wait()
+def send(tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 0, group_dst: int | None = None) -> None:
+    isend(tensor, dst, group, tag, group_dst)
 
 
-def recv(tensor: Tensor, src: int | None = None, group: Any = None, *, group_src: int | None = None) -> int:
-    if work := irecv(tensor, src, group, group_src=group_src):
-        work.wait()
-    return _sender(_group(group), src, group_src) if work else -1
-
-
-def _untagged(function: Callable[..., Any]) -> Callable[..., Any]:
-    """With PyTorch's arguments, for callers that the converter could not see."""
-
-    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if any(args[2:]) or kwargs.pop("tag", 0):
-            raise NotImplementedError("Paddle matches messages by their order alone: leave out the tag")
-        return function(tensor, *args[:2], **kwargs)
-
-    return call
-
-
-torch_send, torch_isend, torch_recv, torch_irecv = map(_untagged, (send, isend, recv, irecv))
+def recv(tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None) -> int:
+    work = irecv(tensor, src, group, tag, group_src)
+    return work._sender if work and work.wait() else -1
 
 
 class P2POp(NamedTuple):
@@ -380,31 +357,31 @@ class P2POp(NamedTuple):
     tensor: Tensor
     peer: int | None = None
     group: Any = None
+    tag: int = 0
+    group_peer: int | None = None
 
 
 def batch_isend_irecv(p2p_op_list: list[P2POp]) -> list[Work]:
-    return [op.op(op.tensor, op.peer, op.group) for op in p2p_op_list]
-
-
-def _bytes(value: Any) -> Tensor:
-    return paddle.to_tensor(np.frombuffer(pickle.dumps(value), np.uint8))
-
-
-def _carried(value: Any, move: Callable[[Tensor], Any]) -> Any:
-    """Move a value's length, then its bytes. Returns the sender's value."""
-    data = _bytes(value)
-    move(size := paddle.to_tensor(data.shape))
-    move(data := data if size.item() == data.shape[0] else paddle.zeros([size.item()], "int32").astype("uint8"))
-    return pickle.loads(data.numpy().tobytes())
+    return [op(*arguments) for op, *arguments in p2p_op_list]
 
 
 def _shared(value: Any, src: int, group: ProcessGroup) -> Any:
-    return _carried(value if src == _job.rank else None, lambda data: broadcast(data, src, group))
+    box = [value if src == _job.rank else None]
+    if group.paddle:
+        distributed.broadcast_object_list(box, src, group.paddle)
+    return box[0]
+
+
+def _everyones(value: Any, group: Any = None) -> list:
+    found: list = []
+    paddles = _group(group).paddle
+    distributed.all_gather_object(found, value, paddles) if paddles else found.append(value)
+    return found
 
 
 def all_gather_object(object_list: list, obj: Any, group: Any = None) -> None:
-    for place, rank in enumerate(group.ranks if (group := _group(group)) else ()):
-        object_list[place] = _shared(obj, rank, group)
+    for place, value in enumerate(_everyones(obj, group) if _group(group) else ()):
+        object_list[place] = value
 
 
 def gather_object(
@@ -416,7 +393,7 @@ def gather_object(
 ) -> None:
     if group := _group(group):
         mine = _peer(group, dst, group_dst, 0) == _job.rank
-        all_gather_object(_each(object_gather_list, group) if mine else list(group.ranks), obj, group)  # type: ignore[arg-type]
+        all_gather_object(_each(object_gather_list, group) if mine else list(group.ranks), obj, group)
 
 
 def broadcast_object_list(
@@ -444,13 +421,15 @@ def scatter_object_list(
 def send_object_list(
     object_list: list, dst: int | None = None, group: Any = None, *, group_dst: int | None = None
 ) -> None:
-    _carried(list(object_list), lambda data: send(data, dst, group, group_dst=group_dst))
+    if group := _group(group):
+        _job.mail.send(_peer(group, dst, group_dst), (group.ranks, "objects"), pickle.dumps(list(object_list)))
 
 
 def recv_object_list(
     object_list: list, src: int | None = None, group: Any = None, *, group_src: int | None = None
 ) -> int:
-    if not _group(group):
+    if not (group := _group(group)):
         return -1
-    object_list[:] = _carried(None, lambda data: recv(data, src, group, group_src=group_src))
-    return _sender(_group(group), src, group_src)
+    sender, data = _expected(group, src, group_src, "objects").result()
+    object_list[:] = pickle.loads(data)
+    return sender

@@ -16,7 +16,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from . import tensors
+from . import printing, tensors
 from .tensors import Found, cast, promoted, shape_of, write
 
 _OPERANDS = (Tensor, int, float, complex, np.number)
@@ -28,9 +28,13 @@ _COMPARISONS = {
     "eq": paddle.equal, "ne": paddle.not_equal, "lt": paddle.less_than, "le": paddle.less_equal,
     "gt": paddle.greater_than, "ge": paddle.greater_equal,
 }  # fmt: skip
+_REAL = (
+    "sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "reciprocal", "erf", "sin", "cos", "tan", "asin",
+    "acos", "atan", "sinh", "cosh", "tanh",
+)  # fmt: skip
 # These differ only in calling an axis `dim`.
 _WITH_AXIS = (
-    "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "prod", "std", "unsqueeze", "var",
+    "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "prod", "std", "unsqueeze", "var",
 )  # fmt: skip
 
 
@@ -127,6 +131,16 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x if max is None else paddle.minimum(*promoted(x, max))
 
 
+def _norm(x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+    if p == "fro" or p == 2:
+        return paddle.sqrt(paddle.sum(x * x, dim, keepdim=keepdim))
+    if abs(p) == float("inf"):
+        return (paddle.amax if p > 0 else paddle.amin)(x.abs(), dim, keepdim)
+    if p == 0:
+        return paddle.sum(cast(x != 0, x.dtype), dim, keepdim=keepdim)
+    return paddle.sum(x.abs() ** p, dim, keepdim=keepdim) ** (1 / p)
+
+
 def _requires_grad(x: Tensor, requires_grad: bool = True) -> Tensor:
     x.stop_gradient = not requires_grad
     return x
@@ -162,15 +176,23 @@ _CHANGING: dict[str, Callable[..., Tensor]] = {
     "clamp": _clamp,
     "clip": _clamp,
     "neg": operator.neg,
-    **{name: getattr(paddle, name) for name in ("abs", "floor", "ceil")},
-    **{
-        name: lambda x, function=getattr(paddle, name): function(*promoted(x, real=True))
-        for name in ("sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "reciprocal")
-    },
+    "abs": paddle.abs,
+    "relu": lambda x: _clamp(x, 0) if tensors.kind(x.dtype) < 2 else paddle.nn.functional.relu(x),
+    "floor": lambda x: x.clone() if tensors.kind(x.dtype) < 2 else paddle.floor(x),
+    "ceil": lambda x: x.clone() if tensors.kind(x.dtype) < 2 else paddle.ceil(x),
+    **{name: lambda x, function=getattr(paddle, name): function(*promoted(x, real=True)) for name in _REAL},
+    "sigmoid": lambda x: paddle.nn.functional.sigmoid(*promoted(x, real=True)),
 }
 _METHODS: dict[str, Callable[..., Any]] = {
     **{name: getattr(tensors, name) for name in ("sum", "mean", "max", "min", "equal", "allclose")},
     **{name: lambda x, dtype=getattr(paddle, dtype): cast(x, dtype) for name, dtype in _CASTS.items()},
+    **{
+        name: lambda x, other, function=getattr(paddle, name): function(cast(x, paddle.bool), cast(other, paddle.bool))
+        for name in ("logical_and", "logical_or", "logical_xor")
+    },
+    "__str__": printing.text,
+    "__repr__": printing.text,
+    "__format__": lambda x, spec: format(x.item(), spec) if not x.ndim else format(printing.text(x), spec),
     "to": _to,
     "type_as": lambda x, other: cast(x, other.dtype),
     "numel": lambda x: Size(x.shape).numel(),
@@ -192,12 +214,11 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "unbind": lambda x, dim=0: tuple(paddle.squeeze(piece, dim) for piece in tensors.split(x, 1, dim)),
     "cumsum": lambda x, dim: paddle.cumsum(cast(x, paddle.int64) if tensors.kind(x.dtype) < 2 else x, dim),
     "softmax": lambda x, dim: paddle.nn.functional.softmax(x, dim),
-    "relu": paddle.nn.functional.relu,
-    "norm": lambda x, p=2, dim=None, keepdim=False: (
-        paddle.amax(x.abs(), dim, keepdim)
-        if p == float("inf")
-        else paddle.sum(x.abs() ** p, dim, keepdim=keepdim) ** (1 / p)
-    ),
+    "norm": _norm,
+    "maximum": tensors.max,
+    "minimum": tensors.min,
+    "index_select": lambda x, dim, index: paddle.index_select(x, index, dim),
+    "gather": lambda x, dim, index: paddle.take_along_axis(x, index, dim, broadcast=False),
     "topk": lambda x, k, dim=-1, largest=True, sorted=True: Found(paddle.topk(x, k, dim, largest, sorted)),
     "copy_": lambda x, src, non_blocking=False: _assign(x, src),
     "fill_": _assign,
@@ -236,6 +257,9 @@ def install() -> None:
     attribute("shape", lambda x: Size(x.shape))
     attribute("size", lambda x: lambda dim=None: Size(x.shape) if dim is None else x.shape[dim])
     attribute("device", tensors.device_of)
+    attribute("itemsize", lambda x: x.element_size())
+    attribute("nbytes", lambda x: x.element_size() * Size(x.shape).numel())
     attribute("is_cuda", lambda x: x.place.is_gpu_place())
     attribute("requires_grad", lambda x: not x.stop_gradient, _requires_grad)
-    attribute("grad", lambda x: x.grad, _set_grad)
+    attribute("grad", lambda x: None if x.grad is None else x.grad.detach(), _set_grad)
+    attribute("data", lambda x: x.detach(), Tensor.data.__set__)

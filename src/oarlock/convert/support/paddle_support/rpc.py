@@ -117,6 +117,10 @@ def torch_rpc_sync(to: Any, func: Any, args: Any = None, kwargs: Any = None, tim
     return rpc_sync(to, func, args, kwargs, timeout)
 
 
+def torch_get_worker_info(worker_name: Any = None) -> WorkerInfo:
+    return get_worker_info(worker_name)
+
+
 def _accept(caller: str, number: int, request: bytes) -> None:
     _agents[0].serving.add((caller, number))
     _agents[0].served += 1

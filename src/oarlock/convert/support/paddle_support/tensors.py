@@ -266,7 +266,9 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         return paddle.sign(x * y) * div(x.abs(), y.abs(), rounding_mode="floor")
     # Paddle 2 rounds its floor_divide towards zero. Its remainder is Python's.
     multiple = x - paddle.remainder(x, y)
-    return paddle.floor_divide(multiple, y) if kind(x.dtype) < 2 else paddle.round(multiple / y)
+    if kind(x.dtype) < 2:
+        return paddle.floor_divide(multiple, y)
+    return paddle.where(y == 0, x / y, paddle.round(multiple / y))
 
 
 def pow(input: Any, exponent: Any) -> Tensor:
@@ -274,7 +276,9 @@ def pow(input: Any, exponent: Any) -> Tensor:
     return paddle.pow(x, y if isinstance(exponent, Tensor) else exponent)
 
 
-def where(condition: Tensor, input: Any, other: Any) -> Tensor:
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    if input is None:
+        return tuple(paddle.nonzero(condition).unbind(1))
     return paddle.where(condition, *promoted(input, other))
 
 
@@ -293,19 +297,24 @@ class Found(tuple):
     values, indices = property(operator.itemgetter(0)), property(operator.itemgetter(1))
 
 
-def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    if isinstance(dim, Tensor):
-        return paddle.maximum(*promoted(input, dim))
-    if dim is None:
-        return paddle.amax(input)
-    indices = paddle.argmax(input, dim, keepdim=True)
-    found = paddle.take_along_axis(input, indices, dim), indices
+def _extreme(input: Tensor, dim: Any, keepdim: bool, pairwise: Any, overall: Any, find: Any) -> Any:
+    # Paddle has no kernels for the small integer types.
+    operands = promoted(input, dim) if isinstance(dim, Tensor) else [input]
+    dtype = operands[0].dtype
+    x, *other = (cast(x, paddle.int64) if kind(dtype) < 2 else x for x in operands)
+    if other or dim is None:
+        return cast(pairwise(x, *other) if other else overall(x), dtype)
+    indices = find(x, dim, keepdim=True)
+    found = cast(paddle.take_along_axis(x, indices, dim), dtype), indices
     return Found(x if keepdim else paddle.squeeze(x, dim) for x in found)
 
 
+def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    return _extreme(input, dim, keepdim, paddle.maximum, paddle.amax, paddle.argmax)
+
+
 def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    found = max(-input, -dim if isinstance(dim, Tensor) else dim, keepdim)
-    return Found((-found[0], found[1])) if isinstance(found, Found) else -found
+    return _extreme(input, dim, keepdim, paddle.minimum, paddle.amin, paddle.argmin)
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
@@ -326,7 +335,8 @@ def grad(
     only_inputs: bool = True,
     allow_unused: bool | None = None,
 ) -> tuple[Tensor, ...]:
-    return tuple(paddle.grad(outputs, inputs, grad_outputs, retain_graph, create_graph, True, bool(allow_unused)))
+    found = paddle.grad(outputs, inputs, grad_outputs, retain_graph, create_graph, True, bool(allow_unused))
+    return tuple(x if x is None or create_graph else x.detach() for x in found)
 
 
 def write(target: Tensor, value: Any) -> Tensor:
