@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed import tensor as theirs
+from torch.distributed.tensor import DTensor
 
 from oarlock import internals
 from oarlock.comm import world
 from oarlock.errors import LayoutError
-from oarlock.layout import REPLICATE, SUM, Layout
+from oarlock.layout import REPLICATE, SUM, Layout, Mesh, Partial, Shard
 from oarlock.tensor import aliasing, dispatch, random
 from oarlock.tensor.dist_tensor import DistTensor, wrap
-from oarlock.tensor.interop import from_dtensor, read_layout, torch_placements, with_dist_tensors
+from oarlock.tensor.interop import from_dtensor, grid_of, read_layout, torch_placements, with_dist_tensors
 from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.moves import move
 from oarlock.tensor.op import Op
@@ -30,9 +31,11 @@ from oarlock.tensor.operands import map_tensors, replace_tensors, tensors_in, us
 from oarlock.tensor.plans import Plan, make_plan
 from oarlock.tensor.spec import spec_of
 
+_AVERAGE = Partial("avg")
 _BY_VALUE = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _READS = {"item", "is_nonzero", "__bool__", "__int__", "__float__", "__complex__", "__index__"}
 _DRAWS = {*random.NAMES, "random", "poisson", "rrelu", "alpha_dropout", "feature_alpha_dropout"}
+_OVERSTATED = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"}
 
 
 class _Answer(NamedTuple):
@@ -173,6 +176,8 @@ def _ask(op: Op, mesh: Any, operands: list[Any], args: tuple, kwargs: dict[str, 
         return _Answer(layouts, True, fanned)
     if not any(layout.has_partial for layout in layouts):
         return _Answer(layouts, False, fanned)
+    if _AVERAGE in layouts[0].placements:
+        _warn_of_means(op, given, layouts[0])
     if op.run is not dispatch.dispatch or op.inplace:
         return _Answer(layouts, True, fanned)
     terms = 0
@@ -183,6 +188,20 @@ def _ask(op: Op, mesh: Any, operands: list[Any], args: tuple, kwargs: dict[str, 
     # With a third operand, such as a bias, one rank adds all of it to oarlock's terms.
     agrees = plan.layouts == layouts and len(operands) < 3 if isinstance(plan, Plan) else plan is not None
     return _Answer(layouts, not agrees, fanned, terms)
+
+
+def _warn_of_means(op: Op, given: list[Layout], result: Layout) -> None:
+    """Two places where DTensor differs from one process. The program keeps its numbers, and its user is told."""
+    is_uneven = any(
+        isinstance(before, Shard) and after == _AVERAGE and operand.shape[before.dim] % size
+        for operand in given
+        for before, after, size in zip(operand.placements, result.placements, result.mesh.shape, strict=True)
+    )
+    faults = ["with shards of different sizes, that is not the mean of the whole"] * is_uneven
+    faults += ["its gradient may be too large, by the number of shards"] * (op.name in _OVERSTATED)
+    if faults:
+        message = f"{op.name} takes the mean of the ranks' means, as DTensor does, and {', and '.join(faults)}."
+        warnings.warn(f"{message} Pass reduction='sum', and divide.", stacklevel=user_stacklevel())
 
 
 def _with_shared_bias(op: Op, terms: int, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
@@ -207,7 +226,7 @@ def _pairs(layout: Layout, result: Any) -> Any:
 
 def _layout_of(mesh: Any, tensor: Any) -> Layout:
     """Rows looked up in a split vocabulary are the terms of a sum, for which DTensor has a placement of its own."""
-    placements = [Partial() if isinstance(p, internals.masked_partial()) else p for p in tensor.placements]
+    placements = [theirs.Partial() if isinstance(p, internals.masked_partial()) else p for p in tensor.placements]
     return read_layout(mesh, tensor.shape, placements, internals.shard_order(tensor))
 
 
@@ -244,28 +263,29 @@ def _rehearse(op: Op, mesh: Any, operands: list[Any], given: list[Layout], args:
 def _by_dtensor(op: Op, mesh: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """A result whose placement oarlock lacks, such as that of a norm's terms, stays a DTensor."""
 
-    def theirs(tensor: Tensor) -> Tensor:
+    def as_theirs(tensor: Tensor) -> Tensor:
         return tensor.to_dtensor() if type(tensor) is DistTensor else DTensor.from_local(tensor, mesh.device_mesh)
 
-    def ours(tensor: Any) -> Tensor:
-        return from_dtensor(tensor, mesh) if _expressible_placements(tensor) == tensor.placements else tensor
+    def as_ours(tensor: Any) -> Tensor:
+        return from_dtensor(tensor, mesh) if _is_expressible(tensor) else tensor
 
-    their_args, their_kwargs = map_tensors(theirs, (args, kwargs))
+    their_args, their_kwargs = map_tensors(as_theirs, (args, kwargs))
     result = op.func(*their_args, **their_kwargs)
     if op.inplace:
         aliasing.note_write(args[0])
         return None if result is None else args[0]
-    return map_tensors(ours, result)
+    return map_tensors(as_ours, result)
 
 
-def _expressible_placements(tensor: Any) -> tuple:
-    def is_ours(placement: Any) -> bool:
-        return not placement.is_partial() or (type(placement) is Partial and placement.reduce_op != "product")
-
-    return tuple(p if is_ours(p) else Replicate() for p in tensor.placements)
+def _is_expressible(tensor: Any) -> bool:
+    try:
+        read_layout(grid_of(tensor.device_mesh, Mesh), tensor.shape, tensor.placements)
+    except LayoutError:
+        return False
+    return True
 
 
 def _expressible(tensor: Any) -> Tensor:
-    if not isinstance(tensor, DTensor) or (placements := _expressible_placements(tensor)) == tensor.placements:
+    if not isinstance(tensor, DTensor) or _is_expressible(tensor):
         return tensor
-    return tensor.redistribute(placements=placements)
+    return tensor.redistribute(placements=[theirs.Replicate()] * tensor.device_mesh.ndim)

@@ -14,7 +14,7 @@ import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
 from oarlock import internals
-from oarlock.rpc import contexts, state
+from oarlock.rpc import contexts, replicas, state
 from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError
 from oarlock.rpc.futures import Future
 
@@ -146,12 +146,14 @@ class Sweep:
                 gradients = torch.autograd.grad(self._roots, inputs, retain_graph=retain_graph, allow_unused=True)
         finally:
             contexts.backward.sweep = outer
+        totals = self._context.gradients
+        fresh = {leaf: grad for leaf, grad in zip(self._leaves, gradients, strict=False) if grad is not None}
+        averaged = replicas.average(fresh, totals)
         with self._context.lock, torch.no_grad():
-            totals = self._context.gradients
-            for leaf, gradient in zip(self._leaves, gradients, strict=False):
-                if gradient is not None:
-                    # Autograd may give two leaves one tensor, or an expanded one, and users clip these in place.
-                    totals[leaf] = _sum(totals[leaf], gradient) if leaf in totals else gradient.clone()
+            totals.update(averaged)
+            for leaf, gradient in fresh.items():
+                # Autograd may give two leaves one tensor, or an expanded one, and users clip these in place.
+                totals[leaf] = _sum(totals[leaf], gradient) if leaf in totals else gradient.clone()
 
     def send_gradient(self, sender: int, serial: int, gradient: torch.Tensor | None) -> None:
         agent, args = state.agent(), (self._context.id, self._id, serial, gradient)

@@ -102,6 +102,9 @@ def read_layout(mesh: Mesh, shape: Iterable[int], placements: Sequence[Any], ord
             place = next((i for i in range(len(sizes) + 1) if math.prod(sizes[:i]) == factors[axis]), None)
             if place is None:
                 grouped = [Shard(p.dim, n) if isinstance(p, Shard) else p for p, n in zip(ours, factors, strict=True)]
+                dims = [p.dim for p in ours if isinstance(p, Shard)]
+                if any(n > 1 and dims.count(p.dim) > 1 for p, n in zip(grouped, factors, strict=True)):  # type: ignore[attr-defined]
+                    raise LayoutError(f"oarlock has no layout like {placements}. Redistribute to plain Shards first.")
                 return Layout.parse(mesh, shape, grouped)
             nesting.insert(place, axis)
     return Layout(mesh, tuple(shape), ours, tuple(nesting))

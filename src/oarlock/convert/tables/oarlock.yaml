@@ -307,6 +307,7 @@ rules:
     keep: It runs on the "oarlock" backend.
   torch.distributed._functional_collectives.*: *on_backend
   torch.distributed.collective_utils.*: *on_backend
+  torch.distributed.utils.*: *on_backend
   torch.distributed.breakpoint: *on_backend
   torch.distributed.AllToAllOptions: *on_backend
   torch.distributed.AllreduceCoalescedOptions: *on_backend
@@ -324,6 +325,9 @@ rules:
   torch.distributed.RankType: *groups
   torch.distributed.record_comm: *groups
   torch.distributed.distributed_c10d._get_default_group: *groups
+  torch.distributed.distributed_c10d._get_default_store: *groups
+  torch.distributed.distributed_c10d._get_pg_default_device: *groups
+  torch.distributed.distributed_c10d._world: *groups
   torch.distributed.Store: &starting
     keep: PyTorch still starts the ranks and lets them meet.
   torch.distributed.TCPStore: *starting
@@ -341,6 +345,7 @@ rules:
   torch.distributed.launcher.*: *starting
   torch.distributed.launch.*: *starting
   torch.distributed.run.*: *starting
+  torch.distributed.argparse_util.*: *starting
   torch.distributed.Backend: &installation
     keep: It describes the installed PyTorch.
   torch.distributed.BackendConfig: *installation
