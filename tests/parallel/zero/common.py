@@ -1,6 +1,7 @@
 """A small model with every awkward kind of parameter, and a loop that trains it in one process or sharded."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from tests.oracle import assert_same, seeded
 
 STAGES = (1, 2, 3)
 SPLITS = {"up.*": 0, "down.weight": 1, "embed.weight": 0}
+ON_GLOO = os.environ.get("OARLOCK_TRANSPORT") == "gloo"
+SLOW_ON_GLOO = [pytest.mark.slow] if ON_GLOO else []
+"""For modules that make thousands of small collectives, whatever carries them."""
 
 
 def slow(*values):

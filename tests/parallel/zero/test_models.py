@@ -1,5 +1,8 @@
 """Layers of many kinds, and unmodified `transformers` models, with parameters that rest in pieces."""
 
+import copy
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +11,9 @@ from torch.nn.utils import parametrizations
 import oarlock as ol
 from tests.oracle import assert_same, cotangent, seeded
 from tests.parallel.test_transformers import CLOSE, NAMES, Twins
-from tests.parallel.zero.common import compare, gradients, rows, shard, slow, train
+from tests.parallel.zero.common import SLOW_ON_GLOO, compare, gradients, rows, shard, slow, train
+
+pytestmark = SLOW_ON_GLOO
 
 
 class Product(torch.autograd.Function):
@@ -131,3 +136,18 @@ def test_every_family(name, stage, world):
 def test_gradient_checkpointing(reentrant, stage, world):
     options = {"use_reentrant": reentrant}
     train_and_generate("gpt2", stage, 2, world // 2, lambda model: model.gradient_checkpointing_enable(options))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, 4)
+def test_with_an_automatic_plan(world):
+    twins = Twins("llama", 2, world // 2)
+    batch = twins.family.batch
+    plan = ol.plan(twins.plain, twins.mesh, kwargs=batch)
+
+    def program(model, wrap):
+        return train(model, wrap(sgd(model)), loss_of=lambda *_: model(**batch).loss)
+
+    for stage in (1, 2, 3):
+        make = functools.partial(copy.deepcopy, twins.plain)
+        compare(program, stage, make, lambda model: ol.shard_layer(model, twins.mesh, plan), **CLOSE)

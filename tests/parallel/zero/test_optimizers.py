@@ -4,7 +4,9 @@ from torch import optim
 
 import oarlock as ol
 from tests.oracle import assert_same, traffic
-from tests.parallel.zero.common import STAGES, Net, compare, loss_of, shard, slow, train
+from tests.parallel.zero.common import SLOW_ON_GLOO, STAGES, Net, compare, loss_of, shard, slow, train
+
+pytestmark = SLOW_ON_GLOO
 
 ELEMENTWISE = {
     "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},

@@ -5,7 +5,9 @@ import torch
 from torch import optim
 
 import oarlock as ol
-from tests.parallel.zero.common import STAGES, Net, adam, compare, loss_of, shard, slow, train
+from tests.parallel.zero.common import SLOW_ON_GLOO, STAGES, Net, adam, compare, loss_of, shard, slow, train
+
+pytestmark = SLOW_ON_GLOO
 
 MISTAKES = {
     "stage is 0": lambda model: (adam(model), 0),

@@ -9,7 +9,9 @@ import torch
 
 import oarlock as ol
 from tests.oracle import assert_same, full
-from tests.parallel.zero.common import STAGES, Net, adam, shard, slow, train
+from tests.parallel.zero.common import SLOW_ON_GLOO, STAGES, Net, adam, shard, slow, train
+
+pytestmark = SLOW_ON_GLOO
 
 
 def trainer(stage, seed=0, shard=shard):

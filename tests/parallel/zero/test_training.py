@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import oarlock as ol
 from tests.oracle import assert_same, seeded
 from tests.parallel.zero.common import (
+    SLOW_ON_GLOO,
     STAGES,
     Net,
     adam,
@@ -26,7 +27,7 @@ from tests.parallel.zero.common import (
     zero_mesh,
 )
 
-pytestmark = pytest.mark.parametrize("stage", STAGES)
+pytestmark = [pytest.mark.parametrize("stage", STAGES), *SLOW_ON_GLOO]
 
 SCHEDULERS = [
     lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.5),
