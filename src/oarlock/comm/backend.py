@@ -91,7 +91,7 @@ class OarlockProcessGroup(dist.ProcessGroup):
         self._step_down: Callable[[], None] | None = None
 
     @property
-    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+    def _device_types(self) -> list[torch.device]:
         """Torch lists the devices that have a registered backend, and its state dict helpers need one."""
         return [torch.device("cuda"), torch.device("cpu")] if torch.cuda.is_available() else [torch.device("cpu")]
 

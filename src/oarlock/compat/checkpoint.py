@@ -249,7 +249,7 @@ def load(
         saved = dict(flat.saved_leaves(index.read(folder).state))
         slots = [slot for slot in slots if slot[0] in saved]
     # Tensors are filled in place, and any other leaf is replaced.
-    leaves = {name: holder[key] if isinstance(holder[key], torch.Tensor) else None for name, holder, key in slots}
+    leaves: Any = {name: held[key] if isinstance(held[key], torch.Tensor) else None for name, held, key in slots}
     if leaves:  # oarlock would fill an empty dict with everything
         loading.load(leaves, folder, _group(process_group, no_dist), any_rank=True, view=flat.flattened)
     for name, holder, key in slots:

@@ -5,47 +5,31 @@ otherwise. The terms of a pending reduction cannot be had by a move, so if ours 
 """
 
 import copy
-import logging
-import math
 import threading
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import tensor as theirs
 from torch.distributed.tensor import DTensor
 
 from oarlock import internals
 from oarlock.comm import world
+from oarlock.compat.asking import Answer, ask
 from oarlock.errors import LayoutError
-from oarlock.layout import REPLICATE, SUM, Layout, Mesh, Partial, Shard
+from oarlock.layout import Layout
 from oarlock.tensor import aliasing, dispatch, random
 from oarlock.tensor.dist_tensor import DistTensor, wrap
-from oarlock.tensor.interop import from_dtensor, grid_of, read_layout, torch_placements, with_dist_tensors
+from oarlock.tensor.interop import from_dtensor, read_layout
 from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.moves import move
 from oarlock.tensor.op import Op
 from oarlock.tensor.operands import map_tensors, replace_tensors, tensors_in, user_stacklevel
-from oarlock.tensor.plans import Plan, make_plan
 from oarlock.tensor.spec import spec_of
 
-_AVERAGE = Partial("avg")
 _BY_VALUE = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _READS = {"item", "is_nonzero", "__bool__", "__int__", "__float__", "__complex__", "__index__"}
 _DRAWS = {*random.NAMES, "random", "poisson", "rrelu", "alpha_dropout", "feature_alpha_dropout"}
-_OVERSTATED = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"}
-
-
-class _Answer(NamedTuple):
-    layouts: Sequence[Layout] = ()
-    """Of the results. Empty if DTensor has no such call, or it gives no tensor."""
-    is_theirs: bool = False
-    fanned: Sequence[int] = ()
-    """The replicated operands whose gradient DTensor would leave as a pending sum."""
-    bias_terms: int = 0
-    """For a linear layer whose result is a pending sum: how many ranks each add an equal share of the bias."""
 
 
 class _Thread(threading.local):
@@ -54,7 +38,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_answers: dict[tuple, _Answer] = {}
+_answers: dict[tuple, Answer] = {}
 world.on_change.append(_answers.clear)
 
 
@@ -96,7 +80,7 @@ def _adapt(op: Op) -> None:
         if spec is None or spec.coordinate is None or not isinstance(mesh := spec.layout.mesh, Dialect):
             return own.run(own, args, kwargs)
         if DTensor in key:
-            return run(op, *with_dist_tensors(*map_tensors(_expressible, (args, kwargs))))
+            return _mixed(op, mesh, operands, args, kwargs)
         _thread.is_inside = True
         try:
             return _follow(own, mesh, tuple(key), operands, args, kwargs)
@@ -127,7 +111,7 @@ def _follow(op: Op, mesh: Any, key: tuple, operands: list[Any], args: tuple, kwa
     if (answer := _answers.get(key)) is None:
         if len(_answers) >= dispatch.MAX_PLANS:
             del _answers[next(iter(_answers))]
-        answer = _answers[key] = _ask(op, mesh, operands, args, kwargs)
+        answer = _answers[key] = ask(op, mesh, operands, args, kwargs)
     for position in answer.fanned:
         mesh.note_fanned(operands[position])
     if answer.is_theirs:
@@ -158,52 +142,6 @@ def _draw(op: Op, tensor: DistTensor, args: tuple, kwargs: dict[str, Any]) -> Te
     return tensor
 
 
-def _ask(op: Op, mesh: Any, operands: list[Any], args: tuple, kwargs: dict[str, Any]) -> _Answer:
-    given = [t._spec.layout if type(t) is DistTensor else Layout.replicated(mesh, t.shape) for t in operands]
-    results = _rehearse(op, mesh, operands, given, args, kwargs)
-    if not results or not all(isinstance(result, DTensor) for result in results):
-        return _Answer()
-    fanned = [
-        position
-        for position, layout in enumerate(given)
-        if any(ours == REPLICATE and not theirs.is_replicate() for ours, theirs in _pairs(layout, results[0]))
-    ]
-    try:
-        layouts = [_layout_of(mesh, result) for result in results]
-    except LayoutError:
-        return _Answer((), True, fanned)
-    if op.name == "scaled_dot_product_attention" and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
-        return _Answer(layouts, True, fanned)
-    if not any(layout.has_partial for layout in layouts):
-        return _Answer(layouts, False, fanned)
-    if _AVERAGE in layouts[0].placements:
-        _warn_of_means(op, given, layouts[0])
-    if op.run is not dispatch.dispatch or op.inplace:
-        return _Answer(layouts, True, fanned)
-    terms = 0
-    if op.name == "linear" and len(args) == len(operands) == 3 and given[2].is_whole and not layouts[0].order:
-        terms = math.prod(size for size, p in zip(mesh.shape, layouts[0].placements, strict=True) if p == SUM)
-        args, operands = args[:2], operands[:2]
-    plan = make_plan(op, args, kwargs, operands)
-    # With a third operand, such as a bias, one rank adds all of it to oarlock's terms.
-    agrees = plan.layouts == layouts and len(operands) < 3 if isinstance(plan, Plan) else plan is not None
-    return _Answer(layouts, not agrees, fanned, terms)
-
-
-def _warn_of_means(op: Op, given: list[Layout], result: Layout) -> None:
-    """Two places where DTensor differs from one process. The program keeps its numbers, and its user is told."""
-    is_uneven = any(
-        isinstance(before, Shard) and after == _AVERAGE and operand.shape[before.dim] % size
-        for operand in given
-        for before, after, size in zip(operand.placements, result.placements, result.mesh.shape, strict=True)
-    )
-    faults = ["with shards of different sizes, that is not the mean of the whole"] * is_uneven
-    faults += ["its gradient may be too large, by the number of shards"] * (op.name in _OVERSTATED)
-    if faults:
-        message = f"{op.name} takes the mean of the ranks' means, as DTensor does, and {', and '.join(faults)}."
-        warnings.warn(f"{message} Pass reduction='sum', and divide.", stacklevel=user_stacklevel())
-
-
 def _with_shared_bias(op: Op, terms: int, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
     product = op.run(op, (x, weight), {})
     share = internals.native_apply(_Share)(bias._local if type(bias) is DistTensor else bias, terms)
@@ -220,72 +158,37 @@ class _Share(torch.autograd.Function):
         return grad, None  # every term holds the gradient of the whole sum
 
 
-def _pairs(layout: Layout, result: Any) -> Any:
-    return zip(layout.placements, result.placements, strict=True)
-
-
-def _layout_of(mesh: Any, tensor: Any) -> Layout:
-    """Rows looked up in a split vocabulary are the terms of a sum, for which DTensor has a placement of its own."""
-    placements = [theirs.Partial() if isinstance(p, internals.masked_partial()) else p for p in tensor.placements]
-    return read_layout(mesh, tensor.shape, placements, internals.shard_order(tensor))
-
-
-def _rehearse(op: Op, mesh: Any, operands: list[Any], given: list[Layout], args: tuple, kwargs: dict) -> list[Any]:
-    """DTensor's results for operands without data, which move nothing. Empty if it refuses the call."""
-    coordinate = next(t._spec.coordinate for t in operands if type(t) is DistTensor)
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it reports moves that are not being made
-    try:
-        with (
-            internals.unobserved(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            stand_ins = [
-                DTensor.from_local(
-                    torch.empty(layout.local_shape(coordinate), dtype=tensor.dtype, device="meta"),
-                    mesh.device_mesh,
-                    torch_placements(layout),
-                    shape=tensor.shape,
-                    stride=tensor._spec.strides if type(tensor) is DistTensor else tensor.stride(),
-                )
-                for tensor, layout in zip(operands, given, strict=True)
-            ]
-            args, kwargs = replace_tensors((args, kwargs), stand_ins)
-            return tensors_in([op.func(*args, **{**kwargs, "device": "meta"} if "device" in kwargs else kwargs)])
-    except Exception:
-        return []
-    finally:
-        logging.disable(level)
+def _mixed(op: Op, mesh: Any, operands: list[Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    is_theirs = op.inplace and isinstance(operands[0], DTensor)
+    if not is_theirs and all(_is_expressible(mesh, t) for t in operands if isinstance(t, DTensor)):
+        args, kwargs = map_tensors(lambda t: from_dtensor(t, mesh) if isinstance(t, DTensor) else t, (args, kwargs))
+        return op.run(op, args, kwargs)
+    return _by_dtensor(op, mesh, args, kwargs)
 
 
 def _by_dtensor(op: Op, mesh: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """A result whose placement oarlock lacks, such as that of a norm's terms, stays a DTensor."""
 
     def as_theirs(tensor: Tensor) -> Tensor:
-        return tensor.to_dtensor() if type(tensor) is DistTensor else DTensor.from_local(tensor, mesh.device_mesh)
-
-    def as_ours(tensor: Any) -> Tensor:
-        return from_dtensor(tensor, mesh) if _is_expressible(tensor) else tensor
+        if type(tensor) is DistTensor:
+            return tensor.to_dtensor()
+        return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh.device_mesh)
 
     their_args, their_kwargs = map_tensors(as_theirs, (args, kwargs))
     result = op.func(*their_args, **their_kwargs)
-    if op.inplace:
-        aliasing.note_write(args[0])
-        return None if result is None else args[0]
-    return map_tensors(as_ours, result)
+    if not op.inplace:
+        return map_tensors(lambda t: from_dtensor(t, mesh) if _is_expressible(mesh, t) else t, result)
+    for target in tensors_in(args[:1]):
+        if type(target) is DistTensor:
+            aliasing.note_write(target)
+    return None if result is None else args[0]
 
 
-def _is_expressible(tensor: Any) -> bool:
+def _is_expressible(mesh: Any, tensor: Any) -> bool:
+    if tensor.device_mesh != mesh.device_mesh:
+        return False
     try:
-        read_layout(grid_of(tensor.device_mesh, Mesh), tensor.shape, tensor.placements)
+        read_layout(mesh, tensor.shape, tensor.placements)
     except LayoutError:
         return False
     return True
-
-
-def _expressible(tensor: Any) -> Tensor:
-    if not isinstance(tensor, DTensor) or _is_expressible(tensor):
-        return tensor
-    return tensor.redistribute(placements=[theirs.Replicate()] * tensor.device_mesh.ndim)

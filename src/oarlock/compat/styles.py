@@ -29,7 +29,7 @@ class ParallelStyle(abc.ABC):
 
 def _placed(value: Any, mesh: Any, given: tuple, wanted: tuple) -> Any:
     """`value`, which is one rank's part of `given` if it is plain, moved to `wanted` if the two differ."""
-    tensor = value if isinstance(value, DTensor) else DTensor.from_local(value, mesh, given)
+    tensor: Any = value if isinstance(value, DTensor) else DTensor.from_local(value, mesh, given)
     return tensor if given == wanted else tensor.redistribute(placements=wanted)
 
 
@@ -177,7 +177,7 @@ def _all_prepared(name: str, values: Any, mesh: Any, given: Any, wanted: Any, lo
     values = values if isinstance(values, tuple) else (values,)
     if len(values) != len(given):
         raise LayoutError(f"the module has {len(values)} {name}s, and {name}_layouts {len(given)}. Give one for each.")
-    return tuple(_prepared(value, mesh, *pair, local) for value, *pair in zip(values, given, wanted, strict=True))
+    return tuple(_prepared(value, mesh, a, b, local) for value, a, b in zip(values, given, wanted, strict=True))
 
 
 class PrepareModuleInput(ParallelStyle):

@@ -203,7 +203,8 @@ def _factory(fill: Callable[..., Tensor]) -> Callable[..., Any]:
     return make
 
 
-empty, zeros, ones, rand, randn = map(_factory, (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn))
+empty, zeros, ones = _factory(torch.empty), _factory(torch.zeros), _factory(torch.ones)
+rand, randn = _factory(torch.rand), _factory(torch.randn)
 
 
 def full(

@@ -100,7 +100,7 @@ rules:
     members: [SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR, RedOpType]
   torch.distributed.reduce_op:
     to: oarlock.compat.ReduceOp
-    members: [SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR, RedOpType]
+    members: [SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR]
   torch.distributed.Work: oarlock.compat.Work
   torch.distributed.isend: oarlock.compat.isend
   torch.distributed.irecv: oarlock.compat.irecv
