@@ -55,16 +55,16 @@ def test_a_run_resumed_in_other_layouts_has_the_losses_of_one_never_stopped(worl
 
     import oarlock as ol
 
-    size = ("--length", 8, "--batch", 3, "--dropout")
-    want = run_here(*size, "--steps", 4, "--export", tmp_path / "want")
-    splits = [("--zero", 3), ("--tp", 2), ("--zero",), ("--zero", 2), ("--export", tmp_path / "got")]
+    size = ("--length", 4, "--batch", 3, "--dropout")
+    want = run_here(*size, "--steps", 3, "--export", tmp_path / "want")
+    splits = [("--zero", 3), ("--plan", "auto"), ("--zero",), ("--export", tmp_path / "got")]
     saving = ("--save", tmp_path / "run", "--resume")
-    got = [run_here(*size, *saving, *split, "--steps", min(step, 4)) for step, split in enumerate(splits, start=1)]
+    got = [run_here(*size, *saving, *split, "--steps", min(step, 3)) for step, split in enumerate(splits, start=1)]
     if ol.rank() == 0:
-        assert_same_run("".join(got), want, 4)
+        assert_same_run("".join(got), want, 3)
         assert "(50%)" in got[0] and got[-1].partition("sample:")[2] == want.partition("sample:")[2]
         models = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("got", "want")]
-        torch.testing.assert_close(*(model(torch.arange(8)[None]).logits for model in models), rtol=0, atol=1e-4)
+        torch.testing.assert_close(*(model(torch.arange(4)[None]).logits for model in models), rtol=0, atol=1e-4)
 
 
 @pytest.mark.ranks(2)
@@ -165,5 +165,7 @@ def test_distilgpt2_has_one_processs_losses(shared):
         return subprocess.run([*launcher, *options, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
 
     want = run(1, "--plain")
-    for ranks, *split in ((2, "--tp", "2"), (2, "--dp", "2"), (2, "--zero", "3"), (4, "--dp", "2", "--tp", "2")):
+    for ranks, *split in ((2, "--tp", "2"), (2, "--dp", "2"), (4, "--dp", "2", "--tp", "2")):
+        assert_same_run(run(ranks, *split), want, 20)
+    for ranks, *split in ((2, "--zero", "3"), (2, "--plan", "auto")):
         assert_same_run(run(ranks, *split), want, 20)

@@ -43,7 +43,7 @@ def on_meta(kind, mesh=None):
 @pytest.mark.ranks(4)
 def test_materialize(world):
     class Noisy(Model):
-        def reset_parameters(self):
+        def init_weights(self):
             self.noise.normal_()
 
     models = []

@@ -67,6 +67,18 @@ def test_materialize_gives_the_models_own_distributions(world, name):
             assert torch.equal(got.flatten(1).any(1), want.flatten(1).any(1)), key  # a padding row stays zero
 
 
+def test_a_tied_head_has_the_embeddings_first_values():
+    sizes = {"vocab_size": 99, "hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "pad_token_id": 0}
+    with torch.device("meta"):
+        model = hf.ModernBertForMaskedLM(hf.ModernBertConfig(**sizes))
+        layers = torch.nn.Sequential(torch.nn.Embedding(99, 16, padding_idx=3), torch.nn.Linear(16, 99))
+    layers[1].weight = layers[0].weight
+    torch.manual_seed(0)
+    want = hf.ModernBertForMaskedLM(model.config).decoder.weight.std().item()
+    assert ol.materialize(model).decoder.weight.std().item() == pytest.approx(want, rel=0.1)
+    assert ol.materialize(layers)[1].weight.std().item() == pytest.approx(1, rel=0.1) and not layers[1].weight[3].any()
+
+
 @pytest.mark.ranks(2)
 def test_to_empty_and_then_init_weights_or_a_load(world, tmp_path):
     family = FAMILIES["llama"]()

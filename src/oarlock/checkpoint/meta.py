@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import comm, internals
-from oarlock.checkpoint import parts
+from oarlock.checkpoint import naming, parts
 from oarlock.checkpoint.team import Team
 from oarlock.checkpoint.values import Keys, name_of
 from oarlock.errors import CheckpointError
@@ -47,7 +47,7 @@ def _slots(model: nn.Module) -> Iterator[_Slot]:
 def materialize(model: Model, device: torch.device | str | None = None) -> Model:
     """Give memory and first values to the model's meta tensors, in place, and return it. Every rank must call it.
 
-    Each module's `reset_parameters` runs, and then the model's `_init_weights` if it has one, as in `transformers`.
+    Each module's `reset_parameters` or `init_weights` runs, and then the model's `_init_weights(module)`, if any.
     A tensor that they leave unset is an error. Tensors that have values keep them.
     """
     if not isinstance(model, nn.Module):
@@ -121,19 +121,32 @@ def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | No
     made = {key: _marked(parts.blank_like(tensor, device)) for key, tensor in made.items()}
     twins: dict[int, nn.Module] = {}
     twin = _twin(model, made, twins)
-    firsts = {id(slot.tensor): slot.module for slot in reversed(slots)}
+    # `transformers` ties these only after all initialisers have run, so what is written to them does not count.
+    declared = getattr(model, "all_tied_weights_keys", {})
+    firsts = {id(slot.tensor): slot for slot in sorted(slots, key=lambda slot: slot.name in declared)[::-1]}
     owners: dict[int, list[str]] = {id(twins[id(slot.module)]): [] for slot in slots}
     for slot in slots:
-        if firsts[id(slot.tensor)] is not slot.module:
-            owners[id(twins[id(slot.module)])].append(slot.key)
+        module, first = twins[id(slot.module)], firsts[id(slot.tensor)]
+        if first is not slot and slot.name in declared:
+            _table(module, slot.key)[slot.key] = _stand_in(slot.tensor)
+        elif first.module is not slot.module:
+            owners[id(module)].append(slot.key)
     with torch.device(device or parts.real_device()):
         _run_initialisers(twin, None, owners, {})
     for slot in slots:  # an initialiser may assign a new tensor, instead of writing to the old one
         value = made[id(slot.tensor)]
-        result = next(t[slot.key] for t in internals.tensor_tables(twins[id(slot.module)]) if slot.key in t)
+        result = _table(twins[id(slot.module)], slot.key)[slot.key]
         if result is not value and result is not None and not parts.is_meta(result):
             value.copy_(result)
     return made
+
+
+def _table(module: nn.Module, key: str) -> dict[str, Any]:
+    return next(table for table in internals.tensor_tables(module) if key in table)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _twin(module: nn.Module, made: dict[int, Tensor], twins: dict[int, nn.Module]) -> nn.Module:
@@ -144,8 +157,7 @@ def _twin(module: nn.Module, made: dict[int, Tensor], twins: dict[int, nn.Module
         for table in internals.tensor_tables(twin):
             for key, tensor in table.items():
                 if tensor is not None:
-                    stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                    table[key] = made.get(id(tensor), stand_in)
+                    table[key] = made[id(tensor)] if id(tensor) in made else _stand_in(tensor)
         children = internals.children_table(twin)
         children.update({key: _twin(child, made, twins) for key, child in children.items() if child is not None})
     return twins[id(module)]
@@ -163,7 +175,9 @@ def _run_initialisers(module: Any, recipe: Any, owners: dict[int, list[str]], do
         done[id(module)] = id(module) in owners or any(below)
         if done[id(module)]:
             with _untied(module, owners.get(id(module), [])):
-                for reset in filter(_takes, (getattr(module, name) for name in _RESETS if hasattr(module, name))):
+                # In `transformers`, `init_weights` applies the recipe to all modules again.
+                names = _RESETS if naming.is_transformer(module) else (*_RESETS, "init_weights")
+                for reset in filter(_takes, (getattr(module, name) for name in names if hasattr(module, name))):
                     reset()
                 if recipe is not None:
                     recipe(module)
@@ -173,7 +187,7 @@ def _run_initialisers(module: Any, recipe: Any, owners: dict[int, list[str]], do
 @contextlib.contextmanager
 def _untied(module: nn.Module, keys: list[str]) -> Iterator[None]:
     """A head is tied to its embedding after both have values, and then has the embedding's, padding row and all."""
-    tied = [(table, key, table[key]) for table in internals.tensor_tables(module) for key in keys if key in table]
+    tied = [(table := _table(module, key), key, table[key]) for key in keys]
     for table, key, tensor in tied:
         table[key] = _marked(parts.blank_like(tensor))
     yield
