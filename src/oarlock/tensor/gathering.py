@@ -153,7 +153,7 @@ class Gathering:
 
     def _probe(self, tracked: tuple[bool, ...]) -> list[int]:
         saved: list[Tensor] = []
-        with internals.unobserved(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        with internals.unobserved(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
             # Autocast passes meta tensors by, so they must not be of mixed precision.
             metas = [
                 torch.empty_like(t, dtype=torch.float32 if t.is_floating_point() else t.dtype, requires_grad=flag)

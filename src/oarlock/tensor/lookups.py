@@ -37,7 +37,7 @@ def lookup_for(site: Site, layouts: Sequence[Layout]) -> Lookup | None:
     if site.kernel != "embedding" or call.x.numel() < max(_LARGE_TABLE, 2 * call.out.numel()):
         return None
     factors, table = embedding(call), call.position(call.x)
-    resting = factors and rules.solve(call, factors, layouts)
+    resting = None if factors is None else rules.solve(call, factors, layouts)
     if resting is None or find_route(layouts[table], resting.inputs[table]).steps:
         return None
     return Lookup(site, layouts, resting)

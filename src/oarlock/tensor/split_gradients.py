@@ -17,7 +17,8 @@ from oarlock.tensor.moves import move
 
 class SplitGradient(buckets.Receiver):
     def __init__(self, parameter: DistTensor, layout: Layout) -> None:
-        self.layout, self._grad = layout, None
+        self.layout = layout
+        self._grad: DistTensor | None = None
         self.attach(parameter)
 
     def attach(self, parameter: DistTensor) -> None:

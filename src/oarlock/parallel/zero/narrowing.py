@@ -4,6 +4,7 @@ The parameter stays a DistTensor of the global shape, so an optimizer that is no
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,8 @@ class _Part:
 
 class _Narrowed:
     def __init__(self, parameter: DistTensor, split: Spec) -> None:
-        self.parameter, grad, layout = parameter, parameter.grad, parameter._spec.layout
+        self.parameter, layout = parameter, parameter._spec.layout
+        grad: Any = parameter.grad
         self.value, self.gradient = _Part(parameter._local, layout, split), None
         if grad is not None and grad._spec.layout == layout:
             self.gradient, self.whole_gradient = _Part(grad._local, layout, split), grad
@@ -62,7 +64,7 @@ class _Narrowed:
     def restore(self, stepped: bool) -> list[_Part]:
         """Returns the parts that have changed."""
         parameter, changed = self.parameter, []
-        grad = parameter.grad
+        grad: Any = parameter.grad
         # An optimizer may write through `to_local()`, unseen.
         if written := self.value.is_written(parameter) or (stepped and self.shown_gradient is not None):
             self.value.store(parameter)

@@ -38,7 +38,7 @@ def shard_optimizer(optimizer: AnyOptimizer, stage: int = 1, dim: str | int = "d
 
 def _convert(optimizer: Any, stage: int, dim: str | int) -> None:
     # The object itself changes, so that a scheduler made earlier goes on working.
-    optimizer.__class__ = _sharded_class(type(optimizer))
+    optimizer.__class__ = _sharded_class(optimizer.__class__)
     vars(optimizer).pop("step", None)
     optimizer.zero_stage, optimizer.zero_dim = int(stage), dim
     optimizer._split_parameters()
