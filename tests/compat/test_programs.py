@@ -36,7 +36,7 @@ def assert_same(found, expected):
         ("dtensors", 2),
         ("tensor_parallel", 2),
         ("checkpoints", 2),
-        ("data_parallel", 4),
+        pytest.param("data_parallel", 4, marks=pytest.mark.slow),
         ("remote_training", 3),
     ],
 )
