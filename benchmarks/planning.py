@@ -11,6 +11,7 @@ import time
 
 import torch
 import transformers as hf
+from timing import in_turns, on_two_ranks, say
 
 import oarlock as ol
 
@@ -87,8 +88,6 @@ def stepper(model: torch.nn.Module, batch: dict):
 
 
 def compare(name: str, rows: int) -> None:
-    from timing import in_turns, say
-
     torch.manual_seed(0)
     (model, layers, vocabulary), batch, mesh = FAMILIES[name](), example(name, rows), ol.init_mesh(x=2)
     plan = ol.plan(model.eval(), mesh, kwargs=batch)
@@ -103,8 +102,8 @@ def compare(name: str, rows: int) -> None:
     seconds = in_turns(steps, rounds=9 if rows < 8 else 5, warmup=1)
     automatic = seconds.pop("automatic")
     say(
-        f"{name:6} batch {rows:2}: automatic {automatic * 1e3:5.0f} ms (predicted {plan.prediction.seconds * 1e3:.0f}), "
-        f"{automatic / min(seconds.values()):.2f}x the best of "
+        f"{name:6} batch {rows:2}: automatic {automatic * 1e3:5.0f} ms "
+        f"(predicted {plan.prediction.seconds * 1e3:.0f}), {automatic / min(seconds.values()):.2f}x the best of "
         + ", ".join(f"{label} {own * 1e3:.0f}" for label, own in seconds.items())
     )
 
@@ -127,12 +126,11 @@ def plan_70b() -> None:
 
 
 def main() -> None:
-    from timing import on_two_ranks
-
     hf.logging.set_verbosity_error()
     chosen = sys.argv[1:] or ["70b", *FAMILIES]
     if chosen == ["70b"]:
-        return plan_70b()
+        plan_70b()
+        return
     if "70b" in chosen and ol.world_size() == 1:
         subprocess.run([sys.executable, __file__, "70b"], check=True)
     on_two_ranks()

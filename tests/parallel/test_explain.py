@@ -2,7 +2,10 @@
 
 import inspect
 import re
+import runpy
+import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,3 +120,10 @@ def test_visualize_prints_any_shape(shape, capsys):
     assert "rank 0" in text and capsys.readouterr().out == text + "\n"
     with pytest.raises(ol.LayoutError, match="takes a DistTensor"):
         ol.visualize(torch.zeros(shape))
+
+
+def test_the_example_plans_and_writes_its_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["plan.py", str(tmp_path / "report.html")])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "plan.py"), run_name="__main__")
+    assert re.search(r"qkv.weight +\[Replicate\(\), Shard\(0, groups=3\)\]", capsys.readouterr().out)
+    assert "self.down(F.gelu(self.up(x)))" in (tmp_path / "report.html").read_text()

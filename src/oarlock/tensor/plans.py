@@ -147,7 +147,7 @@ def make_plan(
     ]
 
     def solve(given: Sequence[Layout]) -> rules.Choice | None:
-        return rules.solve(call, factors, given, op.inplace, wish and wish.layouts(given))
+        return rules.solve(call, factors, given, op.inplace, None if wish is None else wish.layouts(given))
 
     choice, working = gathering.choose(call, operands, layouts, op.inplace, solve)
     if choice is None:

@@ -98,7 +98,7 @@ def leave(owner: Any) -> None:
 
 def observer() -> Observer | None:
     steering = steered.get(get_ident())
-    return steering and steering.observer
+    return None if steering is None else steering.observer
 
 
 def observe(new: Observer | None) -> None:

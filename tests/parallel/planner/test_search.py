@@ -117,9 +117,11 @@ def test_slow_links_are_avoided():
 
 @pytest.mark.parametrize("names", [("dp", "tp"), ("tp", "dp")])
 def test_the_batch_goes_on_dp_where_the_dimensions_are_alike(names):
-    model, mesh = Block(256), ol.ProcessMesh([[0, 1], [2, 3]], names)
-    plan = ol.plan(model, mesh, torch.randn(2, 512, 256))
-    assert plan.inputs["x"][names.index("dp")] == ROW
+    mesh, pin = ol.ProcessMesh([[0, 1], [2, 3]], names), {"norm.*": [R, R]}
+    with torch.device("meta"):
+        plan = ol.plan(Block(512), mesh, torch.empty(2048, 512), memory=36 << 20, pin=pin)
+    assert dict(zip(names, plan.inputs["x"], strict=True))["dp"] == ROW
+    assert dict(zip(names, plan.parameters["up.weight"], strict=True)) == {"dp": R, "tp": ROW}
 
 
 def test_three_mesh_dimensions_are_all_used():
@@ -216,12 +218,3 @@ def test_the_program_finds_what_trying_everything_finds(seed):
     for cap in (np.inf, *np.quantile(costs[:, 1], [0.05, 0.4])):
         seconds, memory = program.cost(program.fastest(cap))
         assert memory <= cap * (1 + 1e-6) and seconds == pytest.approx(costs[costs[:, 1] <= cap, 0].min(), rel=5e-3)
-
-
-@pytest.mark.slow
-def test_seventy_billion_parameters_on_64_ranks():
-    from benchmarks.planning import llama_70b
-
-    model, mesh, batch = llama_70b()
-    plan = ol.plan(model, mesh, kwargs=batch, memory=80 << 30)
-    assert state_bytes(model) / 64 < plan.prediction.memory <= 80 << 30

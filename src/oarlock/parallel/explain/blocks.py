@@ -50,7 +50,8 @@ def grid_of(layout: Layout) -> Grid:
     for name, placement in zip(mesh.names, layout.placements, strict=True):
         if isinstance(placement, Partial):
             notes.append(f"The ranks along {name} each hold a term, and the value is their {placement.op}.")
-    return Grid(dims, *sides, [[holders(row, column) for column in sides[1]] for row in sides[0]], notes)  # type: ignore[call-arg]
+    rows, columns = sides
+    return Grid(dims, rows, columns, [[holders(row, column) for column in columns] for row in rows], notes)
 
 
 def spell_ranks(ranks: list[int]) -> str:

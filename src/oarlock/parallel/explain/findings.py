@@ -70,7 +70,7 @@ class Findings:
             "parameters": size(sum(row.parameter_bytes for row in self.rows)),
             "saved activations": size(sum(row.saved_bytes for row in self.rows)),
             "memory with gradients and Adam": size(self.memory),
-            "collectives": f"{len(self.events)} of {size(sent)}",
+            "collectives": f"{len(self.events)} ({size(sent)})",
             "fallbacks": str(len(self.fallbacks)),
         }
 

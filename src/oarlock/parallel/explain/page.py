@@ -21,7 +21,7 @@ dd { margin: 0; font-size: 18px; font-weight: 600 }
 table { border-collapse: collapse; width: 100% }
 th { position: sticky; top: 0; background: Canvas; text-align: left }
 th, td { border-bottom: 1px solid var(--line); padding: 5px 10px; vertical-align: top }
-td:first-child { overflow-wrap: anywhere; min-width: 16em }
+td:first-child { overflow-wrap: break-word; max-width: 30vw }
 th:nth-child(3), th:nth-child(4), .bytes { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 code { font: 12px ui-monospace, monospace }
 .tensor { display: flex; gap: 8px; align-items: center; white-space: nowrap }
@@ -94,7 +94,7 @@ def _message(message: Message) -> _Markup:
     parts = [_tag("b", message.what), f" {message.why}"]
     if message.source:
         code = linecache.getline(message.origin.file, message.origin.line).strip()[:160]
-        parts.append(_tag("code", f"{message.source}  {code}", class_="source", title=message.origin.file))
+        parts.append(_tag("code", f"{message.source}: {code}", class_="source", title=message.origin.file))
     return _tag("div", *parts, class_="fallback" * message.is_fallback)
 
 

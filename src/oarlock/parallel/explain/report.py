@@ -82,7 +82,8 @@ def _sort(rehearsal: Rehearsal, planned: Mesh | None) -> Findings:
         rows[event.origin.site.module if event.origin else ""].events.append(event)
     for name, origin in rehearsal.fallbacks:
         rows[origin.site.module].fallbacks.append((name, origin))
-    shown = [row for row in rows.values() if row.parameters or row.name in rehearsal.outputs]
+    # In the order in which they ran, and then those that only hold parameters.
+    shown = [rows[name] for name in dict.fromkeys(["", *rehearsal.outputs, *(n for n in rows if rows[n].parameters)])]
     notes = []
     if rehearsal.doubles.concrete:
         notes.append("The model's path depends on its values, so other batches and weights may send other amounts.")

@@ -71,6 +71,14 @@ class Costs:
         memory = node.scratch * work + sum(nbytes * share(outputs[i]) for i, nbytes in node.saves_results.items())
         return Cost(seconds, memory)
 
+    def reluctance(self, parameter: Value, layout: Layout) -> float:
+        """Tips the choice between mesh dimensions that are alike, so that "dp", or the first, is left for the batch."""
+        mesh = self.mesh
+        axis = mesh.axis("dp") if "dp" in mesh.names else 0
+        if mesh.shape[axis] in (1, len(mesh.ranks)) or not isinstance(layout.placements[axis], Shard):
+            return 0.0
+        return layout.largest * parameter.itemsize / self.links[axis][1] / 2
+
     def update(self, nbytes: float) -> float:
         return OPTIMIZER_PASSES * nbytes / self.speeds.memory_bandwidth
 

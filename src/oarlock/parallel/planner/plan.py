@@ -27,7 +27,7 @@ class Traffic(NamedTuple):
     over: tuple[str, ...]
     """The mesh dimensions that it spans."""
     phase: str
-    """ "forward", "output" for a sum that an output leaves to its first use, or "backward"."""
+    """One of "forward", "output" for a sum that an output leaves to its first use, and "backward"."""
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Plan:
         if (step := self.prediction) is not None:
             lines.append(
                 f"Predicted for a step: {step.seconds:.3g} s, {step.memory:,} bytes a rank, "
-                f"{len(step.collectives)} collectives of {sum(c.nbytes for c in step.collectives):,} bytes"
+                f"{len(step.collectives)} collectives ({sum(c.nbytes for c in step.collectives):,} bytes)"
             )
         return "\n".join(lines)
 
@@ -108,7 +108,7 @@ def layouts_of(plan: Plan, model: nn.Module, mesh: Mesh) -> dict[Tensor, Layout]
     modules = dict(model.named_modules())
     if absent := [site.module for site in plan.moves if site.module not in modules]:
         raise PlanError(f"the plan is for another model: this one lacks the module {_first_of(absent)}. {again}")
-    layouts = {}
+    layouts: dict[Tensor, Layout] = {}
     for name, parameter in named.items():
         if list(shape := plan.shapes.get(name, parameter.shape)) != list(parameter.shape):
             raise PlanError(

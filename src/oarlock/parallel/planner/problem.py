@@ -82,6 +82,7 @@ class Pricing:
             way.layouts[Port(anchor, 0)] = layout
             copies = 0 if node.kind is INPUT else COPIES if value.tracked else 1
             way.memory = copies * layout.largest * value.itemsize * anchor.count
+            way.seconds = self.costs.reluctance(value, layout) * anchor.count * (node.kind is PARAMETER)
         elif node.kind is OUTPUT:
             way.inputs = way.wished
         else:

@@ -59,7 +59,7 @@ class Program:
     def cost(self, picks: Picks) -> np.ndarray:
         """Seconds and memory."""
         own = [(s[pick], m[pick]) for s, m, pick in zip(self.seconds, self.memory, picks, strict=True)]
-        return np.sum([(0, 0), *own, *(edge.cost(picks) for edge in self.edges)], axis=0)
+        return sum((edge.cost(picks) for edge in self.edges), np.sum([(0, 0), *own], axis=0))
 
     @cached_property
     def _matrix(self) -> "_Matrix":
@@ -141,7 +141,7 @@ class _Matrix:
         for reader in edge.readers:
             wanted, wants = np.unique(reader.wants, return_inverse=True)
             pairs = self._variables((reader.seconds + edge.seconds * alone)[:, wanted], reader.memory[:, wanted])
-            given, needed = np.indices(pairs.shape)
+            given, needed = np.divmod(np.arange(pairs.size), pairs.shape[1])
             self._rows(pairs.shape[0], (0, 0), (given, pairs, 1), (edge.gives, self.picks[edge.anchor], -1))
             self._rows(pairs.shape[1], (0, 0), (needed, pairs, 1), (wants, self.picks[reader.anchor], -1))
             if moves is not None:

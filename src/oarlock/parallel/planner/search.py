@@ -1,7 +1,7 @@
 """`ol.plan`: trace, price, solve, and then rehearse the result, so that what a plan predicts is what it does."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from oarlock.errors import MeshError, PlanError
-from oarlock.layout import REPLICATE, Layout, Mesh, Placement, Shard, find_route
+from oarlock.layout import REPLICATE, Layout, Mesh, find_route
 from oarlock.parallel.patterns import Patterns, asked_layouts
 from oarlock.parallel.planner import splits
 from oarlock.parallel.planner.costs import CALL, Costs
@@ -76,7 +76,7 @@ def _are_alike(one: Layout, other: Layout) -> bool:
 
 class _Search:
     def __init__(self, trace: Trace, costs: Costs, pins: Mapping[str, Layout]) -> None:
-        self.trace, self.mesh, self.links, self.pins = trace, costs.mesh, costs.links, pins
+        self.trace, self.mesh, self.pins = trace, costs.mesh, pins
         self.graph = Graph(trace.nodes, pins)
         self.pricing = Pricing(self.graph, costs, pins)
         by_size = {parts: splits.placings(self.graph, parts, pins) for parts in set(self.mesh.shape)}
@@ -138,8 +138,8 @@ class _Search:
                 return None
             picks = program.smallest() if picks is None else picks
             solution = {unit: own[pick] for (unit, own), pick in zip(ways.items(), picks, strict=True)}
+            seconds, memory = program.cost(picks)
             fixed = {unit: way.placings for unit, way in solution.items()}
-        seconds, memory = program.cost(picks)
         return solution, seconds, memory
 
     def _rehearsed(self, solution: Solution, seconds: float) -> tuple[Plan, int]:
@@ -157,33 +157,20 @@ class _Search:
 
     def _plan(self, solution: Solution) -> Plan:
         graph, plan = self.graph, Plan(sizes_of(self.mesh), {}, {})
-        spell = self._speller(solution)
         for node in graph.nodes:
             unit, name = graph.unit_of[node], node.site.module
             if unit.root is not unit or node.kind is OUTPUT:
                 continue
             way = solution[unit]
             if node.kind is PARAMETER:
-                plan.parameters[name], plan.shapes[name] = spell(way.wished[0].placements), node.results[0].shape
+                plan.parameters[name], plan.shapes[name] = list(way.wished[0].placements), node.results[0].shape
             elif node.kind is INPUT:
-                plan.inputs[name] = spell(way.wished[0].placements)
+                plan.inputs[name] = list(way.wished[0].placements)
             else:
                 ports = [(graph.port(value), value) for value in node.operands]
                 actual = tuple(solution[p.unit.root].layouts[p] if p else self.pricing.whole(v) for p, v in ports)
                 greedy = self.pricing.choose(node.kind, actual)
                 if greedy is not None and not all(map(_are_alike, greedy.inputs, way.inputs)):
-                    plan.moves.setdefault(node.site, [spell(layout.placements) for layout in way.wished])
+                    plan.moves.setdefault(node.site, [list(layout.placements) for layout in way.wished])
         plan.inputs = {name: list(plan.inputs[first]) for name, first in self.trace.aliases.items()}
         return plan
-
-    def _speller(self, solution: Solution) -> Callable[[Sequence[Placement]], list[Placement]]:
-        """Mesh dimensions of equal size and speed can trade places. The batch goes on "dp", or on the first."""
-        mesh = self.mesh
-        order, home = list(range(mesh.ndim)), next((mesh.axis(n) for n in ("dp", "data") if n in mesh.names), 0)
-        inputs = [way.wished[0].placements for unit, way in solution.items() if unit.node.kind is INPUT]
-        batch = [axis for axis in order if any(isinstance(p := own[axis], Shard) and p.dim == 0 for own in inputs)]
-        alike = [a for a in batch if (mesh.shape[a], self.links[a]) == (mesh.shape[home], self.links[home])]
-        nested = any(len(split) > 1 for way in solution.values() for at in way.wished for split in at.splits)
-        if alike and home not in batch and not self.pins and not nested:
-            order[home], order[alike[0]] = alike[0], home
-        return lambda placements: [placements[axis] for axis in order]

@@ -181,7 +181,7 @@ def _outline(value: Any, ignore_numbers: bool) -> Hashable:
     if isinstance(value, list | tuple):
         return type(value), *(_outline(item, ignore_numbers) for item in value)
     if ignore_numbers and type(value) in (int, float) and 0 < abs(value) < math.inf:
-        return type(value)
+        return type(value).__name__
     return repr(value)
 
 
