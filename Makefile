@@ -39,9 +39,14 @@ test-slow: .venv/installed-test
 conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance
 
-BENCHMARKS ?= dispatch training planning zero collectives backend static_step rpc_calls sparse_tables paddle_models checkpoints
+BENCHMARKS ?= dispatch training planning zero collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints
 
-bench: .venv/installed-bench
+.venv-paconvert/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet paconvert==3.3.1
+	touch $@
+
+bench: .venv/installed-bench .venv-paconvert/installed
 	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 
