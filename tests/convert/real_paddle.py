@@ -45,7 +45,9 @@ def run(interpreter, program, ranks=None):
     # The process namespace ends every rank with the shell.
     isolated = ["unshare", "--net", "--pid", "--kill-child", *["--map-root-user"] * bool(os.geteuid())]
     env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
-    done = subprocess.run([*isolated, "bash", "-c", "\n".join(lines)], env=env, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [*isolated, "bash", "-c", "\n".join(lines)], env=env, capture_output=True, text=True, timeout=120
+    )
     assert done.returncode == 0, done.stdout[-500:] + done.stderr[-3000:]
     return done.stdout
 

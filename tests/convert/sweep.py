@@ -20,7 +20,18 @@ FUNCTION_ARGUMENTS = [
 ]  # fmt: skip
 OPERANDS = ["x", "n", "b", "x.double()", "n.int()", "v[0].double()", "2", "-2", "0.5"]
 OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "==", "<", ">="]
-RANDOM = ("rand", "normal", "uniform", "bernoulli", "cauchy", "exponential", "geometric", "multinomial", "empty", "seed")
+RANDOM = (
+    "rand",
+    "normal",
+    "uniform",
+    "bernoulli",
+    "cauchy",
+    "exponential",
+    "geometric",
+    "multinomial",
+    "empty",
+    "seed",
+)
 # Addresses, and what works on other hardware.
 UNCOMPARABLE = ("data_ptr", "cuda", "pin_memory", "no_grad", "device")
 # Names too common to mark, a deprecated form, sizes of zero, numbers taken for devices, and undefined values.

@@ -1,5 +1,8 @@
 """Convert one file's bytes. A file that cannot be converted gives a finding, never an exception."""
 
+import functools
+import keyword
+import re
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
@@ -31,8 +34,14 @@ def failure(path: PurePath, reason: str, line: int | None = None) -> Result:
     return Result(path, findings=[Finding("failed", line, "", reason)])
 
 
+@functools.cache
+def _as_name(word: bytes) -> re.Pattern[bytes]:
+    """In code, no word but a keyword follows a name. This passes over "distributed under", in most licences."""
+    return re.compile(word + rb"\b(?! +(?!(?:%s)\b)\w)" % "|".join(keyword.kwlist).encode())
+
+
 def mentions(data: bytes, table: Table) -> bool:
-    return any(all(word in data for word in words) for words in table.mentions) or MARK.encode() in data
+    return any(all(_as_name(word).search(data) for word in words) for words in table.mentions) or MARK.encode() in data
 
 
 def convert_file(path: PurePath, data: bytes, table: Table, context: Context) -> Result:

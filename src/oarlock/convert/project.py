@@ -1,6 +1,7 @@
 """Convert a file or a folder: choose the files worth parsing, convert them in parallel, and write the result."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import re
@@ -31,6 +32,9 @@ _table: Table
 def _start_worker(table: Table) -> None:
     global _table
     _table = table
+    # Trees are many small objects, and by default looking for cycles among them takes half the time.
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 def _work(job: Job) -> Result:
@@ -94,12 +98,9 @@ class Project:
             top = top.parent
         in_package = self._is_package(top) and not self.single
         searched = [] if self._is_package(top) else [top, PurePath()]
-        hidden = {
-            package
-            for package in self.table.packages
-            for folder in searched
-            if (self.root / folder / f"{package}.py").is_file() or self._is_package(folder / package)
-        }
+        # Only torch: a user's own rules may well be about a module of the project.
+        shadowed = any((self.root / at / "torch.py").is_file() or self._is_package(at / "torch") for at in searched)
+        hidden = ["torch"] * shadowed
         # A script finds a support module in its own folder. A package's module finds it beside the package, or, if
         # the package is all that we write, inside it. A script in a package may be run either way.
         script = (b"__main__" in data and not _RELATIVE.search(data)) or path.suffix != ".py"

@@ -1,5 +1,6 @@
 """RPC beyond a plain call: replies that come later, nested calls, timeouts and errors."""
 
+import copy
 import functools
 import os
 import threading
@@ -59,10 +60,13 @@ def main():
         print(rpc.rpc_sync("w1", countdown, args=(5,)))
         call = functools.partial(rpc.rpc_sync, rpc.get_worker_info(worker_name="w1"))
         print(call(func=torch.zeros, args=((2, 1),)).tolist(), call(min, (3, 2)))
-        half = call(dict, kwargs={"x": [torch.tensor([1.5], dtype=torch.float16, requires_grad=True)]})["x"][0]
+        half = call(copy.copy, ({"x": [torch.tensor([1.5], dtype=torch.float16, requires_grad=True)]},))["x"][0]
         print(half.dtype == torch.float16, half.requires_grad, half.tolist())
         print(call(rpc.get_worker_info) == rpc.get_worker_info("w1"))
-        for options, kind in [({"func": refuse}, Refusal), ({"func": time.sleep, "args": (1,), "timeout": 0.2}, RuntimeError)]:
+        for options, kind in [
+            ({"func": refuse}, Refusal),
+            ({"func": time.sleep, "args": (1,), "timeout": 0.2}, RuntimeError),
+        ]:
             try:
                 call(**options)
             except kind:

@@ -86,9 +86,7 @@ def _dtype(value: Any) -> Any:
 
 
 def _widest(dtypes: Sequence[Any]) -> Any:
-    return functools.reduce(
-        lambda a, b: _WIDER.get(frozenset((a, b))) or builtins.max(a, b, key=_ORDER.index), dtypes
-    )
+    return functools.reduce(lambda a, b: _WIDER.get(frozenset((a, b))) or builtins.max(a, b, key=_ORDER.index), dtypes)
 
 
 def promoted(*values: Any, real: bool = False) -> list[Tensor]:
@@ -184,7 +182,13 @@ def full_like(
 
 
 def arange(
-    start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    start: Any = 0,
+    end: Any = None,
+    step: Any = 1,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     limits = [0, start, step] if end is None else [start, end, step]
     limits = [limit.item() if isinstance(limit, Tensor) else limit for limit in limits]
