@@ -5,6 +5,7 @@ Any other call follows one anchor, and does what eager dispatch would do. Repeat
 eighty layers are one layer counted eighty times.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -20,6 +21,16 @@ class Port(NamedTuple):
 
     unit: "Unit"
     result: int
+
+    @property
+    def value(self) -> Value:
+        return self.unit.node.results[self.result]
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a parameter, or as good as one: its transpose, say."""
+        root = self.unit.root.node
+        return root.kind is PARAMETER and math.prod(self.value.shape) == math.prod(root.results[0].shape)
 
 
 class Unit:

@@ -1,7 +1,6 @@
 """Price every way to run each anchor, and every move between two of them, by the rules that eager dispatch uses."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -150,7 +149,7 @@ class Pricing:
 
     def _edge(self, fan: Fan, count: int, ways: Mapping[Unit, list[Way]], numbers: Mapping[Unit, int]) -> Edge:
         port, root = fan.port, fan.port.unit.root
-        value, leaf = port.unit.node.results[port.result], _is_leaf(port)
+        value, leaf = port.value, _is_leaf(port)
         sources: dict[Layout, int] = {}
         targets: dict[Layout, int] = {}
         gives = _numbered(sources, [way.layouts[port] for way in ways[root]])
@@ -159,7 +158,7 @@ class Pricing:
         readers, keeper = [], max(fan.uses, key=lambda use: -1 if use.saves is None else use.saves)
         for use, own in zip(fan.uses, wants, strict=True):
             extra, kept = np.zeros_like(seconds), np.zeros_like(seconds)
-            updated = value.itemsize * self._updates.get(root, 0) * _is_weight(port)
+            updated = value.itemsize * self._updates.get(root, 0) * (port.is_weight and value.tracked)
             wanted = [(j, target) for target, j in targets.items() if j in own]
             for (source, i), (j, target) in itertools.product(sources.items(), wanted):
                 extra[i, j] = self._surcharge(use.anchor.node, use.position, value, source, target)
@@ -178,15 +177,9 @@ def _is_leaf(port: Port | None) -> bool:
     return port is not None and port.unit.node.kind is PARAMETER
 
 
-def _is_weight(port: Port) -> bool:
-    """Whether it is a trained parameter, or as good as one: its transpose, say."""
-    value, node = port.unit.node.results[port.result], port.unit.root.node
-    return node.kind is PARAMETER and value.tracked and math.prod(value.shape) == math.prod(node.results[0].shape)
-
-
 def _updates(graph: Graph) -> dict[Unit, float]:
     """For each trained parameter, the share of its update that each use of it bears."""
     uses: Counter[Unit] = Counter()
     for fan, count in graph.fans.items():
-        uses[fan.port.unit.root] += count * len(fan.uses) * _is_weight(fan.port)
+        uses[fan.port.unit.root] += count * len(fan.uses) * (fan.port.is_weight and fan.port.value.tracked)
     return {root: root.count / total for root, total in uses.items() if total}

@@ -22,8 +22,8 @@ from oarlock.parallel.planner.speeds import ACCELERATOR, Speeds
 from oarlock.parallel.planner.trace import INPUT, OUTPUT, PARAMETER, Trace
 from oarlock.tensor.gradients import local_of
 
-SIMPLICITY = 1.02
-"""A plan that splits no parameter wins unless another is this much faster."""
+SIMPLICITY = 1.04
+"""A plan that keeps and uses every parameter whole wins unless another is this much faster."""
 ATTEMPTS = 4
 
 Solution = dict[Unit, Way]
@@ -74,6 +74,13 @@ def _are_alike(one: Layout, other: Layout) -> bool:
     return not (find_route(one, other).steps or find_route(one.dual(), other.dual()).steps)
 
 
+def _with_whole_weights(unit: Unit, placings: list[splits.Placing]) -> list[splits.Placing]:
+    if unit.node.kind is PARAMETER:
+        return placings[:1]
+    weights = [position for position, ports in enumerate(unit.sources) if any(port.is_weight for port in ports)]
+    return [placing for placing in placings if all(placing[position] == REPLICATE for position in weights)]
+
+
 class _Search:
     def __init__(self, trace: Trace, costs: Costs, pins: Mapping[str, Layout]) -> None:
         self.trace, self.mesh, self.pins = trace, costs.mesh, pins
@@ -110,7 +117,9 @@ class _Search:
         return plan
 
     def _fastest(self, cap: float) -> tuple[Solution, float, float] | None:
-        simple = self._solve(cap, split_parameters=False)
+        simple = (
+            None if any(not pin.is_whole for pin in self.pins.values()) else self._solve(cap, split_parameters=False)
+        )
         best = self._solve(cap)
         return simple if simple and (best is None or simple[1] <= best[1] * SIMPLICITY) else best
 
@@ -125,8 +134,8 @@ class _Search:
         for turn, free in enumerate(turns):
             ways = {}
             for unit, own in self.placings.items():
-                is_whole = unit.node.kind is PARAMETER and not split_parameters
-                offered = [own[a] if a in free and not is_whole else [fixed[unit][a]] for a in range(self.mesh.ndim)]
+                own = own if split_parameters else [_with_whole_weights(unit, placings) for placings in own]
+                offered = [own[a] if a in free else [fixed[unit][a]] for a in range(self.mesh.ndim)]
                 ways[unit] = self.pricing.ways(unit, offered)
             # The dimensions that have not had a turn yet will divide the memory further.
             later = math.prod(self.mesh.shape[axis] for others in turns[turn + 1 : len(axes)] for axis in others)
