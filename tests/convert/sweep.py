@@ -9,29 +9,20 @@ from oarlock.convert.loading import load_table
 
 # x and y are real matrices, s a square one, n an integer one, b a boolean one, v a vector and i some indices.
 ARGUMENTS = [
-    "", "0", "1", "-1", "2", "0.5", "y", "n", "v", "s", "0, 1", "1, 0", "3, 2", "(3, 2)", "1, True", "dim=1", "dim=0, keepdim=True",
-    "(0, 1)", "0, i", "1, n % 2", "b, 2.0", "b", "b, y", "y, y", "y, 0.5", "0, 0, 1", "torch.float64", "'cpu'", "i", "min=1",
+    "", "0", "1", "-1", "2", "0.5", "y", "n", "v", "s", "0, 1", "1, 0", "3, 2", "(3, 2)", "1, True", "dim=1",
+    "dim=0, keepdim=True", "(0, 1)", "0, i", "1, n % 2", "b, 2.0", "b", "b, y", "y, y", "y, 0.5", "0, 0, 1",
+    "torch.float64", "'cpu'", "i", "min=1",
 ]  # fmt: skip
 FUNCTION_ARGUMENTS = [
-    "3", "2, 3", "(2, 3)", "[]", "1, 4, 2", "0.5, 2", "(2,), 3", "(2,), 0.1, dtype=torch.float64", "(2,), True", "[0.1, 2]",
-    "[0.1], dtype=torch.float64", "[[1], [2]]", "[True]", "2, dtype=torch.int32", "size=(2,)", "x", "n", "x, y", "x, n", "n, 2",
-    "n, 0.5", "x, 1", "x, dim=0", "x, v", "v, v", "x, s", "[x, y]", "[x, n], dim=1", "b, x, 0.0", "x.numpy()", "[x.sum(), v[0]]",
-    "x, y, alpha=2", "n, 2, rounding_mode='floor'", "x, y, rounding_mode='trunc'", "2, requires_grad=True", "2, device='cpu'",
+    "3", "2, 3", "(2, 3)", "[]", "1, 4, 2", "0.5, 2", "(2,), 3", "(2,), 0.1, dtype=torch.float64", "(2,), True",
+    "[0.1, 2]", "[0.1], dtype=torch.float64", "[[1], [2]]", "[True]", "2, dtype=torch.int32", "size=(2,)", "x", "n",
+    "x, y", "x, n", "n, 2", "n, 0.5", "x, 1", "x, dim=0", "x, v", "v, v", "x, s", "[x, y]", "[x, n], dim=1",
+    "b, x, 0.0", "x.numpy()", "[x.sum(), v[0]]", "x, y, alpha=2", "n, 2, rounding_mode='floor'",
+    "x, y, rounding_mode='trunc'", "2, requires_grad=True", "2, device='cpu'",
 ]  # fmt: skip
 OPERANDS = ["x", "n", "b", "x.double()", "n.int()", "v[0].double()", "2", "-2", "0.5"]
 OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "==", "<", ">="]
-RANDOM = (
-    "rand",
-    "normal",
-    "uniform",
-    "bernoulli",
-    "cauchy",
-    "exponential",
-    "geometric",
-    "multinomial",
-    "empty",
-    "seed",
-)
+RANDOM = ("rand", "normal", "uniform", "bernoulli", "cauchy", "exponential", "geometric", "empty", "seed")
 # Addresses, and what works on other hardware.
 UNCOMPARABLE = ("data_ptr", "cuda", "pin_memory", "no_grad", "device")
 # Names too common to mark, a deprecated form, sizes of zero, numbers taken for devices, and undefined values.
@@ -42,9 +33,9 @@ LEFT_OUT = re.compile(
 # Paddle has no kernel for these types, and raises an error.
 MAY_FAIL = re.compile(r"b\.\w+\(\)|torch\.(sqrt|sin|cos|tanh|relu|sigmoid)\(n\)")
 PRINTED = [
-    "x", "n", "b", "v[0]", "n.sum()", "x.double()", "n.int()", "x * 1e9", "x * 1e-6", "x / 0 * b", "x.floor()", "x[:0]", "x.shape",
-    "torch.arange(50.0)", "torch.arange(2000)", "torch.arange(24).view(2, 3, 4)", "torch.ones(40, 40) / 3", "torch.zeros(3)",
-    "torch.tensor([])", "torch.tensor([1.0, 5000.0])", "x.requires_grad_()", "[v, v]",
+    "x", "n", "b", "v[0]", "n.sum()", "x.double()", "n.int()", "x * 1e9", "x * 1e-6", "x / 0 * b", "x.floor()", "x[:0]",
+    "x.shape", "torch.arange(50.0)", "torch.arange(2000)", "torch.arange(24).view(2, 3, 4)", "torch.ones(40, 40) / 3",
+    "torch.zeros(3)", "torch.tensor([])", "torch.tensor([1.0, 5000.0])", "x.requires_grad_()", "[v, v]",
     *(f"torch.ones({size}, dtype=torch.float64, requires_grad=True)" for size in range(6, 20)),
 ]  # fmt: skip
 

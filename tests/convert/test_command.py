@@ -158,14 +158,20 @@ def test_a_name_that_another_file_takes_stays_importable(tmp_path):
 
 
 def test_the_support_package_is_where_each_file_finds_it(tmp_path):
-    script = GOOD + b"if __name__ == '__main__': pass\n"
-    given = {"lib/__init__.py": "", "lib/deep/__init__.py": "", "lib/deep/a.py": GOOD, "tools/run.py": script}
+    script, module = GOOD + b"if __name__ == '__main__': pass\n", GOOD + b"dist.scatter(x)"
+    given = {
+        "lib/__init__.py": "",
+        "lib/deep/__init__.py": "",
+        "lib/deep/a.py": module,
+        "tools/run.py": script,
+    }
     write(tmp_path / "in", given)
     assert command(tmp_path / "in", "-o", tmp_path / "all", "--to", "paddle").exit_code == 0
     homes = {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("paddle_support")}
     assert homes == {"all", "all/tools"}
     assert command(tmp_path / "in/lib", "-o", tmp_path / "lib", "--to", "paddle").exit_code == 0
     assert "from ..paddle_support import distributed as dist" in (tmp_path / "lib/deep/a.py").read_text()
+    assert command(tmp_path / "lib", "--diff", "--to", "paddle").stdout == ""
     before = contents(tmp_path / "all")
     assert command(tmp_path / "all", "--in-place", "--to", "paddle").exit_code == 0
     assert contents(tmp_path / "all") == before

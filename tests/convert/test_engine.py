@@ -57,10 +57,12 @@ COMPLETE = {
     "decorator": "from old import net\n@net.wrapped\ndef f(x=net.size()): return x\nprint(f())",
     "annotation": "import typing, old.net\ndef f(x: 'old.net.Info', y: old.net.Info): pass\n"
     "print([t.kind for t in typing.get_type_hints(f).values()], typing.get_type_hints(f)['x'].__module__ > '')",
-    "f-string": "import old.net as n\nprint(f'{n.size():>{n.rank()}} {n.size() = } {n.call(1, 2, mode=\"fast\")}')",
-    "long f-string": "import old.net\nprint(f'''é\n{old.net.size()} {{old.net.size()}}\n''' 'x{old.net}' f'{old.net.rank()}')",
+    "f-string": "import old.net as n\nprint(f'{n.size():>{n.rank()}} {n.size() = }'\nf'{n.call(1, 2, mode=\"fast\")}')",
+    "long f-string": "import old.net\nprint(f'''é\n{old.net.size()} {{old.net.size()}}\n'''"
+    " 'x{old.net}' f'{old.net.rank()}')",
     "value": "import old.net\nfor f in (old.net.rank, old.net.size): print(f())",
-    "partial": "from functools import partial\nfrom old.net import call\nf = partial(call, 1, func=2, wait=False)\nprint(f())",
+    "partial": "from functools import partial\nfrom old.net import call\n"
+    "f = partial(call, 1, func=2, wait=False)\nprint(f())",
     "taken name": "import old.net\nnew = calls = 7\nprint(old.net.size(), old.net.call(1, 2), new, calls)",
     "guarded": "try:\n    import old.net as n\nexcept ImportError:\n    n = None\nprint(n and n.rank())",
     "one line": "if True: import old.net as n; print(n.size()); print(n.call(1, 2))",
@@ -77,6 +79,7 @@ MARKED = {
     "as value": ("import old.net as n\nf = n.call; print(f(1, func=2))", "cannot be seen"),
     "later call": ("import functools, old.net as n\nf = functools.partial(n.call, 1); print(f(func=2))", "later call"),
     "module value": ("import old.net as n\nprint(getattr(n, 'size')())", "used as a value"),
+    "variable": ("import old\no = old\nprint(o.net.size())", "through the variable o"),
     "string": ("import importlib\nprint(importlib.import_module('old.net').size())", "named in a string"),
     "either": ("import old.net as n\nif not n.rank(): import os as n\nprint(n.call(1, func=2))", "more than one way"),
     "member": ("import old.net as n\nprint(n.Info.__name__)", "has no __name__"),

@@ -75,7 +75,8 @@ def test_paddles_rpc_arguments():
         rpc.rpc_sync("b", func=min, args=(1, 2))
         """
     assert convert_text(code, table("paddle")) == (
-        'from paddle_support import rpc\nrpc.init_rpc("a", rank=0, world_size=2)\nrpc.rpc_sync("b", fn=min, args=(1, 2))\n',
+        'from paddle_support import rpc\nrpc.init_rpc("a", rank=0, world_size=2)\n'
+        'rpc.rpc_sync("b", fn=min, args=(1, 2))\n',
         [],
     )
 

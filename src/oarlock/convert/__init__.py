@@ -1,1 +1,1 @@
-"""Convert `torch.distributed` source code by a table of rules. Source is parsed, never run, and torch is not imported."""
+"""Convert `torch.distributed` source code by a table of rules. It is parsed, never run, and torch is not imported."""

@@ -14,7 +14,6 @@ from oarlock.convert.loading import SUPPORT, ConvertError, load_table, read_tabl
 from oarlock.convert.rules import Rule, Table
 from oarlock.convert.signature import Signature
 
-
 _SECONDS = 300
 
 
@@ -107,7 +106,7 @@ def _accepts(rule: Rule, source: Signature, target: Signature, name: str) -> Ite
 def _names(table: Table, rule: Rule) -> tuple[list[str], list[str]]:
     source, members = rule.source.removesuffix(".*"), ["", *(f".{member}" for member in rule.members or ())]
     targets = [rule.to + member for member in members] if rule.to else []
-    return [source + member for member in members], targets + [rule.as_value] * bool(rule.as_value)  # type: ignore[operator]
+    return [source + member for member in members], [*targets, *filter(None, [rule.as_value])]
 
 
 def _rule(table: Table, rule: Rule, sources: dict[str, dict], targets: dict[str, dict]) -> Iterator[str]:

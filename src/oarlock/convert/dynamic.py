@@ -26,7 +26,7 @@ _CONTAINERS = {f"builtins.{name}" for name in ("list", "dict", "set", "tuple", "
 
 def named_in_strings(scopes: Scopes, table: Table) -> Iterator[tuple[Any, str, str]]:
     for text in scopes.texts:
-        node = text.parent if isinstance(text.parent, ast.JoinedStr | ast.BinOp) else text
+        node: Any = text.parent if type(text.parent) in (ast.JoinedStr, ast.BinOp) else text
         names = [text.value.rstrip(".")]
         match node.parent:
             case ast.Call(func=ast.Name(id="getattr"), args=[owner, second, *_]) if second is node:
@@ -46,6 +46,16 @@ def named_in_strings(scopes: Scopes, table: Table) -> Iterator[tuple[Any, str, s
                 break
 
 
+def reached_by_assignment(scopes: Scopes, table: Table) -> Iterator[tuple[Any, str, str]]:
+    """`t = torch`, then `t.distributed`."""
+    for source in table.sources:
+        package, _, last = source.rpartition(".")
+        for node in scopes.attributes.get(last, ()) if package else ():
+            bindings = scopes.resolve(node.value.id, node) if isinstance(node.value, ast.Name) else []
+            if any(b.node.slot == "targets" and scopes.meaning(b.node.parent.value) == package for b in bindings):
+                yield node, source, f"it is reached through the variable {node.value.id}; import it plainly"
+
+
 def _may_be_tensor(scopes: Scopes, table: Table, node: Any, depth: int = 0) -> bool:
     """False only for what is plainly something else: a literal, a module, or what another library made."""
     if isinstance(node, _LITERALS):
@@ -61,6 +71,8 @@ def _may_be_tensor(scopes: Scopes, table: Table, node: Any, depth: int = 0) -> b
         return meaning.startswith("builtins.") and isinstance(node, ast.Attribute)
     if isinstance(node, ast.Name) and depth < 3:
         if node.id in ("self", "cls"):
+            return False
+        if any(isinstance(binding.node, ast.alias) for binding in scopes.resolve(node.id, node)):
             return False
         return any(
             not (isinstance(binding.node.parent, ast.Assign | ast.AnnAssign) and binding.node.parent.value)

@@ -69,7 +69,7 @@ def _idle_imports(
     dropped = [span for reference in references for span in reference.rewrite.dropped]
     source = namer.scopes.source
     for binding in idle:
-        name = binding.node.name if is_plain_import(binding) else binding.meaning
+        name = binding.node.name if is_plain_import(binding) else binding.meaning or ""
         known = table.canonical(name) in table.namespaces or name in table.sources
         found, uses = table.find(name), namer.scopes.uses.get(binding.name, ())
         if (found and found[0].keep) or not table.watches(name):
@@ -104,7 +104,7 @@ def convert(source: Source, table: Table, context: Context) -> Outcome:
         if reference.probes and table.standalone and reference.bindings[0] in staying:
             marked.append((reference.node, reference.name, "this asks whether the source package is installed"))
     if not context.hidden:
-        marked += dynamic.named_in_strings(scopes, table)
+        marked += [*dynamic.named_in_strings(scopes, table), *dynamic.reached_by_assignment(scopes, table)]
     if imports or marks.MARK in source.text:
         marked += [(node, f"Tensor.{m.name}", m.unsupported) for node, m in dynamic.tensor_methods(scopes, table)]
     # Importing a support package is what gives the target's tensors their operators, so converted code always does.

@@ -104,7 +104,8 @@ def _rule(source: str, given: str | dict) -> Rule:
             fields[name] = Signature.parse(fields[name])
         except (SyntaxError, ValueError):
             raise ConvertError(f"{source}: {name} is not a Python argument list: {fields[name]!r}") from None
-    rule = Rule(source, **{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    rule = Rule(source, **fields)
     named = {*rule.rename, *rule.values, *rule.wrap, *rule.removed}
     _require(rule.args or not (named or rule.defaults or rule.to_args), f"{source}: give `args`, its argument list")
     _check_names(source, *rule.rename.values(), *rule.defaults, *(rule.members or ()), dotted=False)

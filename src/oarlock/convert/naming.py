@@ -70,7 +70,9 @@ class Namer:
 
     def settle(self, references: list[Reference]) -> list[Binding]:
         """Spell every converted reference, and return the imports that must stay."""
-        staying, going, spelled = [], [], []
+        staying: list[Binding] = []
+        going: list[Binding] = []
+        spelled = []
         for bindings, group in _groups(references):
             home = self._retarget(bindings, group)
             for reference in group:

@@ -71,7 +71,7 @@ def bind_stars(scopes: Scopes, table: Table) -> list[Any]:
 
 def _is_none(binding: Binding) -> bool:
     """The `dist = None` that follows a failed import."""
-    value = getattr(binding.node.parent, "value", None) if isinstance(binding.node, ast.Name) else None
+    value = getattr(binding.node.parent, "value", None) if binding.node.slot in ("targets", "target") else None
     return isinstance(value, ast.Constant) and value.value is None
 
 
@@ -193,7 +193,7 @@ class Finder:
     def _is_type(self, node: Any) -> bool:
         if any(step.slot in ("annotation", "returns") for step in ancestors(node)):
             return True
-        call = node.parent.parent if isinstance(node.parent, ast.Tuple) else node.parent
+        call = node.parent.parent if node.slot == "elts" else node.parent
         return isinstance(call, ast.Call) and self.scopes.meaning(call.func) in _TYPE_TESTS
 
     def _is_partial(self, node: Any) -> bool:

@@ -56,8 +56,10 @@ def check_path(report: Path, project: Project, destination: Path | None, rules: 
     """A report may replace an earlier report, and nothing that is read or written."""
     if report.is_dir() or (report.exists() and not report.is_file()):
         raise ConvertError(f"the report {report} is not a plain file; name one")
-    written = destination and report.is_relative_to(destination) and project.source / report.relative_to(destination)
-    for other in filter(None, [report, written]):
+    paths = [report]
+    if destination and report.is_relative_to(destination):
+        paths.append(project.source / report.relative_to(destination))
+    for other in paths:
         read = other.is_relative_to(project.source) or (rules and other == rules.resolve()) or other.suffix in SUFFIXES
         if read and other.exists() and not _is_report(other):
             raise ConvertError(f"the report would overwrite {report}; choose another name")
@@ -88,7 +90,8 @@ def summary(project: Project) -> Iterator[str]:
     counts = _counts(project)
     files = counts.pop("files")
     parts = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
-    yield f"{status(project).capitalize()}: {files} file{'s' * (files != 1)} to {project.table.target} ({parts or 'none'})"
+    counted = f"{files} file{'s' * (files != 1)}"
+    yield f"{status(project).capitalize()}: {counted} to {project.table.target} ({parts or 'none'})"
     for path in sorted({path.parent for path in project.support}):
         yield f"Support package: {printable(path.as_posix())}"
 

@@ -1,17 +1,18 @@
 """What a rule table says, and how a dotted name finds its rule. docs/convert.md describes the format."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from oarlock.convert.signature import Signature
 
 Literal = str | int | float | bool | None
 
 
-def prefixes(name: str) -> list[str]:
+@lru_cache(4096)
+def prefixes(name: str) -> tuple[str, ...]:
     """`a.b.c`, `a.b`, `a`."""
     parts = name.split(".")
-    return [".".join(parts[:size]) for size in range(len(parts), 0, -1)]
+    return tuple(".".join(parts[:size]) for size in range(len(parts), 0, -1))
 
 
 def within(name: str, prefix: str) -> bool:

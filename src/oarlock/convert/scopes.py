@@ -122,7 +122,7 @@ class Scopes:
             self.uses[node.id].append(node)
         if isinstance(node.ctx, ast.Store):
             owner = node.parent
-            while isinstance(owner, ast.Tuple | ast.List | ast.Starred):
+            while type(owner) in (ast.Tuple, ast.List, ast.Starred):
                 owner = owner.parent
             if isinstance(owner, ast.AnnAssign) and not owner.value and not isinstance(scope.node, _FUNCTIONS):
                 return
@@ -256,9 +256,8 @@ def _excluded(binding: Binding, node: Any) -> bool:
 
 def is_plain_import(binding: Binding) -> bool:
     """`import a.b`, which binds `a`."""
-    return (
-        isinstance(binding.node, ast.alias) and isinstance(binding.node.parent, ast.Import) and not binding.node.asname
-    )  # type: ignore[attr-defined]
+    node = binding.node
+    return isinstance(node.parent, ast.Import) and not node.asname
 
 
 def _reaching(owner: Scope, name: str, node: Any) -> list[Binding]:

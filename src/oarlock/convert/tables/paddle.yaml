@@ -56,6 +56,7 @@ rules:
   torch.distributed.get_global_rank: paddle_support.distributed.get_global_rank
   torch.distributed.get_group_rank: paddle_support.distributed.get_group_rank
   torch.distributed.get_process_group_ranks: paddle_support.distributed.get_process_group_ranks
+  torch.distributed.Backend: {to: paddle_support.distributed.Backend, members: [GLOO, NCCL], type_only: true}
   torch.distributed.group: {to: paddle_support.distributed.group, members: [WORLD], type_only: true}
   torch.distributed.GroupMember: {to: paddle_support.distributed.GroupMember, members: [WORLD, NON_GROUP_MEMBER], type_only: true}
   torch.distributed.ProcessGroup: {to: paddle_support.distributed.ProcessGroup, members: [rank, size], type_only: true}
@@ -139,7 +140,7 @@ rules:
     to: paddle_support.rpc.TensorPipeRpcBackendOptions
     pure: true
     note: It has no effect.
-  torch.futures.Future: {to: paddle_support.futures.Future, args: "*, devices=None", drop: [devices]}
+  torch.futures.Future: paddle_support.futures.Future
   torch.futures.wait_all: paddle_support.futures.wait_all
   torch.futures.collect_all: paddle_support.futures.collect_all
   torch.distributed.rpc.remote: &no_references

@@ -35,6 +35,10 @@ _job = vars(distributed).setdefault("_torch_job", types.SimpleNamespace(WORLD=No
 group = GroupMember = _job
 
 
+class Backend(str):
+    GLOO, NCCL = "gloo", "nccl"
+
+
 class ProcessGroup:
     """`paddle` is Paddle's group, or None for a group of one."""
 
@@ -148,7 +152,7 @@ def _peer(group: ProcessGroup, rank: int | None, in_group: int | None, default: 
     rank = group.ranks[in_group] if in_group is not None else default if rank is None else rank
     if rank not in group.ranks:
         raise ValueError(f"name one of the group's ranks {group.ranks}, not {rank}")
-    return rank  # type: ignore[return-value]
+    return rank
 
 
 def _packed(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Future(Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, *, devices: Any = None) -> None:
         self._future: concurrent.futures.Future = concurrent.futures.Future()
 
     def set_result(self, result: T) -> None:

@@ -160,7 +160,7 @@ def _settle(agent: _Agent, number: int, reply: bytes) -> None:
 
 
 def _watch(agent: _Agent) -> None:
-    """End calls that time out. A call to a worker that has died makes Paddle end this process, so none waits for ever."""
+    """End calls that time out, and probe their workers: if one has died, Paddle ends this process."""
     for turn in itertools.count(1):
         if agent.finished.wait(_POLL_SECONDS):
             return
