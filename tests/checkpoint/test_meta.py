@@ -133,7 +133,7 @@ def test_a_load_materializes(world, tmp_path, by_dict):
         assert torch.equal(load(model).mask, saved.mask)
         assert_same_state(model, saved)
     model = on_meta(Masked, mesh)
-    with refused("the buffer mask is on the meta device"):
+    with refused("mask is on the meta device"):
         load(model)
     assert model.weight.is_meta
     with pytest.warns(UserWarning, match="the buffer mask is never saved"):
@@ -143,3 +143,62 @@ def test_a_load_materializes(world, tmp_path, by_dict):
     written.mask.copy_(~saved.mask)
     with warnings.catch_warnings(action="error"):
         assert all(torch.equal(load(model).mask, ~saved.mask) for model in (assigned, written))
+
+
+class Mixing(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.mix = torch.ones(4, 4).tril()
+
+    def forward(self, x):
+        return super().forward(x) @ self.mix
+
+
+class Remixing(Mixing):
+    def reset_parameters(self):
+        super().reset_parameters()
+        self.mix = torch.ones(4, 4).tril()
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_that_is_a_plain_attribute_gets_its_value_or_is_named(world, tmp_path):
+    mesh, x = ol.init_mesh(tp=2), torch.ones(3, 4)
+    torch.manual_seed(0)
+    ol.save_state_dict(reference := Mixing(), tmp_path)
+    model = on_meta(Mixing, mesh)
+    with refused("mix is on the meta device, and is never saved"):
+        ol.load_state_dict(model, tmp_path)
+    with refused("no initialiser gives a value to mix"):
+        ol.materialize(model)
+    assert model.weight.is_meta
+    assert torch.equal(ol.materialize(on_meta(Remixing, mesh)).mix, reference.mix)
+    ol.load_state_dict(model := on_meta(Remixing, mesh), tmp_path)
+    torch.testing.assert_close(whole(model(x)), reference(x))
+
+
+def test_a_weight_that_a_hook_recomputes_needs_no_value(tmp_path):
+    def build():
+        return nn.utils.spectral_norm(nn.Linear(4, 4)).eval()
+
+    ol.save_state_dict(reference := build(), tmp_path)
+    ol.load_state_dict(model := on_meta(build), tmp_path)
+    assert torch.equal(model(torch.ones(4)), reference(torch.ones(4)))
+
+
+@pytest.mark.ranks(2)
+def test_plain_draws_agree_on_ranks_that_were_seeded_apart(world):
+    class Drawn(nn.Linear):
+        def reset_parameters(self):
+            self.weight.data.copy_(torch.randn(4, 4))
+            self.bias = nn.Parameter(torch.randn(4))
+
+    model = on_meta(lambda: Drawn(4, 4), ol.init_mesh(tp=2))
+    torch.manual_seed(ol.rank())
+    ol.materialize(model)
+    following = torch.rand(2)
+    torch.manual_seed(0)
+    assert torch.equal(whole(model.weight), torch.randn(4, 4))
+    assert torch.equal(model.bias.to_local(), torch.randn(4))
+    if ol.rank() == 1:
+        torch.manual_seed(1)
+    assert torch.equal(following, torch.rand(2))

@@ -26,6 +26,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = 0xA5
 _RESETS = ("reset_parameters", "_reset_parameters", "_init_weights")
+_RECOMPUTED_FROM = ("_g", "_orig")
+"""The hooks of `weight_norm`, `spectral_norm` and `prune` compute `weight` from such parameters at each call."""
 _FIX = "Set it in a reset_parameters() of its module, or assign it a real tensor first."
 
 
@@ -42,6 +44,23 @@ def _slots(model: nn.Module) -> Iterator[_Slot]:
             for key, tensor in table.items():
                 if tensor is not None:
                     yield _Slot(f"{prefix}.{key}".lstrip("."), module, key, tensor)
+        for key, tensor in _meta_attributes(module).items():
+            yield _Slot(f"{prefix}.{key}".lstrip("."), module, key, tensor)
+
+
+def _meta_attributes(module: nn.Module) -> dict[str, Tensor]:
+    """Meta tensors that are neither parameters nor buffers. A product with one gives garbage, and no error."""
+    parameters = internals.tensor_tables(module)[0]
+    return {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, Tensor) and parts.is_meta(value)
+        if not any(key + end in parameters for end in _RECOMPUTED_FROM)
+    }
+
+
+def _is_saved(slot: _Slot) -> bool:
+    return slot.key not in vars(slot.module) and internals.is_persistent(slot.module, slot.key)
 
 
 def materialize(model: Model, device: torch.device | str | None = None) -> Model:
@@ -68,29 +87,46 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         if unset := [slot.name for slot in slots if _is_unset(made[id(slot.tensor)])]:
             raise CheckpointError(f"no initialiser gives a value to {_listed(unset)}. {_FIX}")
 
-    team.step(initialise)
+    with _first_ranks_generator(team):
+        team.step(initialise)
     for slot in {id(slot.tensor): slot for slot in slots}.values():
         value = made[id(slot.tensor)]
-        if type(value) is Tensor:  # it counts as replicated, however the ranks were seeded
+        if type(value) is Tensor:  # it counts as replicated, whatever its initialiser drew from
             team.group.broadcast_(value.detach(), 0)
         parts.become(slot.tensor, value)
     unfilled.forget(model)
     return model
 
 
+@contextlib.contextmanager
+def _first_ranks_generator(team: Team) -> Iterator[None]:
+    """So that `weight.copy_(torch.randn(...))` gives one value, however the ranks were seeded."""
+    own = torch.get_rng_state()
+    first = own.clone()
+    team.group.broadcast_(first, 0)
+    torch.set_rng_state(first)
+    try:
+        yield
+    finally:
+        if not torch.equal(first, own):  # ranks that were seeded apart stay apart
+            torch.set_rng_state(own)
+
+
 def unsaved_buffers(model: nn.Module, keys: Keys) -> Callable[[], None]:
-    """Work out the buffers that no file holds, and return what puts them in place."""
+    """Work out the buffers and attributes that no file holds, and return what puts them in place."""
+    slots = list(_slots(model))
+    saved = {id(slot.tensor) for slot in slots if _is_saved(slot)}
     slots = [
         slot
-        for slot in _slots(model)
-        if not internals.is_persistent(slot.module, slot.key)
+        for slot in slots
+        if id(slot.tensor) not in saved
         and (parts.is_meta(slot.tensor) or unfilled.may_be_garbage(slot.module, slot.key))
     ]
     with torch.random.fork_rng(devices=[]):
         made = _initialised(model, slots, None) if slots else {}
     unset = [slot for slot in slots if _is_unset(made[id(slot.tensor)])]
     if lost := [name_of((*keys, slot.name)) for slot in unset if parts.is_meta(slot.tensor)]:
-        raise CheckpointError(f"the buffer {_listed(lost)} is on the meta device, and is never saved. {_FIX}")
+        raise CheckpointError(f"{_listed(lost)} is on the meta device, and is never saved. {_FIX}")
     if unset:
         warnings.warn(
             f"load_state_dict: the buffer {_listed([slot.name for slot in unset])} is never saved, and seems to hold "
@@ -142,7 +178,7 @@ def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | No
 
 
 def _table(module: nn.Module, key: str) -> dict[str, Any]:
-    return next(table for table in internals.tensor_tables(module) if key in table)
+    return next(table for table in (*internals.tensor_tables(module), vars(module)) if key in table)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -158,6 +194,7 @@ def _twin(module: nn.Module, made: dict[int, Tensor], twins: dict[int, nn.Module
             for key, tensor in table.items():
                 if tensor is not None:
                     table[key] = made[id(tensor)] if id(tensor) in made else _stand_in(tensor)
+        vars(twin).update({key: made.get(id(tensor), tensor) for key, tensor in _meta_attributes(module).items()})
         children = internals.children_table(twin)
         children.update({key: _twin(child, made, twins) for key, child in children.items() if child is not None})
     return twins[id(module)]
