@@ -300,6 +300,11 @@ def is_persistent(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
+def is_module_state(state: Any) -> bool:
+    """Whether a module's `state_dict()` made this dict."""
+    return isinstance(state, dict) and hasattr(state, "_metadata")
+
+
 def take_dtensor_fields(tensor: Any, other: Any) -> None:
     tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
 

@@ -1,6 +1,8 @@
 """A run that is saved, and resumed in any other way, gives the losses of one that never stopped."""
 
 import contextlib
+import functools
+import warnings
 
 import pytest
 import torch
@@ -162,3 +164,54 @@ def test_fully_shard(tmp_path):
         dist.destroy_process_group()
 
     succeed_by_hand(2, rank)
+
+
+@pytest.mark.ranks(2)
+def test_adagrad_may_be_sharded_before_its_model_has_values(world, tmp_path):
+    kind = functools.partial(torch.optim.Adagrad, initial_accumulator_value=0.1)
+    reference, plain, _ = build(kind=kind, dropout=0.0)
+    ol.save_state_dict(reference, tmp_path)
+    want = train(reference, plain, range(3))
+    for stage in (1, 3):
+        model, optimizer, _ = build((2, 1), stage, kind=kind, meta=True, dropout=0.0)
+        ol.load_state_dict(model, tmp_path)
+        torch.testing.assert_close(train(model, optimizer, range(3)), want)
+
+
+def test_an_optimizer_that_was_not_handed_its_dict_says_so(tmp_path):
+    model, optimizer, scheduler = build()
+    train(model, optimizer, range(2), scheduler)
+    ol.save_state_dict({"optimizer": optimizer}, tmp_path)
+    optimizer.param_groups[0]["lr"] = 0.5
+    fresh, twin = build(), build()
+    for run in (fresh, (model, optimizer)):
+        ol.load_state_dict({"optimizer": run[1].state_dict()}, tmp_path)
+        with pytest.warns(UserWarning, match="optimizer was loaded into a copy"):
+            train(*run[:2], range(1))
+    fresh = build()
+    ol.load_state_dict(state := {"optimizer": fresh[1].state_dict()}, tmp_path)
+    fresh[1].load_state_dict(state["optimizer"])
+    with warnings.catch_warnings(action="error"):
+        for run in (fresh, twin):
+            train(*run[:2], range(1))
+
+
+def test_an_object_gets_all_that_it_saved(tmp_path):
+    class Trainer:
+        def __init__(self, model, names):
+            self.model, self.averages = model, {name: torch.rand(2) for name in names}
+
+        def state_dict(self):
+            return {"model": self.model.state_dict(), "averages": self.averages}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["model"])
+            self.averages = state["averages"]
+
+    ol.save_state_dict({"trainer": (saved := Trainer(network(), "ab"))}, tmp_path)
+    ol.load_state_dict({"trainer": (loaded := Trainer(network(seed=1), "a"))}, tmp_path)
+    torch.testing.assert_close(loaded.averages, saved.averages, rtol=0, atol=0)
+    shorter = Trainer(network(seed=1)[:1], "ab")
+    with refused("has trainer.model.3.weight and 1 more, which the module lacks"):
+        ol.load_state_dict({"trainer": shorter}, tmp_path)
+    assert_same_state(shorter.model, network(seed=1)[:1])

@@ -3,6 +3,7 @@
 import collections
 import difflib
 import functools
+import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oarlock.checkpoint import meta, objects, optimizers, parts, values
+from oarlock import internals
+from oarlock.checkpoint import meta, objects, optimizers, parts, reminders, values
 from oarlock.checkpoint.index import Index
 from oarlock.checkpoint.owners import Owners
 from oarlock.checkpoint.reading import Stored
@@ -129,12 +131,13 @@ class Matcher:
         is_fields = not isinstance(own, collections.Counter) and all(isinstance(key, str) for key in own)
         wanted = [key for key in own if key in saved or is_fields or not is_data]
         require_keys(wanted, list(saved), keys, self._index.path.parent)
-        if isinstance(owner, nn.Module) and (extra := [key for key in saved if key not in own]):
+        is_model = isinstance(owner, nn.Module) or (self._objects > 0 and internals.is_module_state(own))
+        if is_model and (extra := [key for key in saved if key not in own]):
             raise CheckpointError(
                 f"the checkpoint has {name_of((*keys, extra[0]))}{_more(extra)}, which the module lacks. "
                 "To load part of a model on purpose, give its state_dict() in place of the module."
             )
-        if is_data or not own or owner is not None:
+        if is_data or not own or self._objects:
             wanted = list(saved)
         copies, laters = self._copies(own, saved, keys), {}
         for key in wanted:
@@ -225,8 +228,15 @@ class Matcher:
             states[key] = functools.partial(_replace, present, fields)
         if absent:  # last, when all the parameters that this load fills are known
             self._deferred.append(lambda: self._make_state(own, absent, keys, optimizer))
+        is_copy = not self._objects and (absent or optimizers.differ(own["param_groups"], laters["param_groups"]()))
+        waiting = list(map(weakref.ref, self._owners.optimizers(own))) if is_copy else []
         laters["state"] = functools.partial(_replace, own["state"], states)
-        return functools.partial(_replace, own, laters)
+
+        def finish() -> Any:
+            reminders.expect_state([one for ref in waiting if (one := ref()) is not None], name)
+            return _replace(own, laters)
+
+        return finish
 
     def _make_state(self, own: Any, absent: list[tuple], keys: Keys, optimizer: Optimizer | None) -> None:
         needed = [(key, stored) for key, _, _, stored, _ in absent]

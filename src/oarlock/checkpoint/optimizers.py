@@ -47,6 +47,12 @@ def require_same_groups(own: list[dict[str, Any]], saved: Any, name: str) -> Non
             )
 
 
+def differ(own: list[dict[str, Any]], saved: list[dict[str, Any]]) -> bool:
+    """Whether the groups have other settings. A rate that is a tensor counts as another."""
+    pairs = [(group.get(key), value) for group, theirs in zip(own, saved, strict=True) for key, value in theirs.items()]
+    return any(isinstance(value, Tensor) or repr(mine) != repr(value) for mine, value in pairs)
+
+
 def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:
     """By the keys that they have in its `state_dict()`."""
     pairs = zip(state["param_groups"], optimizer.param_groups, strict=True)

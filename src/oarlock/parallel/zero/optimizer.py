@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from oarlock import internals
 from oarlock.errors import UnsupportedError
@@ -41,8 +41,16 @@ def _convert(optimizer: Any, stage: int, dim: str | int) -> None:
     optimizer.__class__ = _sharded_class(optimizer.__class__)
     vars(optimizer).pop("step", None)
     optimizer.zero_stage, optimizer.zero_dim = int(stage), dim
+    _drop_empty_sums(optimizer)
     optimizer._split_parameters()
     optimizer._split_state()
+
+
+def _drop_empty_sums(optimizer: Optimizer) -> None:
+    """Adagrad makes its state at once. On the meta device that has no values, so the first step must make it anew."""
+    for parameter, state in list(optimizer.state.items()) if isinstance(optimizer, Adagrad) else ():
+        if parameter.device.type == "meta" and state and (state["step"].is_meta or state["step"] == 0):
+            del optimizer.state[parameter]
 
 
 class ShardedOptimizer(Optimizer):
