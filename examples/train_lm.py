@@ -276,6 +276,8 @@ def main() -> None:
         train(run, options)
         if options.export:
             ol.save_pretrained(run.model, options.export)
+            if options.model is not None and ol.rank() == 0:
+                transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(options.export)
     except (OSError, ValueError, ol.CheckpointError) as error:
         sys.exit(f"train_lm: {error}" if ol.rank() == 0 else 1)
     prompt = run.windows[:1, : max(options.length // 8, 1)]

@@ -89,9 +89,10 @@ def test_a_model_from_a_folder_has_one_processs_losses(world, tmp_path, pickled)
                 file.unlink()
     ol.barrier()
     options = ("--model", tmp_path, "--text", tmp_path / "text", "--steps", 2, "--length", 4, "--lr", 0.01)
-    want, got = run_here(*options, "--plain"), run_here(*options, "--zero", 3)
+    want, got = run_here(*options, "--plain"), run_here(*options, "--zero", 3, "--export", tmp_path / "out")
     if ol.rank() == 0:
         assert_same_run(got, want, 2)
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("3 5")["input_ids"] == [3, 5]
 
 
 def test_a_run_that_cannot_be_resumed_is_refused(tmp_path):

@@ -315,3 +315,15 @@ def test_inspect(world, tmp_path):
     on_first(lambda: flip(shards(tmp_path)[1], -1))
     result = CliRunner().invoke(app, ["inspect", str(tmp_path)])
     assert result.exit_code == 1 and "00001.safetensors is damaged" in result.output
+
+
+def test_inspect_of_an_export_and_of_nothing(tmp_path):
+    result = CliRunner().invoke(app, ["inspect", str(tmp_path)])
+    assert result.exit_code == 1 and "Nor is a checkpoint" in result.output
+    ol.save_pretrained({"w": torch.ones(2, 3)}, tmp_path)
+    for path in (tmp_path, file := tmp_path / "model.safetensors"):
+        result = CliRunner().invoke(app, ["inspect", str(path)])
+        assert result.exit_code == 0 and "1 tensor in 1 file\n  w  float32[2, 3]\n" in result.output
+    file.write_bytes(file.read_bytes()[:-1])
+    result = CliRunner().invoke(app, ["inspect", str(tmp_path)])
+    assert result.exit_code == 1 and "model.safetensors is truncated" in result.output

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from oarlock.checkpoint import folders, index, parts, reading, regions, values
+from oarlock.checkpoint import folders, index, parts, pretrained, reading, regions, values
 from oarlock.checkpoint.index import Index
 from oarlock.checkpoint.values import Keys, Node, name_of, split
 
@@ -17,13 +17,26 @@ def describe(folder: Path) -> Iterator[str]:
         yield f"Checkpoint (format {index.VERSION}), saved by {_count(saved.ranks, 'rank')}"
         yield f"{_count(len(saved.tensors), 'tensor')} in {_count(len(saved.files), 'file')} of {size:,} bytes in all"
         names: dict[int, str] = {}
-        rows = [(_shown(name), text) for name, text in _rows(saved, saved.state, (), names)]
-        width = min(max((len(name) for name, _ in rows), default=0), 70)
-        yield from (f"  {name:{width}}  {text}" for name, text in rows)
+        yield from _table(_rows(saved, saved.state, (), names))
         index.check_files(saved, saved.files)
         for number, stored in enumerate(saved.tensors):
             reading.verify(stored, regions.whole(stored.shape), _shown(names.get(number, "a tensor")))
         yield "Checksums: all match"
+
+
+def describe_weights(path: Path) -> Iterator[str]:
+    """Of an export, or of files from the hub."""
+    tensors = pretrained.Files(path).tensors
+    files = {piece.file for stored in tensors.values() for piece in stored.pieces}
+    yield f"Safetensors: {_count(len(tensors), 'tensor')} in {_count(len(files), 'file')}"
+    yield from _table((name, parts.type_text(stored.dtype, stored.shape)) for name, stored in sorted(tensors.items()))
+    yield "Checksums: none in this format. Headers and sizes agree."
+
+
+def _table(rows: Iterator[tuple[str, str]]) -> Iterator[str]:
+    shown = [(_shown(name), text) for name, text in rows]
+    width = min(max((len(name) for name, _ in shown), default=0), 70)
+    return (f"  {name:{width}}  {text}" for name, text in shown)
 
 
 def _rows(saved: Index, node: Node, keys: Keys, names: dict[int, str]) -> Iterator[tuple[str, str]]:

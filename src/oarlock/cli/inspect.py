@@ -12,7 +12,10 @@ import typer
 
 from oarlock.errors import OarlockError
 
-HELP = "Show what PATH holds: a checkpoint, a Program, a sparse table, or a Paddle model (its prefix, file or folder)."
+HELP = (
+    "Show what PATH holds: a checkpoint, safetensors files, a Program, a sparse table, "
+    "or a Paddle model (its prefix, file or folder)."
+)
 
 
 def section(title: str, items: Iterable[object]) -> list[str]:
@@ -66,13 +69,30 @@ def _table(path: Path) -> Iterator[str]:
     return (f"{name}: {value}" for name, value in describe(path).items())
 
 
+def _is_weights(path: Path) -> bool:
+    patterns = ("*.safetensors", "*.safetensors.index.json")
+    if not path.is_dir():
+        return path.is_file() and any(map(path.match, patterns))
+    return any(any(path.glob(pattern)) for pattern in patterns) and not any(path.glob("*.pd*"))
+
+
+def _weights(path: Path) -> Iterator[str]:
+    from oarlock.checkpoint.description import describe_weights
+
+    return describe_weights(path)
+
+
 def _paddle(path: Path) -> Iterator[str]:
     from oarlock.paddle.description import shown, walk
     from oarlock.paddle.files import find_program, read_program
     from oarlock.paddle.loading import weights_summary
     from oarlock.paddle.translation import Translation
 
-    description = read_program(find_program(path))
+    try:
+        program = find_program(path)
+    except OarlockError as error:
+        raise OarlockError(f"{error} Nor is a checkpoint, a Program or a sparse table at {path}.") from None
+    description = read_program(program)
     translation = Translation(description)
     counts = Counter(shown(op.type) for op in walk(description.ops))
     kind = "training program" if translation.parts.loss else "model"
@@ -89,6 +109,7 @@ KINDS: list[tuple[Callable[[Path], bool], Callable[[Path], Iterable[str]]]] = [
     (_is_checkpoint, _checkpoint),
     (_is_table, _table),
     (_is_program, _program),
+    (_is_weights, _weights),
     (lambda path: True, _paddle),
 ]
 
