@@ -85,12 +85,30 @@ def test_a_sample_prints_what_is_expected(shared, tmp_path, name, version):
         ("layouts", NEW, 2),
         ("layouts", NEW, 4),
         ("spawned", NEW, None),
+        *(("in_place", version, None) for version in (OLD, NEW)),
     ],
 )
 def test_a_program_prints_what_it_printed(tmp_path, name, version, ranks):
     program = PROGRAMS / f"{name}.py"
     got, want = run(python(version), converted(program, tmp_path), ranks), run(sys.executable, program, ranks)
     assert want and got.splitlines() == want.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("version", "code", "error"),
+    [
+        (OLD, "rpc.init_rpc(f'w{rank}')\nif rank: rpc.rpc_sync(0, os._exit, (0,))\nrpc.shutdown()", "abort"),
+        (NEW, "dist.init_process_group()\nif rank: dist.recv(torch.ones(1), 0)", "have ended"),
+        (NEW, "rpc.init_rpc('w')", "has no RPC"),
+        (NEW, "row = (torch.ones(2, requires_grad=True) * 3)[:1]\nrow *= 2", "through a view"),
+    ],
+)
+def test_what_cannot_work_is_an_error_and_no_hang(tmp_path, version, code, error):
+    opening = "import os, torch, torch.distributed as dist\nfrom torch.distributed import rpc\n"
+    (tmp_path / "a.py").write_text(f"{opening}rank = int(os.environ['RANK'])\n{code}\n")
+    program = converted(tmp_path / "a.py", tmp_path)
+    with pytest.raises(AssertionError, match=error):
+        run(python(version), program, 2)
 
 
 def close(got, want):

@@ -20,6 +20,7 @@ from . import printing, tensors
 from .tensors import Found, cast, promoted, shape_of, write
 
 _OPERANDS = (Tensor, int, float, complex, np.number)
+_VIEWS = ("Slice", "StridedSlice", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "View")
 _CASTS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "long": "int64", "int": "int32",
     "short": "int16", "char": "int8", "byte": "uint8", "bool": "bool",
@@ -72,8 +73,10 @@ def _assign(x: Tensor, value: Any) -> Tensor:
     if x.is_leaf and not x.stop_gradient:
         raise RuntimeError("a leaf tensor that requires a gradient cannot be changed in place")
     value = cast(value, x.dtype) if isinstance(value, Tensor) else tensors.tensor(value, dtype=x.dtype)
-    # Only Paddle's in-place operations record the change for backward.
-    return x.scale_(0.0).add_(value)
+    if x.grad_fn and x.grad_fn.name().startswith(_VIEWS):
+        raise NotImplementedError("Paddle cannot differentiate a change made through a view: write x = x + y")
+    # Only Paddle's in-place operations record the change for backward. Zeros first, since 0 * inf is not 0.
+    return write(x, 0).scale_(0.0).add_(value)
 
 
 def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -151,6 +154,13 @@ def _set_grad(x: Tensor, value: Tensor | None, setter: Any = Tensor.grad.__set__
         x.clear_gradient(False)
     else:
         setter(x, value)
+
+
+def _set_data(x: Tensor, value: Tensor, setter: Any = Tensor.data.__set__) -> None:
+    # Paddle 2 would take the value's flag too.
+    stopped = x.stop_gradient
+    setter(x, value)
+    x.stop_gradient = stopped
 
 
 def _rebuild(array: np.ndarray, stop_gradient: bool) -> Tensor:
@@ -262,4 +272,4 @@ def install() -> None:
     attribute("is_cuda", lambda x: x.place.is_gpu_place())
     attribute("requires_grad", lambda x: not x.stop_gradient, _requires_grad)
     attribute("grad", lambda x: None if x.grad is None else x.grad.detach(), _set_grad)
-    attribute("data", lambda x: x.detach(), Tensor.data.__set__)
+    attribute("data", lambda x: x.detach(), _set_data)

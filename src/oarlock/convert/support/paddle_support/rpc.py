@@ -31,6 +31,9 @@ class WorkerInfo(NamedTuple):
     name: str
     id: int
 
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, name={self.name})"
+
 
 class TensorPipeRpcBackendOptions(types.SimpleNamespace):
     """It only holds its arguments, since Paddle's RPC has no options."""
