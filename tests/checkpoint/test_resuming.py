@@ -215,3 +215,21 @@ def test_an_object_gets_all_that_it_saved(tmp_path):
     with refused("has trainer.model.3.weight and 1 more, which the module lacks"):
         ol.load_state_dict({"trainer": shorter}, tmp_path)
     assert_same_state(shorter.model, network(seed=1)[:1])
+
+
+@pytest.mark.ranks(2)
+def test_a_rate_that_is_a_tensor_is_resumed_and_gathers_no_state(world, tmp_path):
+    for optimizer in (torch.optim.SGD, torch.optim.Adam):
+
+        def kind(groups, lr, optimizer=optimizer):
+            return optimizer(groups, lr=torch.tensor(lr, dtype=torch.float64))
+
+        model, plain, scheduler = run = build(kind=kind, dropout=0.0)
+        train(model, plain, range(2), scheduler)
+        ol.save_state_dict(state_of(*run), tmp_path)
+        resumed = build((2, 1), 3, kind=kind, dropout=0.0)
+        ol.load_state_dict(state_of(*resumed), tmp_path)
+        with ol.record() as log:
+            got = train(*resumed[:2], range(2, 5), resumed[2])
+        torch.testing.assert_close(got, train(model, plain, range(2, 5), scheduler))
+        assert not log.fallbacks

@@ -175,6 +175,10 @@ def _without_plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         if any(scalars):
             index = tuple(int(item) if scalar else item for item, scalar in zip(items, scalars, strict=True))
             return dispatch(op, (args[0], index, *args[2:]), kwargs)
+    for name in ("alpha", "value") if op.name.startswith(("add", "sub")) and not settings.checking else ():
+        # So it reads these too. An optimizer whose rate is a tensor gives one for each parameter.
+        if type(number := kwargs.get(name)) is Tensor and number.ndim == 0 and not number.requires_grad:
+            return dispatch(op, args, {**kwargs, name: number.item()})
     # A plain tensor is whole, so writing into one needs the whole value: no rule could do better.
     into_plain = op.inplace and args and not isinstance(args[0], DistTensor)
     return (run_whole if into_plain else fallback)(op, args, kwargs)
