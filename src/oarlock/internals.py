@@ -344,7 +344,15 @@ def saved_by(node: Any) -> list[Tensor]:
     """What a node of the graph keeps for backward. Nothing is unpacked, so nothing is computed again."""
     fields = [getattr(node, name) for name in dir(type(node)) if name.startswith("_raw_saved_")]
     saved = [item for field in fields for item in (field if isinstance(field, list | tuple) else [field])]
-    return [item.data for item in saved if item is not None and isinstance(item.data, Tensor)]
+    # A checkpointed call keeps nothing of its own, but its hook's frame holds the inputs of the whole region.
+    hooks = {item.unpack_hook for item in saved if item is not None}
+    cells = [cell.cell_contents for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
+    saved += [item for frame in cells for item in getattr(frame, "saved_args", ())]
+    return [item.data for item in saved if isinstance(item, _C._autograd.SavedTensor) and isinstance(item.data, Tensor)]
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def drop_forward_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:

@@ -117,7 +117,7 @@ def test_a_drawing():
 @pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 3, 4)])
 def test_visualize_prints_any_shape(shape, capsys):
     text = ol.visualize(ol.shard_tensor(torch.zeros(shape), line(1), [ol.Replicate()]))
-    assert "rank 0" in text and capsys.readouterr().out == text + "\n"
+    assert ("no elements" if shape == (0,) else "rank 0") in text and capsys.readouterr().out == text + "\n"
     with pytest.raises(ol.LayoutError, match="takes a DistTensor"):
         ol.visualize(torch.zeros(shape))
 

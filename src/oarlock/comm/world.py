@@ -28,6 +28,7 @@ class World:
         self.job, self.is_torchs = job, everyone is not None
         self.rank, self.size = (job.rank, job.size) if job else (0, 1)
         self.groups: dict[tuple[int, ...], Group] = {}
+        self.twins: dict[tuple[str, tuple[int, ...]], Group] = {}
         self.made: collections.Counter[tuple[int, ...]] = collections.Counter()
         ranks = tuple(range(self.size))
         self.everyone = self.groups[ranks] = everyone or Group(job, self.rank, ranks, "")
@@ -72,6 +73,11 @@ def follow(job: Job | None, everyone: Group) -> Callable[[], None]:
     before = _world
     become(World(job, everyone))
     return lambda: become(before)
+
+
+def is_following() -> bool:
+    """Whether `follow` is in force. Unlike `current`, it starts nothing."""
+    return _world is not None and _world.is_torchs
 
 
 def init(backend: str | None = None, timeout: float | timedelta | None = None) -> None:
@@ -146,3 +152,12 @@ def group_of(ranks: tuple[int, ...]) -> Group:
             raise CommError(f"rank {world.rank} is not among ranks {list(ranks)}, and cannot communicate as one.")
         group = world.groups.setdefault(ranks, Group(world.job, world.rank, ranks, ""))
     return group
+
+
+def twin_of(group: dist.ProcessGroup) -> Group:
+    """The group that stands in for one of torch's. Two of the same ranks keep their calls apart, as they do there."""
+    world, ranks = current(), tuple(dist.get_process_group_ranks(group))
+    if group is dist.group.WORLD:
+        return group_of(ranks)
+    key = f"twin{group.group_name}", ranks
+    return world.twins.get(key) or world.twins.setdefault(key, Group(world.job, world.rank, ranks, key[0]))

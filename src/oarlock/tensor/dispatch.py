@@ -242,7 +242,10 @@ world.on_change.append(forget_plans)
 
 @internals.never_compiled
 def _refuse_compile() -> None:
-    raise UnsupportedError("torch.compile cannot trace a DistTensor. Use ol.to_static(fn, backend='inductor') instead.")
+    raise UnsupportedError(
+        "torch.compile cannot trace a DistTensor. Use ol.to_static(fn, backend='inductor') instead."
+        + " A converted program can set OARLOCK_KEEP_DTENSOR=1, and keep PyTorch's tensors." * bool(adapters)
+    )
 
 
 def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:

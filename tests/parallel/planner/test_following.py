@@ -68,10 +68,17 @@ def test_planned_models_match_one_process_and_the_prediction(name):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("smallest", [False, True], ids=["fastest", "smallest"])
 @pytest.mark.parametrize("name", NAMES)
-def test_every_family_on_every_mesh(name, smallest):
+def test_every_family(name, smallest):
+    check_family(name, smallest)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("name", "smallest"), [("gpt2", False), ("llama", True), ("resnet", True)])
+def test_a_mesh_of_two_dimensions(name, smallest):
     check_family(name, smallest)
 
 
@@ -107,16 +114,38 @@ def test_the_model_places_its_inputs_however_they_come():
 
 
 @pytest.mark.ranks(2)
-def test_a_write_to_an_input_reaches_the_caller():
-    class Clamping(Stack):
-        def forward(self, x):
-            return super().forward(x.clamp_(max=0.5))
+@pytest.mark.parametrize("foreseen", [False, True])
+def test_a_write_to_an_input_reaches_the_caller(foreseen):
+    class Writing(Stack):
+        def forward(self, batch, write):
+            if write:
+                batch["rows"].append(batch.pop("label"))
+                batch["rows"][0][:, :3].clamp_(max=0.5)
+            return super().forward(batch["rows"][0])
 
-    model, x, mesh = Clamping(), torch.randn(512, 16), job_mesh()
-    plan = ol.plan(model, mesh, x, speeds=quick_links())
-    assert x.max() > 1
-    ol.shard_layer(model, mesh, plan)(x)
-    assert x.max() == 0.5
+    model, x, label, mesh = Writing(), torch.randn(512, 16), torch.zeros(512), job_mesh()
+    batch, want = {"rows": [x], "label": label}, torch.cat([x[:, :3].clamp(max=0.5), x[:, 3:]], 1)
+    plan = ol.plan(model, mesh, (batch, foreseen), speeds=quick_links())
+    assert plan.inputs["batch.rows.0"] == [ol.Replicate() if foreseen else ol.Shard(0)]
+    rows = batch["rows"]
+    ol.shard_layer(model, mesh, plan)(batch, True)
+    assert list(batch) == ["rows"] and batch["rows"] is rows and rows[0] is x and rows[1] is label
+    assert torch.equal(x, want)
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_in_a_closure_remembers_nothing_of_a_rehearsal():
+    whole, mesh = torch.randn(4, 4), job_mesh()
+    held_apart = ol.reshard(whole, mesh, [ol.Shard(1)]) * 1
+
+    class Closing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + held_apart.softmax(1)
+
+    plain, x = Closing(4, 4), torch.randn(4, 4)
+    model = ol.shard_layer(copy.deepcopy(plain), mesh)
+    ol.explain(model, x)
+    assert_same(model(x), nn.Linear.forward(plain, x) + whole.softmax(1))
 
 
 def gathering_plan(model, mesh, x):

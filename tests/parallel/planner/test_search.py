@@ -1,12 +1,16 @@
 """What the planner finds, in one process with no weights."""
 
+import collections
 import copy
+import dataclasses
 import itertools
+import random
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
 from oarlock.parallel.planner.program import Edge, Program, Reader
@@ -119,7 +123,7 @@ def test_slow_links_are_avoided():
 def test_the_batch_goes_on_dp_where_the_dimensions_are_alike(names):
     mesh, pin = ol.ProcessMesh([[0, 1], [2, 3]], names), {"norm.*": [R, R]}
     with torch.device("meta"):
-        plan = ol.plan(Block(512), mesh, torch.empty(2048, 512), memory=36 << 20, pin=pin)
+        plan = ol.plan(Block(512), mesh, torch.empty(4096, 512), memory=40 << 20, pin=pin)
     assert dict(zip(names, plan.inputs["x"], strict=True))["dp"] == ROW
     assert dict(zip(names, plan.parameters["up.weight"], strict=True)) == {"dp": R, "tp": ROW}
 
@@ -152,6 +156,88 @@ def test_planning_changes_nothing():
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_nothing_changes_however_it_is_reached(reads_values):
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+        cache: dict
+
+    class Indirect(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.listed, self.seen = [[self.a.weight]], collections.defaultdict(collections.deque)
+            self.closure = lambda x, bias=self.b.bias: x + bias + outside
+
+        def forward(self, batch):
+            y = batch.cache["y"] = self.closure(self.b(batch.x.mul_(2)) @ self.listed[0][0]) * random.random()
+            self.seen["y"].append(y)
+            return y.sum() * (y.sum().item() if reads_values else 1)
+
+    leaf = torch.ones(4, requires_grad=True)
+    model, batch, outside, state = Indirect(), Batch(torch.ones(8, 4), {}), leaf.exp(), random.getstate()
+    ol.explain(model, batch, plan=ol.plan(model, line(), batch, speeds=quick_links()))
+    assert all(p.grad is None and p.requires_grad for p in (*model.parameters(), leaf))
+    assert (batch.x.sum(), batch.cache, model.seen, random.getstate()) == (32, {}, {}, state)
+    outside.sum().backward()
+    torch.testing.assert_close(leaf.grad, outside)
+
+
+def test_a_plan_depends_on_no_weight_and_no_seed():
+    class Routed(Stack):
+        def forward(self, x):
+            y = self.blocks[0](x)
+            return self.blocks[1](y[y[:, 0] > torch.rand(()) * random.random()])
+
+    x, plans = torch.randn(64, 16), []
+    for seed in range(2):
+        torch.manual_seed(seed), random.seed(seed)
+        plans.append(ol.plan(Routed(), line(), x, speeds=quick_links()))
+    assert plans[0] == plans[1]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_inputs_of_checkpointed_blocks_are_counted(reentrant):
+    class Checkpointed(Stack):
+        def forward(self, x):
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return x.sum()
+
+    model, x = Checkpointed(depth=3), torch.randn(1024, 16, requires_grad=True)
+    assert ol.plan(model, line(1), x).prediction.memory == state_bytes(model) + 3 * x.nbytes
+
+
+def test_a_second_reader_pays_for_its_own_copy():
+    class Forked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.left, self.right = (nn.Linear(8, 8, bias=False) for _ in range(3))
+
+        def forward(self, x):
+            y = self.first(x).relu()
+            return (self.left(y) + self.right(y)).sum()
+
+    model, x = Forked(), torch.randn(4096, 8)
+    assert least_memory(model, line(), x) <= ol.plan(model, line(), x).prediction.memory
+
+
+def test_the_turns_of_a_loop_are_solved_once(monkeypatch):
+    class Recurrent(Block):
+        def forward(self, x):
+            h = x[0]
+            for row in x:
+                h = (super().forward(h) + self.norm(row)).tanh()
+            return h
+
+    sizes, solve = [], Program.fastest
+    monkeypatch.setattr(Program, "fastest", lambda self, cap: sizes.append(len(self.seconds)) or solve(self, cap))
+    for turns in (8, 20):
+        ol.plan(Recurrent(16), line(), torch.randn(turns, 4, 16))
+    assert len(sizes) == 4 and len(set(sizes)) == 1
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_model_that_branches_on_its_values_is_planned(device):
     class Branching(Stack):
@@ -179,6 +265,7 @@ def test_inputs_have_their_arguments_names():
     [
         ({"model": torch.relu}, "takes an nn.Module"),
         ({"model": nn.LazyLinear(3)}, "weight has no shape yet"),
+        ({"model": torch.compile(nn.ReLU(), backend="eager")}, "compiled or scripted"),
         ({"mesh": 2}, "expected a ProcessMesh"),
         ({"memory": "16GB"}, "Give a number of bytes"),
         ({"memory": -5}, "least memory"),
@@ -207,8 +294,8 @@ def test_the_program_finds_what_trying_everything_finds(seed):
 
     def edge():
         source, *readers = rng.integers(5, size=rng.integers(2, 5))
-        tables = [Reader(r, rng.integers(3, size=ways[r]), *rng.random((2, 2, 3))) for r in readers]
-        return Edge(source, rng.integers(2, size=ways[source]), rng.random((2, 3)), tables)
+        tables = [Reader(r, rng.integers(3, size=ways[r]), rng.random((2, 3)), rng.random() < 0.7) for r in readers]
+        return Edge(source, rng.integers(2, size=ways[source]), *rng.random((2, 2, 3)), tables)
 
     program = Program(*([rng.random(n) for n in ways] for _ in range(2)), [edge() for _ in range(5)])
     costs = np.array([program.cost(list(picks)) for picks in itertools.product(*map(range, ways))])

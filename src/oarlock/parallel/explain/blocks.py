@@ -62,6 +62,8 @@ def spell_ranks(ranks: list[int]) -> str:
 
 
 def draw(layout: Layout) -> str:
+    if 0 in layout.shape:
+        return "It has no elements."
     grid = grid_of(layout)
     cells = [[f"rank{'s' * (len(ranks) != 1)} {spell_ranks(ranks)}" for ranks in row] for row in grid.holders]
     tops = [f"{start}:{end}" for start, end in grid.columns] if grid.dims else [""]

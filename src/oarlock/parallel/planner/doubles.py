@@ -3,11 +3,15 @@
 import contextlib
 import copy
 import logging
+import random
 import sys
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Iterator, Mapping
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +36,11 @@ def require_traceable(name: str, model: Any) -> None:
         raise PlanError(f"{name} takes an nn.Module, not a {type(model).__name__}. Wrap the function in a module.")
     sparse = sys.modules.get("oarlock.sparse.modules")
     for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) or internals.is_compiled(module):
+            raise PlanError(
+                f"{name}: {path or 'the model'} is compiled or scripted, which hides its calls. Pass it as it was "
+                "before. A sharded model is compiled by ol.to_static(model, backend='inductor')."
+            )
         if sparse and isinstance(module, sparse.Embedding | sparse.EmbeddingBag):
             raise PlanError(
                 f"{name}: {path or 'the model'} reads a sparse table, which a trial run would change. "
@@ -49,69 +58,25 @@ class Doubles:
         self.concrete = concrete
         self._mode = internals.fake_mode()
         self._made: dict[int, Any] = {}
-        self._generator = torch.Generator().manual_seed(0)
-
-    def of_state(self, tensor: Tensor, layout: Layout | None) -> Tensor:
-        """For a parameter or buffer: in this layout, or with None in the one that it has."""
-        if id(tensor) not in self._made:
-            double = self._double(tensor, layout, real=not (tensor.is_floating_point() or tensor.is_complex()))
-            if isinstance(tensor, nn.Parameter):
-                internals.mark_parameter(double)
-            self._made[id(tensor)] = double
-        return self._made[id(tensor)]
-
-    def of_input(self, tensor: Tensor, keep_layout: bool) -> Tensor:
-        """It keeps its values where it has them, since masks and lengths choose a model's path."""
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-            return tensor
-        if id(tensor) not in self._made:
-            if isinstance(tensor, DistTensor) and not keep_layout:
-                whole = tensor._spec.layout.is_whole and tensor._spec.coordinate is not None
-                plain = tensor._local if whole else tensor._spec.meta().requires_grad_(tensor.requires_grad)
-            else:
-                plain = tensor
-            valued = not (plain.is_meta and plain.is_floating_point())
-            self._made[id(tensor)] = self._double(plain, None, valued, _device(tensor), blank=1)
-        return self._made[id(tensor)]
-
-    def _double(
-        self, tensor: Any, layout: Layout | None, real: bool, device: torch.device | None = None, blank: int = 0
-    ) -> Tensor:
-        device, spec, values = device or _device(tensor), None, tensor
-        if isinstance(tensor, DistTensor):
-            old: Spec = tensor._spec
-            spec = spec_of(old.layout, old.dtype, device, old.strides, old.working)
-            values = tensor._local if layout is None or old.layout.is_whole else None
-        if layout is not None:
-            spec = spec_of(layout, tensor.dtype, device)
-        shape = tensor.shape if spec is None else spec.local_shape
-        if spec is not None and spec.coordinate is None:
-            local = torch.empty(shape, dtype=tensor.dtype, device="meta")
-        elif not (real or self.concrete):
-            with self._mode:
-                local = torch.empty(shape, dtype=tensor.dtype, device=device)
-        elif values is not None and not values.is_meta:
-            # The first rank's piece, near enough: values only choose a path.
-            local = values.detach()[tuple(map(slice, shape))].clone()
-        elif tensor.is_floating_point():
-            local = torch.randn(shape, generator=self._generator, device="cpu").mul_(0.02).to(device, tensor.dtype)
-        else:
-            local = torch.full(shape, blank, dtype=tensor.dtype, device=device)
-        local.requires_grad_(tensor.requires_grad)
-        return local if spec is None else wrap(local, spec)
+        self._replaces = False
+        """Whether the model's own layouts give way to a plan's."""
 
     @contextlib.contextmanager
-    def inside(self, model: nn.Module, layouts: Mapping[Tensor, Layout]) -> Iterator[None]:
-        """Afterwards the model is as it was, whatever its forward assigned, and so are torch's generators."""
+    def inside(self, model: nn.Module, layouts: Mapping[Tensor, Layout] | None) -> Iterator[None]:
+        """In these layouts, or with None its own. Afterwards the model is as it was, whatever its forward assigned."""
+        self._replaces = layouts is not None
         before = [(module, dict(vars(module))) for module in model.modules()]
-        devices = {t.device for t in (*model.parameters(), *model.buffers()) if t.device.type == "cuda"}
+        parameters, buffers = list(model.parameters()), list(model.buffers())
         # Torch logs each failure of a fake tensor as well as raising it.
         log = logging.getLogger(type(self._mode).__module__)
         was_disabled, log.disabled = log.disabled, True
         try:
-            for module, attributes in before:
-                self._fit(module, attributes, layouts)
-            with torch.random.fork_rng(devices=list(devices)):
+            with _seeded({t.device for t in (*parameters, *buffers) if t.device.type == "cuda"}):
+                for tensor in (*parameters, *buffers):
+                    if id(tensor) not in self._made and _is_dense(tensor):
+                        self._made[id(tensor)] = self._of_state(tensor, (layouts or {}).get(tensor))
+                for module, attributes in before:
+                    vars(module).update({name: self.of(value) for name, value in attributes.items()})
                 yield
         finally:
             log.disabled = was_disabled
@@ -119,20 +84,88 @@ class Doubles:
                 vars(module).clear()
                 vars(module).update(attributes)
 
-    def _fit(self, module: nn.Module, attributes: dict[str, Any], layouts: Mapping[Tensor, Layout]) -> None:
-        for name, value in attributes.items():
-            if type(value) in (dict, OrderedDict, list, set):
-                vars(module)[name] = copy.copy(value)
-            elif type(value) in (Tensor, DistTensor) and value.layout is torch.strided:
-                vars(module)[name] = self.of_input(value, keep_layout=not layouts)
-        for table in internals.tensor_tables(module):
-            for name, tensor in table.items():
-                if tensor is None or tensor.layout is not torch.strided:
-                    continue
-                if layouts and isinstance(tensor, DistTensor) and tensor not in layouts:
-                    table[name] = self.of_input(tensor, keep_layout=False)
-                else:
-                    table[name] = self.of_state(tensor, layouts.get(tensor))
+    def made(self) -> list[Tensor]:
+        return [value for value in self._made.values() if isinstance(value, Tensor)]
+
+    def of(self, value: Any, objects: int = 0) -> Any:
+        """A copy of a container, with stand-ins for its tensors; and so for `objects` levels of objects, as in a cache."""
+        if id(value) in self._made:
+            return self._made[id(value)]
+        if isinstance(value, Tensor):
+            return self._made.setdefault(id(value), self._of_input(value)) if _is_dense(value) else value
+        if type(value) is tuple or hasattr(type(value), "_make"):
+            return getattr(value, "_make", tuple)([self.of(item, objects) for item in value])
+        is_object = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType | Enum)
+        holds = is_object and (objects > 0 or any(isinstance(field, Tensor) for field in vars(value).values()))
+        if not (holds or isinstance(value, dict | list | set | deque)):
+            return value
+        try:
+            twin = self._made[id(value)] = copy.copy(value)
+            if isinstance(value, dict | list | deque):
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    if (double := self.of(item, objects)) is not item:
+                        twin[key] = double
+        except TypeError:  # it is frozen, or holds a handle
+            self._made[id(value)] = twin = value
+        if holds and twin is not value:
+            vars(twin).update({name: self.of(field, max(objects - 1, 0)) for name, field in vars(value).items()})
+        return twin
+
+    def _of_state(self, tensor: Tensor, layout: Layout | None) -> Tensor:
+        is_float, is_parameter = tensor.is_floating_point() or tensor.is_complex(), isinstance(tensor, nn.Parameter)
+        # A plan must not depend on weights that ranks may have drawn differently.
+        drawn = self._replaces and is_parameter and is_float
+        double = self._double(tensor, layout, real=not is_float, blank=0, drawn=drawn)
+        if is_parameter:
+            internals.mark_parameter(double)
+        return double
+
+    def _of_input(self, tensor: Tensor) -> Tensor:
+        """It keeps its values where it has them, since masks and lengths choose a model's path."""
+        return self._double(tensor, None, real=not (tensor.is_meta and tensor.is_floating_point()), blank=1)
+
+    def _double(self, tensor: Any, layout: Layout | None, real: bool, blank: int, drawn: bool = False) -> Tensor:
+        device, spec, values = _device(tensor), None, tensor
+        if isinstance(tensor, DistTensor):
+            old: Spec = tensor._spec
+            spec = None if self._replaces else spec_of(old.layout, old.dtype, device, old.strides, old.working)
+            values = tensor._local if spec or old.layout.is_whole else None
+        if layout is not None:
+            spec = spec_of(layout, tensor.dtype, device)
+        shape = tensor.shape if spec is None else spec.local_shape
+        has_values = values is not None and not values.is_meta and not drawn
+        if spec is not None and spec.coordinate is None:
+            local = torch.empty(shape, dtype=tensor.dtype, device="meta")
+        elif not self.concrete and not (real and (has_values or not tensor.is_floating_point())):
+            with self._mode:
+                local = torch.empty(shape, dtype=tensor.dtype, device=device)
+        elif has_values:
+            # The first rank's piece, near enough: values only choose a path.
+            local = values.detach()[tuple(map(slice, shape))].clone()
+        elif tensor.is_floating_point():
+            local = torch.randn(shape, device="cpu").mul_(0.02).to(device, tensor.dtype)
+        else:
+            local = torch.full(shape, blank, dtype=tensor.dtype, device=device)
+        local.requires_grad_(tensor.requires_grad)
+        return local if spec is None else wrap(local, spec)
+
+
+@contextlib.contextmanager
+def _seeded(devices: set[torch.device]) -> Iterator[None]:
+    """Every rehearsal, on every rank, draws the same numbers, and leaves the generators as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=list(devices)):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _device(tensor: Tensor) -> torch.device:

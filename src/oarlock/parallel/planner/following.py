@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from oarlock.errors import OarlockError, PlanError
 from oarlock.layout import Layout, Mesh, Placement, Shard
 from oarlock.layout.layout import read_placements
 from oarlock.parallel.planner.plan import Plan
-from oarlock.tensor import DistTensor, steering
+from oarlock.tensor import DistTensor, aliasing, steering
 from oarlock.tensor.creation import relay
 from oarlock.tensor.dist_tensor import wrap
 from oarlock.tensor.spec import spec_of
@@ -28,22 +29,34 @@ def argument_names(model: nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def map_inputs(change: Change, names: list[str], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """Change each tensor among a call's arguments, given its name, which is the same by position and by keyword."""
-    positional = tuple(_map(change, names[i] if i < len(names) else str(i), value) for i, value in enumerate(args))
-    return positional, {name: _map(change, name, value) for name, value in kwargs.items()}
+def map_inputs(
+    change: Change, names: list[str], args: tuple, kwargs: dict[str, Any], copies: list | None = None
+) -> tuple[tuple, dict[str, Any]]:
+    """Change each tensor among a call's arguments, given its name, which is the same by position and by keyword.
+
+    `copies` receives each container that had to be copied for that, with its copy.
+    """
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return change(name, value)
+        if type(value) not in (dict, list, tuple) and not hasattr(type(value), "_make"):
+            return value
+        old = _entries(value)
+        new = {key: visit(f"{name}.{key}", item) for key, item in old.items()}
+        if all(new[key] is old[key] for key in old):
+            return value
+        twin = new if isinstance(value, dict) else getattr(value, "_make", type(value))(list(new.values()))
+        if copies is not None:
+            copies.append((value, twin))
+        return twin
+
+    positional = tuple(visit(names[i] if i < len(names) else str(i), value) for i, value in enumerate(args))
+    return positional, {name: visit(name, value) for name, value in kwargs.items()}
 
 
-def _map(change: Change, name: str, value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(name, value)
-    if type(value) is not dict and type(value) not in (list, tuple) and not hasattr(value, "_make"):
-        return value
-    old = value if isinstance(value, dict) else dict(enumerate(value))
-    new = {key: _map(change, f"{name}.{key}", item) for key, item in old.items()}
-    if all(new[key] is old[key] for key in old):
-        return value  # the model may fill it, as a cache
-    return new if isinstance(value, dict) else getattr(value, "_make", type(value))(list(new.values()))
+def _entries(container: Any) -> dict:
+    return container if isinstance(container, dict) else dict(enumerate(container))
 
 
 def is_placeable(tensor: Tensor) -> bool:
@@ -60,21 +73,41 @@ class _Hook:
 class _PlaceInputs(_Hook):
     def __init__(self, names: list[str], mesh: Mesh, inputs: dict[str, tuple[Placement, ...]]) -> None:
         self.names, self.mesh, self.inputs = names, mesh, inputs
+        self.calls: dict[int, list[tuple[list, list]]] = {}
+        """For each thread, and each call that is running: the tensors that were copied, and the containers."""
 
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        placed: dict[tuple, Tensor] = {}
+        placed: dict[tuple, Any] = {}
+        tensors: list[tuple[Tensor, DistTensor, tuple]] = []
+        containers: list[tuple[Any, Any]] = []
+        self.calls.setdefault(get_ident(), []).append((tensors, containers))
 
         def place(name: str, tensor: Tensor) -> Tensor:
             if (placements := self.inputs.get(name)) is None or not is_placeable(tensor):
                 return tensor
             # Attention takes another path if its query is its key.
             if (key := (id(tensor), placements)) not in placed:
-                placed[key] = self._place(tensor, placements)
+                twin = placed[key] = self._place(tensor, placements)
+                if twin is not tensor:
+                    tensors.append((tensor, twin, aliasing.stamp_of(twin)))
             return placed[key]
 
-        return map_inputs(place, self.names, args, kwargs)
+        return map_inputs(place, self.names, args, kwargs, containers)
 
-    def _place(self, tensor: Tensor, placements: tuple[Placement, ...]) -> Tensor:
+    def hand_back(self) -> None:
+        """What the model wrote to the copies of its arguments reaches the caller's."""
+        tensors, containers = (self.calls.get(get_ident()) or [([], [])]).pop()
+        for tensor, twin, stamp in tensors:
+            if twin._local is not tensor and aliasing.stamp_of(twin) != stamp:
+                tensor.copy_(twin)
+        originals = {id(twin): own for own, twin, *_ in (*tensors, *containers)}
+        for container, twin in containers:
+            old, new = _entries(container), {key: originals.get(id(v), v) for key, v in _entries(twin).items()}
+            if old.keys() != new.keys() or any(old[key] is not new[key] for key in old):
+                container.clear()
+                container.update(new) if isinstance(container, dict) else container.extend(new.values())
+
+    def _place(self, tensor: Tensor, placements: tuple[Placement, ...]) -> Any:
         whole = Layout.replicated(self.mesh, tensor.shape)
         # A last, short batch, or a single prompt, may have too few rows to go round.
         target = steering.fitted(whole, placements) or whole
@@ -87,6 +120,14 @@ class _PlaceInputs(_Hook):
         result = wrap(tensor, spec_of(target, tensor.dtype, tensor.device, tensor.stride()))
         result._exposed = result._partial_view = True
         return result
+
+
+class _HandBack(_Hook):
+    def __init__(self, placer: _PlaceInputs) -> None:
+        self.placer = placer
+
+    def __call__(self, model: nn.Module, args: tuple, output: Any) -> None:
+        self.placer.hand_back()
 
 
 class _Enter(_Hook):
@@ -117,7 +158,9 @@ def prepare(model: nn.Module, mesh: Mesh, plan: Plan) -> Callable[[], None]:
     def install() -> None:
         forget(model)
         if inputs:
-            model.register_forward_pre_hook(_PlaceInputs(argument_names(model), mesh, inputs), with_kwargs=True)
+            placer = _PlaceInputs(argument_names(model), mesh, inputs)
+            model.register_forward_pre_hook(placer, with_kwargs=True)
+            model.register_forward_hook(_HandBack(placer), always_call=True)
         for module in dict.fromkeys(m for steered in wishes for m in (steered, *_callees(steered))):
             module.register_forward_pre_hook(_Enter(wishes.get(module, {})), prepend=True)
             module.register_forward_hook(_Leave(), always_call=True)

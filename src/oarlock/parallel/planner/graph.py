@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from oarlock.parallel.planner.trace import PARAMETER, Node, Value
 
+LONG_LOOP = 6
 _NUMBER = re.compile(r"\d+")
 
 
@@ -83,7 +84,7 @@ class Graph:
                         readers.setdefault(value, []).append(Use(unit, position, node.saves.get(position)))
         self.units = list(units.values())
         self.anchors = [unit for unit in self.units if unit.root is unit]
-        self.fans = Counter(Fan(self.port(value), tuple(uses)) for value, uses in readers.items())  # type: ignore[arg-type]
+        self.fans = Counter(Fan(self.port(value), tuple(dict.fromkeys(uses))) for value, uses in readers.items())  # type: ignore[arg-type]
 
     def port(self, value: Value) -> Port | None:
         return None if value.node is None else Port(self.unit_of[value.node], value.index)
@@ -120,6 +121,7 @@ def _twins(nodes: list[Node], pins: Mapping[str, Any]) -> _Sets:
         for end, word in enumerate(words[: len(words) - (not node.operands)], start=1):
             if _NUMBER.search(word):
                 blocks.setdefault(".".join(words[:end]), []).append(node)
+    _join_loops(nodes, sets)
     alike: dict[Hashable, list[Node]] = {}
     for name, members in blocks.items():
         # Single layers in a row must stay free to alternate, as column and row do.
@@ -131,6 +133,18 @@ def _twins(nodes: list[Node], pins: Mapping[str, Any]) -> _Sets:
             ):
                 sets.join(first, node)
     return sets
+
+
+def _join_loops(nodes: list[Node], sets: _Sets) -> None:
+    """Join the turns of a long loop, such as a recurrent cell's, if they use the same weights."""
+    weights = {node.results[0].storage for node in nodes if node.kind is PARAMETER}
+    turns: dict[Hashable, list[Node]] = {}
+    for node in nodes:
+        used = tuple(value.storage in weights and value.storage for value in node.operands)
+        turns.setdefault((node.site.module, node.line, used, _outline(node)), []).append(node)
+    for members in turns.values():
+        for node in members if len(members) >= LONG_LOOP else ():
+            sets.join(members[0], node)
 
 
 def _outline(node: Node) -> Hashable:

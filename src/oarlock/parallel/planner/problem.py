@@ -155,18 +155,17 @@ class Pricing:
         gives = _numbered(sources, [way.layouts[port] for way in ways[root]])
         wants = [_numbered(targets, [way.inputs[use.position] for way in ways[use.anchor]]) for use in fan.uses]
         seconds = np.array([[self.costs.move(value, s, t, leaf) for t in targets] for s in sources])
-        readers, keeper = [], max(fan.uses, key=lambda use: -1 if use.saves is None else use.saves)
+        saves = max((use.saves for use in fan.uses if use.saves is not None), default=None)
+        memory = np.array([[self.costs.kept(value, s, t, saves) for t in targets] for s in sources])
+        updated = value.itemsize * self._updates.get(root, 0) * (port.is_weight and value.tracked)
+        # Splitting a weight only to save on its update is ZeRO's job, so that earns nothing here.
+        update = np.array([[self.costs.update(updated * max(s.largest, t.largest)) for t in targets] for s in sources])
+        readers = []
         for use, own in zip(fan.uses, wants, strict=True):
-            extra, kept = np.zeros_like(seconds), np.zeros_like(seconds)
-            updated = value.itemsize * self._updates.get(root, 0) * (port.is_weight and value.tracked)
-            wanted = [(j, target) for target, j in targets.items() if j in own]
-            for (source, i), (j, target) in itertools.product(sources.items(), wanted):
-                extra[i, j] = self._surcharge(use.anchor.node, use.position, value, source, target)
-                # Splitting a weight only to save on its update is ZeRO's job, so that earns nothing here.
-                extra[i, j] += self.costs.update(updated * max(source.largest, target.largest))
-                kept[i, j] = self.costs.kept(value, source, target, use.saves if use is keeper else None)
-            readers.append(Reader(numbers[use.anchor], own, extra * count, kept * count))
-        return Edge(numbers[root], gives, seconds * count, readers)
+            node = use.anchor.node
+            extra = np.array([[self._surcharge(node, use.position, value, s, t) for t in targets] for s in sources])
+            readers.append(Reader(numbers[use.anchor], own, (extra + update) * count, use.saves is not None))
+        return Edge(numbers[root], gives, seconds * count, memory * count, readers)
 
 
 def _numbered(numbers: dict[Layout, int], layouts: list[Layout]) -> np.ndarray:

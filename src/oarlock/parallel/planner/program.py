@@ -4,8 +4,8 @@
     subject to  one way an anchor                                            (`_Matrix.__init__`)
                 each reader of a value takes it in the layout that its source gives,
                 and to the layout that its own way needs                     (`_Matrix._add_edge`)
-                a move is paid for if any reader makes it                    (`_Matrix._add_edge`)
-                the anchors' memory + the readers' <= the cap                (`Program.fastest`)
+                a move is paid for if any reader makes it, and kept if any saves it (`_Matrix._add_edge`)
+                the anchors' memory + that of the kept moves <= the cap      (`Program.fastest`)
 
 Only the picks are integers. This module knows numbers, and nothing of tensors.
 """
@@ -18,20 +18,21 @@ from scipy import optimize, sparse
 
 GAP = 5e-3
 """How far from the best the solver may stop, as a share of the time that some pick could have avoided."""
-NODES = 300
+NODES = 100
 """It also stops after this many branches. A time limit would let ranks disagree."""
 
 Picks = list[int]
 
 
-@dataclass
+@dataclass(eq=False)
 class Reader:
     anchor: int
     wants: np.ndarray
     """For each of its ways, the number of the layout that it needs."""
     seconds: np.ndarray
-    memory: np.ndarray
-    """Both by the layout given and the layout needed. They are its own, and not shared."""
+    """By the layout given and the layout needed. They are its own, and not shared."""
+    keeps: bool
+    """Whether it saves the value for backward."""
 
 
 @dataclass
@@ -39,14 +40,17 @@ class Edge:
     anchor: int
     gives: np.ndarray
     seconds: np.ndarray
-    """Of the move, by the layout given and the layout needed."""
+    memory: np.ndarray
+    """Of the move, and of keeping its result: both by the layout given and the layout needed."""
     readers: list[Reader]
 
     def cost(self, picks: Picks) -> np.ndarray:
         given = self.gives[picks[self.anchor]]
-        wants = [reader.wants[picks[reader.anchor]] for reader in self.readers]
-        own = [(r.seconds[given, w], r.memory[given, w]) for r, w in zip(self.readers, wants, strict=True)]
-        return np.sum(own, axis=0) + np.array([sum(self.seconds[given, want] for want in set(wants)), 0])
+        wants = {reader: reader.wants[picks[reader.anchor]] for reader in self.readers}
+        seconds = sum(reader.seconds[given, want] for reader, want in wants.items())
+        seconds += sum(self.seconds[given, want] for want in set(wants.values()))
+        kept = {want for reader, want in wants.items() if reader.keeps}
+        return np.array([seconds, sum(self.memory[given, want] for want in kept)])
 
 
 @dataclass
@@ -73,14 +77,12 @@ class Program:
         return picks if picks is None else self._polished(picks, cap)
 
     def smallest(self) -> Picks:
-        """The fastest of those that take the least memory."""
         matrix = self._matrix
         # Time breaks the many ties, which the solver would otherwise search through.
         memory, seconds = (sum(table.min() for table in side) for side in (self.memory, self.seconds))
         picks = matrix.solve(matrix.memory + matrix.seconds * (1e-6 * memory / (seconds or 1)), memory, [], gap=1e-4)
         assert picks is not None, "without a cap any picks will do"
-        least = self.cost(picks)[1] * (1 + 1e-9)
-        return min(self.fastest(least) or picks, self._polished(picks, least), key=lambda p: self.cost(p)[0])
+        return self._polished(picks, self.cost(picks)[1])
 
     def _polished(self, picks: Picks, cap: float) -> Picks:
         """Change one pick at a time while that helps. It removes the needless small moves that fit in the gap."""
@@ -136,17 +138,21 @@ class _Matrix:
         self._bounds += [bounds] * count
 
     def _add_edge(self, edge: Edge) -> None:
-        alone = len(edge.readers) == 1
-        moves = None if alone else self._variables(edge.seconds, np.zeros_like(edge.seconds))
+        alone, keepers = len(edge.readers) == 1, sum(reader.keeps for reader in edge.readers)
+        nothing = np.zeros_like(edge.seconds)
+        moves = None if alone else self._variables(edge.seconds, nothing)
+        kept = None if keepers < 2 else self._variables(nothing, edge.memory)
         for reader in edge.readers:
             wanted, wants = np.unique(reader.wants, return_inverse=True)
-            pairs = self._variables((reader.seconds + edge.seconds * alone)[:, wanted], reader.memory[:, wanted])
-            given, needed = np.divmod(np.arange(pairs.size), pairs.shape[1])
+            seconds, memory = reader.seconds + edge.seconds * alone, edge.memory * (reader.keeps and keepers == 1)
+            pairs = self._variables(seconds[:, wanted], memory[:, wanted])
+            rows = np.arange(pairs.size)
+            given, needed = np.divmod(rows, pairs.shape[1])
             self._rows(pairs.shape[0], (0, 0), (given, pairs, 1), (edge.gives, self.picks[edge.anchor], -1))
             self._rows(pairs.shape[1], (0, 0), (needed, pairs, 1), (wants, self.picks[reader.anchor], -1))
-            if moves is not None:
-                rows = np.arange(pairs.size)
-                self._rows(pairs.size, (0, np.inf), (rows, moves[:, wanted], 1), (rows, pairs, -1))
+            for shared in (moves, kept if reader.keeps else None):
+                if shared is not None:
+                    self._rows(pairs.size, (0, np.inf), (rows, shared[:, wanted], 1), (rows, pairs, -1))
 
     def solve(self, objective: np.ndarray, scale: float, constraints: list, gap: float = GAP) -> Picks | None:
         """`scale` is about the objective's least value, since the solver's tolerances are absolute."""

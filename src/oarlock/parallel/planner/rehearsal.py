@@ -30,6 +30,7 @@ from oarlock.tensor import DistTensor, steering
 from oarlock.tensor.creation import relay
 from oarlock.tensor.gradients import local_of
 from oarlock.tensor.op import Op
+from oarlock.tensor.operands import tensors_in
 
 CONCRETE_BYTES = 2 << 30
 """The most that real stand-ins for the parameters may take."""
@@ -94,6 +95,8 @@ class Rehearsal:
         """The outputs that backward starts from."""
         self._stack: list[tuple[str, Counter[str]]] = [("", Counter())]
         self._phase = "forward"
+        self._remembered: dict[int, tuple[DistTensor, dict | None]] = {}
+        """Real tensors' earlier moves. One that a closure holds must not remember a mirrored result."""
         self._origin: Origin | None = None
         self._base: FrameType | None = None
 
@@ -106,8 +109,8 @@ class Rehearsal:
 
     def run(self, mesh: Mesh | None = None, plan: Plan | None = None, backward: bool = True) -> None:
         """Under this plan on this mesh, or with none, in the layouts that the model has."""
-        model, thread = self.model, threading.get_ident()
-        layouts = {} if plan is None or mesh is None else layouts_of(plan, model, mesh)
+        model, thread, real = self.model, threading.get_ident(), list(map(local_of, self.model.parameters()))
+        layouts = None if plan is None or mesh is None else layouts_of(plan, model, mesh)
         with (
             self.doubles.inside(model, layouts),
             standing_in(Mirror(self._note), lambda: threading.get_ident() == thread),
@@ -121,16 +124,15 @@ class Rehearsal:
             spread = [t.process_mesh for t in self.parameters.values() if isinstance(t, DistTensor)]
             self.meshes = list(dict.fromkeys([mesh] if mesh else spread))
             self._hook_modules()
-            args, kwargs = following.map_inputs(
-                lambda _, t: self.doubles.of_input(t, keep_layout=plan is None), [], *self.example
-            )
+            args, kwargs = self.doubles.of(tuple(self.example), objects=4)
             self._base = sys._getframe()
             output = model(*args, **kwargs)
             self._phase = "output"
             self._find_roots(output)
-            self._find_saved(output)
+            nodes = _graph_of(tensors_of(output))
+            self._find_saved(nodes)
             if backward:
-                self._backward()
+                self._backward([*real, *(leaf for node in nodes if (leaf := internals.leaf_of(node)) is not None)])
 
     @contextlib.contextmanager
     def _observing(self) -> Iterator[None]:
@@ -139,6 +141,8 @@ class Rehearsal:
             yield
         finally:
             steering.observe(None)
+            for tensor, moved in self._remembered.values():
+                tensor._moved = moved
             self._base = None
 
     def _hook_modules(self) -> None:
@@ -155,11 +159,18 @@ class Rehearsal:
                 self.outputs[names[module]] = shown
 
         for module in names:
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(enter, prepend=True)
-                module.register_forward_hook(leave, always_call=True)
+            module.register_forward_pre_hook(enter, prepend=True)
+            module.register_forward_hook(leave, always_call=True)
 
     def watch(self, op: Op, args: tuple, kwargs: dict[str, Any], run: Callable[[], Any], whole: bool) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            if (
+                isinstance(tensor, DistTensor)
+                and id(tensor) not in self._remembered
+                and not internals.is_fake(tensor._local)
+            ):
+                self._remembered[id(tensor)] = (tensor, tensor._moved)
+                tensor._moved = None
         module, counts = self._stack[-1]
         outer, self._origin = self._origin, self._locate(Site(module, op.name, counts[op.name]))
         counts[op.name] += not whole  # as steering counts
@@ -215,13 +226,7 @@ class Rehearsal:
         tracked = [t for t in tensors_of(output) if t.requires_grad]
         self.roots = [t for t in tracked if t.ndim == 0][:1] or tracked[:1]
 
-    def _find_saved(self, output: Any) -> None:
-        pending = [local_of(t).grad_fn for t in tensors_of(output)]
-        nodes = set()
-        while pending:
-            if (node := pending.pop()) is not None and node not in nodes:
-                nodes.add(node)
-                pending += [following for following, _ in node.next_functions]
+    def _find_saved(self, nodes: set[Any]) -> None:
         state = [local_of(t) for t in (*self.parameters.values(), *self.buffers.values())]
         seen = {internals.storage_id(t) for t in state if t.layout is torch.strided}
         for node in sorted(nodes, key=internals.priority):
@@ -231,12 +236,28 @@ class Rehearsal:
                     self.saved.append(Saved(mark, storage, tensor.untyped_storage().nbytes(), storage not in seen))
                     seen.add(storage)
 
-    def _backward(self) -> None:
-        roots = [_settled(root) for root in self.roots]
-        grads = [torch.ones_like(local_of(root)) for root in roots]
+    def _backward(self, leaves: list[Tensor]) -> None:
+        """A closure can reach real tensors past their stand-ins. Their gradients and graphs must stay as they are."""
+        roots = [local_of(_settled(root)) for root in self.roots]
+        own = {id(local_of(double)) for double in self.doubles.made()}
+        real = [leaf for leaf in leaves if leaf.requires_grad and id(leaf) not in own and not internals.is_fake(leaf)]
         self._phase = "backward"
-        if roots:
-            torch.autograd.backward([local_of(root) for root in roots], grads)
+        try:
+            for leaf in real:
+                leaf.requires_grad_(False)
+            torch.autograd.backward(roots, [torch.ones_like(root) for root in roots], retain_graph=True)
+        finally:
+            for leaf in real:
+                leaf.requires_grad_(True)
+
+
+def _graph_of(tensors: list[Tensor]) -> set[Any]:
+    pending, nodes = [local_of(tensor).grad_fn for tensor in tensors], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return nodes
 
 
 def _settled(tensor: Tensor) -> Tensor:

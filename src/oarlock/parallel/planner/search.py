@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,8 +25,15 @@ from oarlock.tensor.gradients import local_of
 SIMPLICITY = 1.04
 """A plan that keeps and uses every parameter whole wins unless another is this much faster."""
 ATTEMPTS = 4
+MISJUDGED = 1.15
 
 Solution = dict[Unit, Way]
+
+
+class Found(NamedTuple):
+    solution: Solution
+    seconds: float
+    memory: float
 
 
 def plan(
@@ -97,17 +104,23 @@ class _Search:
         self.buffers = sum(local_of(t).nbytes for t in trace.buffers.values() if not t.is_sparse)
 
     def within(self, memory: float) -> Plan:
+        """The tables only estimate memory, so each solution is rehearsed, and the cap moved by the difference."""
         cap = memory - self.buffers
         for _ in range(ATTEMPTS):
             if (found := self._fastest(cap)) is None:
                 break
-            plan, needed = self._rehearsed(*found[:2])
+            plan, needed = self._rehearsed(found)
             if needed <= memory:
                 return plan
-            cap = min(cap, found[2]) - (needed - memory)  # the tables' memory is an estimate
-        least = self._solve(None)
-        assert least is not None
-        plan, needed = self._rehearsed(*least[:2])
+            cap = min(cap, found.memory) - (needed - memory)
+        smallest = self._solve(None)
+        assert smallest is not None
+        plan, needed = self._rehearsed(smallest)
+        # With room to spare there may be a faster plan. If the estimate is far too low, there may be a smaller one.
+        if needed < memory or needed - self.buffers > MISJUDGED * smallest.memory:
+            found = self._fastest(smallest.memory + memory - needed if needed < memory else math.inf)
+            other, its = self._rehearsed(found) if found else (plan, needed)
+            plan, needed = (other, its) if its <= max(memory, needed) else (plan, needed)
         if needed > memory:
             raise PlanError(
                 f"plan: no plan fits in {memory:.0f} bytes a rank. The least memory that would do is {needed} bytes "
@@ -116,15 +129,13 @@ class _Search:
             )
         return plan
 
-    def _fastest(self, cap: float) -> tuple[Solution, float, float] | None:
-        simple = (
-            None if any(not pin.is_whole for pin in self.pins.values()) else self._solve(cap, split_parameters=False)
-        )
-        best = self._solve(cap)
-        return simple if simple and (best is None or simple[1] <= best[1] * SIMPLICITY) else best
+    def _fastest(self, cap: float) -> Found | None:
+        may_be_simple = all(pin.is_whole for pin in self.pins.values())
+        simple, best = self._solve(cap, split_parameters=False) if may_be_simple else None, self._solve(cap)
+        return simple if simple and (best is None or simple.seconds <= best.seconds * SIMPLICITY) else best
 
-    def _solve(self, cap: float | None, split_parameters: bool = True) -> tuple[Solution, float, float] | None:
-        """The fastest within the cap, or with None the smallest; and its seconds and memory.
+    def _solve(self, cap: float | None, split_parameters: bool = True) -> Found | None:
+        """The fastest within the cap, or with None the smallest.
 
         Two mesh dimensions are solved as one program. More are taken in turns, since their ways multiply.
         """
@@ -149,10 +160,10 @@ class _Search:
             solution = {unit: own[pick] for (unit, own), pick in zip(ways.items(), picks, strict=True)}
             seconds, memory = program.cost(picks)
             fixed = {unit: way.placings for unit, way in solution.items()}
-        return solution, seconds, memory
+        return Found(solution, seconds, memory)
 
-    def _rehearsed(self, solution: Solution, seconds: float) -> tuple[Plan, int]:
-        plan, trace = self._plan(solution), self.trace
+    def _rehearsed(self, found: Found) -> tuple[Plan, int]:
+        plan, trace = self._plan(found.solution), self.trace
 
         def run(concrete: bool) -> Rehearsal:
             rehearsal = Rehearsal(trace.model, trace.example, concrete or trace.doubles.concrete)
@@ -160,7 +171,7 @@ class _Search:
             return rehearsal
 
         rehearsal = attempt("plan", trace.model, run)
-        seconds += CALL * sum(len(node.operands) > 0 for node in trace.nodes) * 2
+        seconds = found.seconds + CALL * sum(len(node.operands) > 0 for node in trace.nodes) * 2
         plan.prediction = Prediction(float(seconds), rehearsal.memory, [event.traffic for event in rehearsal.events])
         return plan, rehearsal.memory
 

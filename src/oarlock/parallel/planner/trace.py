@@ -58,6 +58,7 @@ class Node:
     kind: Kind
     site: Site
     operands: list[Value]
+    line: int = 0
     results: list[Value] = field(default_factory=list)
     saves: dict[int, int] = field(default_factory=dict)
     """For each operand that is kept for backward, the bytes that this adds: none if they are kept anyway."""
@@ -129,7 +130,8 @@ class Trace(Rehearsal):
         handed_on = len(self.marks) > mark + 1
         returns_operand = not (op.inplace or whole) and any(result is t for t in tensors)
         if not (handed_on or returns_operand) and any(isinstance(t, DistTensor) for t in tensors):
-            node = self._by_mark[mark] = Node(kind, self.marks[mark][1].site, operands)
+            origin = self.marks[mark][1]
+            node = self._by_mark[mark] = Node(kind, origin.site, operands, origin.line)
             # A write into a plain tensor leaves it plain, and whatever took the fallback keeps its layout.
             self._add(node, [] if whole and op.inplace else results)
         return result
