@@ -14,7 +14,7 @@ from torch import Tensor
 from oarlock.comm.group import Group
 from oarlock.comm.settings import to_seconds
 from oarlock.comm.work import Work
-from oarlock.comm.world import check_ranks, current, group_of
+from oarlock.comm.world import check_ranks, current, twin_of
 from oarlock.errors import CommError
 
 AnyGroup = Group | dist.ProcessGroup | None
@@ -70,7 +70,7 @@ def _members(name: str, group: AnyGroup) -> Group | None:
         # Where both libraries have one job, their calls on a group must stay in one order.
         if current().is_torchs and isinstance(own := getattr(group, "_group", None), Group):
             return own
-        return group_of(tuple(dist.get_process_group_ranks(group)))
+        return twin_of(group)
     elif group != dist.GroupMember.NON_GROUP_MEMBER:
         raise CommError(f"{name}: group is {group!r}. Pass the result of ol.new_group(ranks), or None for all ranks.")
     warnings.warn(f"{name} does nothing on rank {current().rank}, which is not in the group.", stacklevel=3)
