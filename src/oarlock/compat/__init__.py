@@ -5,6 +5,7 @@ does not wait for `torch.distributed.tensor`.
 """
 
 import importlib
+from types import ModuleType
 from typing import Any
 
 _EXPORTS = {
@@ -21,7 +22,7 @@ _EXPORTS = {
         "ParallelStyle ColwiseParallel RowwiseParallel SequenceParallel PrepareModuleInput PrepareModuleOutput"
         " PrepareModuleInputOutput"
     ),
-    "oarlock.compat.rpc_calls": "init_rpc rpc_sync rpc_async remote get_worker_info",
+    "oarlock.compat.rpc_calls": "init_rpc rpc_sync rpc_async remote get_worker_info DistributedOptimizer",
     "oarlock.compat.remote_module": "RemoteModule",
     # These are PyTorch's own. They ask about its groups, or reach oarlock through the backend.
     "torch.distributed": (
@@ -45,9 +46,20 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _unconverted(name)
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
+
+
+def _unconverted(name: str) -> Any:
+    """Another file may take this module from a converted one, and ask it for a name that stays PyTorch's.
+
+    A submodule such as `rpc` is not given, since its calls would not reach the converted ones.
+    """
+    theirs = vars(importlib.import_module("torch.distributed"))
+    if name.startswith("_") or name not in theirs or isinstance(theirs[name], ModuleType):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return theirs[name]
 
 
 def __dir__() -> list[str]:

@@ -52,6 +52,9 @@ class _AnyDeviceMesh(type):
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, theirs.DeviceMesh)
 
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return kind is cls or issubclass(kind, theirs.DeviceMesh)
+
 
 class DeviceMesh(metaclass=_AnyDeviceMesh):
     """Makes one of PyTorch's own, since `fully_shard` and other libraries take nothing else."""

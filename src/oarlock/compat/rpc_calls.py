@@ -1,6 +1,8 @@
-"""RPC functions with PyTorch's argument lists, for where a program passes one on and its calls cannot be rewritten."""
+"""RPC with PyTorch's argument lists and defaults, for where a program's calls cannot be rewritten."""
 
 from typing import Any
+
+import torch
 
 from oarlock import rpc
 
@@ -25,3 +27,12 @@ def remote(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: fl
 
 def get_worker_info(worker_name: Any = None) -> rpc.WorkerInfo:
     return rpc.get_worker_info(worker_name)
+
+
+class DistributedOptimizer(rpc.DistributedOptimizer):
+    """PyTorch's runs an SGD of its own, whose default `lr` is ten times that of `torch.optim.SGD`."""
+
+    def __init__(self, optimizer_class: Any, params_rref: Any, *args: Any, **kwargs: Any) -> None:
+        if optimizer_class is torch.optim.SGD and not args:
+            kwargs.setdefault("lr", 0.01)
+        super().__init__(optimizer_class, params_rref, *args, **kwargs)

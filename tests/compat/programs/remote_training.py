@@ -56,7 +56,7 @@ def train(rank, group):
     near = nn.parallel.DistributedDataParallel(layer(5), process_group=group)
     near.module.bias.register_hook(lambda gradient: gradient * 2)
     parameters = far.remote_parameters() + [rpc.RRef(p) for p in near.parameters()]
-    optimizer = DistributedOptimizer(torch.optim.SGD, parameters, lr=0.1, momentum=0.9)
+    optimizer = DistributedOptimizer(torch.optim.SGD, parameters, momentum=0.9, **[{"lr": 0.1}, {}][rank])
     for _ in range(3):
         with dist_autograd.context() as context:
             loss = near(far(torch.ones(1, 3) + rank)).square().mean()

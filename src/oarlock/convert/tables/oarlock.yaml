@@ -180,7 +180,7 @@ rules:
   torch.distributed.autograd.backward: oarlock.rpc.autograd.backward
   torch.distributed.autograd.get_gradients: oarlock.rpc.autograd.get_gradients
   torch.distributed.autograd.is_available: oarlock.rpc.is_available
-  torch.distributed.optim.DistributedOptimizer: oarlock.rpc.DistributedOptimizer
+  torch.distributed.optim.DistributedOptimizer: oarlock.compat.DistributedOptimizer
   torch.distributed.nn.RemoteModule: oarlock.compat.RemoteModule
   torch.distributed.rpc.backend_registry.*: &one_rpc
     unsupported: oarlock's RPC has one backend, and nothing to plug in.
