@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from oarlock import comm
 from oarlock.comm.settings import settings
+from oarlock.comm.world import is_following
 from oarlock.errors import UnsupportedError
 
 _named: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -25,6 +26,11 @@ def _ours(call: str, backend: str | None) -> str:
             f"{call}: oarlock stands in for the backends 'gloo' and 'nccl', and not for {backend!r}. Name one of those."
         )
     return "oarlock"
+
+
+def _for_subgroup(call: str, backend: str | None) -> str | None:
+    """A job that another library began stays on its backends."""
+    return _ours(call, backend) if is_following() else backend
 
 
 def _note(group: Any, backend: str | None) -> Any:
@@ -69,7 +75,7 @@ def new_group(
     device_id: torch.device | None = None,
     sort_ranks: bool = True,
 ) -> Any:
-    ours = _ours("new_group", backend)
+    ours = _for_subgroup("new_group", backend)
     return _note(
         dist.new_group(ranks, timeout, ours, None, use_local_synchronization, group_desc, None, sort_ranks), backend
     )
@@ -83,7 +89,8 @@ def new_subgroups(
     pg_options: Any = None,
     group_desc: str | None = None,
 ) -> tuple[Any, list[Any]]:
-    own, every = dist.new_subgroups(group_size, group, timeout, _ours("new_subgroups", backend), None, group_desc)
+    ours = _for_subgroup("new_subgroups", backend)
+    own, every = dist.new_subgroups(group_size, group, timeout, ours, None, group_desc)
     return _note(own, backend), every
 
 
@@ -94,7 +101,7 @@ def new_subgroups_by_enumeration(
     pg_options: Any = None,
     group_desc: str | None = None,
 ) -> tuple[Any, list[Any]]:
-    ours = _ours("new_subgroups_by_enumeration", backend)
+    ours = _for_subgroup("new_subgroups_by_enumeration", backend)
     own, every = dist.new_subgroups_by_enumeration(ranks_per_subgroup_list, timeout, ours, None, group_desc)
     return _note(own, backend), every
 

@@ -1,0 +1,67 @@
+"""Converted code beside code that was not converted: a trainer that starts the job, and `torch.compile`."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import oarlock as ol
+from oarlock import compat
+from tests.comm.jobs import succeed_by_hand
+
+
+def cross(rank, library, new_group):
+    """Two groups of the same ranks, which each rank calls in another order."""
+    jobs = [(torch.ones(1), new_group()), (torch.full((1,), 2.0), new_group())]
+    for work in [library.all_reduce(x, group=group, async_op=True) for x, group in jobs[:: 1 if rank else -1]]:
+        work.wait()
+    assert [x.item() for x, _ in jobs] == [2, 4]
+
+
+def test_a_job_that_another_library_began_keeps_its_groups_apart_and_its_calls_paired():
+    def run(rank):
+        dist.init_process_group("gloo")
+        for library in (compat, ol):
+            cross(rank, library, dist.new_group)
+            cross(rank, library, compat.new_group)
+        assert compat.get_backend(compat.new_group()) == "gloo"
+        x, either = torch.ones(2, 2), (compat, dist)[rank]
+        either.barrier()
+        either.all_reduce(x)
+        assert x.tolist() == [[2, 2], [2, 2]]
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_another_librarys_gloo_group_stays_on_gloo():
+    def run(rank):
+        compat.init_process_group("gloo")
+        x, group = torch.ones(1), dist.new_group(backend="gloo")
+        with ol.record() as log:
+            (compat, dist)[rank].all_reduce(x, group=group)
+            compat.all_reduce(x, compat.ReduceOp.SUM, compat.new_group())
+        assert x.item() == 4
+        assert [call.op for call in log.collectives] == ["all_reduce"]
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.slow
+def test_torch_compile_traces_a_collective_and_says_how_to_trace_a_dtensor():
+    def run(rank):
+        def summed(x):
+            y = x * 3
+            compat.all_reduce(y)
+            return y
+
+        mesh = compat.init_device_mesh("cpu", (2,))
+        assert torch.compile(summed, backend="eager", fullgraph=True)(torch.ones(1) + rank).item() == 9
+        with pytest.raises(ol.UnsupportedError, match="OARLOCK_KEEP_DTENSOR=1"):
+            torch.compile(lambda x: x * 2, backend="eager")(compat.ones(2, device_mesh=mesh))
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_the_module_handed_to_another_file_has_the_names_that_stay_pytorchs():
+    assert compat.Backend is dist.Backend and compat.is_nccl_available is dist.is_nccl_available
+    assert issubclass(dist.DeviceMesh, compat.DeviceMesh) and not issubclass(int, compat.DeviceMesh)
+    assert not hasattr(compat, "rpc") and not hasattr(compat, "nonsense")
