@@ -123,7 +123,7 @@ def test_slow_links_are_avoided():
 def test_the_batch_goes_on_dp_where_the_dimensions_are_alike(names):
     mesh, pin = ol.ProcessMesh([[0, 1], [2, 3]], names), {"norm.*": [R, R]}
     with torch.device("meta"):
-        plan = ol.plan(Block(512), mesh, torch.empty(4096, 512), memory=40 << 20, pin=pin)
+        plan = ol.plan(Block(512), mesh, torch.empty(2, 2048, 512), memory=40 << 20, pin=pin)
     assert dict(zip(names, plan.inputs["x"], strict=True))["dp"] == ROW
     assert dict(zip(names, plan.parameters["up.weight"], strict=True)) == {"dp": R, "tp": ROW}
 
@@ -207,6 +207,15 @@ def test_the_inputs_of_checkpointed_blocks_are_counted(reentrant):
 
     model, x = Checkpointed(depth=3), torch.randn(1024, 16, requires_grad=True)
     assert ol.plan(model, line(1), x).prediction.memory == state_bytes(model) + 3 * x.nbytes
+
+
+def test_backward_starts_from_a_tensor_inside_a_returned_object():
+    class Policy(Block):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1.0, validate_args=False)
+
+    plan = ol.plan(Policy(16), line(), torch.randn(4096, 16))
+    assert [(c.op, c.nbytes) for c in plan.prediction.collectives] == [("all_reduce", state_bytes(Block(16)) // 4)]
 
 
 def test_a_second_reader_pays_for_its_own_copy():

@@ -88,7 +88,7 @@ class Doubles:
         return [value for value in self._made.values() if isinstance(value, Tensor)]
 
     def of(self, value: Any, objects: int = 0) -> Any:
-        """A copy of a container, with stand-ins for its tensors; and so for `objects` levels of objects, as in a cache."""
+        """A container's copy, with stand-ins for its tensors. So too for `objects` levels of objects, as in a cache."""
         if id(value) in self._made:
             return self._made[id(value)]
         if isinstance(value, Tensor):

@@ -155,7 +155,7 @@ class Rehearsal:
         def leave(module: nn.Module, args: tuple, output: Any) -> None:
             self._stack.pop()
             if self._phase == "forward":
-                shown = [t._spec.layout if isinstance(t, DistTensor) else t.shape for t in tensors_of(output)]
+                shown = [t._spec.layout if isinstance(t, DistTensor) else t.shape for t in tensors_of(output, 1)]
                 self.outputs[names[module]] = shown
 
         for module in names:
@@ -265,13 +265,21 @@ def _settled(tensor: Tensor) -> Tensor:
     return relay(tensor, layout.settled()) if layout and layout.has_partial else tensor
 
 
-def tensors_of(value: Any) -> list[Tensor]:
+def tensors_of(value: Any, objects: int = 2) -> list[Tensor]:
+    """Also those inside `objects` levels of objects, such as a dataclass or a distribution."""
     if isinstance(value, Tensor):
         return [value]
-    if hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Mapping):
-        value = [getattr(value, name) for name in type(value).__dataclass_fields__]
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return [tensor for item in items for tensor in tensors_of(item)]
+    if isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+    elif objects and not callable(value):
+        items, objects = [getattr(value, name, None) for name in _fields_of(value)], objects - 1
+    else:
+        return []
+    return [tensor for item in items for tensor in tensors_of(item, objects)]
+
+
+def _fields_of(value: Any) -> list[str]:
+    return [*getattr(type(value), "__dataclass_fields__", None) or getattr(value, "__dict__", ())]
 
 
 def attempt(name: str, model: nn.Module, run: Callable[[bool], Result]) -> Result:
