@@ -279,7 +279,7 @@ def tensors_of(value: Any, objects: int = 2) -> list[Tensor]:
 
 
 def _fields_of(value: Any) -> list[str]:
-    return [*getattr(type(value), "__dataclass_fields__", None) or getattr(value, "__dict__", ())]
+    return list(getattr(type(value), "__dataclass_fields__", None) or getattr(value, "__dict__", ()))
 
 
 def attempt(name: str, model: nn.Module, run: Callable[[bool], Result]) -> Result:
