@@ -37,11 +37,11 @@ def run(interpreter, program, ranks=None):
         common = {"PADDLE_TRAINERS_NUM": ranks, "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints)}
         common |= {"PADDLE_MASTER_ENDPOINT": "127.0.0.1:23140"}
         settings = [{**common, "PADDLE_TRAINER_ID": r, "PADDLE_CURRENT_ENDPOINT": e} for r, e in enumerate(endpoints)]
-    lines = ["set -e", "ip link set lo up"]
+    lines = ["set -e", "trap 'exit 1' TERM", "ip link set lo up"]
     for variables in settings:
         words = ["env", *(f"{name}={value}" for name, value in variables.items()), interpreter, "-u", str(program)]
-        lines.append(f"{shlex.join(words)} &")
-    lines += ["wait -n"] * len(settings)
+        lines.append(f"({shlex.join(words)} || kill $$) &")
+    lines.append("wait")
     # The process namespace ends every rank with the shell.
     isolated = ["unshare", "--net", "--pid", "--kill-child", *["--map-root-user"] * bool(os.geteuid())]
     env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
@@ -85,6 +85,7 @@ def test_a_sample_prints_what_is_expected(shared, tmp_path, name, version):
         ("layouts", NEW, 2),
         ("layouts", NEW, 4),
         ("spawned", NEW, None),
+        ("spawned_rpc", OLD, None),
         *(("in_place", version, None) for version in (OLD, NEW)),
     ],
 )

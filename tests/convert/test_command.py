@@ -150,8 +150,13 @@ def test_the_diff_is_a_patch_that_gives_the_output(tmp_path):
     assert contents(tmp_path / "in") == contents(tmp_path / "out")
 
 
-def test_a_name_that_another_file_takes_stays_importable(tmp_path):
-    given = {"util.py": "import torch.distributed as dist\n", "main.py": "from util import dist\ndist.get_rank()\n"}
+@pytest.mark.parametrize("giver", ["util", "passes"])
+def test_a_name_that_another_file_takes_stays_importable(tmp_path, giver):
+    given = {
+        "util.py": "import torch.distributed as dist\n",
+        "passes.py": "from util import *\n",
+        "main.py": f"from {giver} import dist\ndist.get_rank()\n",
+    }
     done = command(write(tmp_path / "in", given), "-o", tmp_path / "out", "--to", "paddle")
     assert done.exit_code == 1 and "other files take it" in done.output
     assert (tmp_path / "out/util.py").read_text().endswith(given["util.py"])

@@ -63,6 +63,7 @@ COMPLETE = {
     "value": "import old.net\nfor f in (old.net.rank, old.net.size): print(f())",
     "partial": "from functools import partial\nfrom old.net import call\n"
     "f = partial(call, 1, func=2, wait=False)\nprint(f())",
+    "hasattr": "import old.net as n\nprint(hasattr(n, 'size') and n.size())",
     "taken name": "import old.net\nnew = calls = 7\nprint(old.net.size(), old.net.call(1, 2), new, calls)",
     "guarded": "try:\n    import old.net as n\nexcept ImportError:\n    n = None\nprint(n and n.rank())",
     "one line": "if True: import old.net as n; print(n.size()); print(n.call(1, 2))",
@@ -167,6 +168,10 @@ def test_all_other_bytes_stay(encoding, newline):
         return textwrap.dedent(text).format(coding=coding).replace("\n", newline).encode(encoding)
 
     assert convert_bytes(saved(BEFORE), TABLE)[0] == saved(AFTER)
+
+
+def test_an_import_of_the_outer_package_stays():
+    assert convert_text("import old\nold.net.rank()\n", TABLE)[0] == "import old\nimport new\nnew.rank()\n"
 
 
 def test_only_the_import_changes_where_that_is_enough():

@@ -71,12 +71,11 @@ def test_a_bad_table_is_refused_before_anything_is_written(tmp_path, text, probl
 def test_paddles_rpc_arguments():
     code = """\
         from torch.distributed import rpc
-        rpc.init_rpc("a", rank=0, world_size=2, rpc_backend_options=rpc.TensorPipeRpcBackendOptions(rpc_timeout=9))
+        rpc.init_rpc("a", rank=0, rpc_backend_options=rpc.TensorPipeRpcBackendOptions(num_worker_threads=9))
         rpc.rpc_sync("b", func=min, args=(1, 2))
         """
     assert convert_text(code, table("paddle")) == (
-        'from paddle_support import rpc\nrpc.init_rpc("a", rank=0, world_size=2)\n'
-        'rpc.rpc_sync("b", fn=min, args=(1, 2))\n',
+        'from paddle_support import rpc\nrpc.init_rpc("a", rank=0)\nrpc.rpc_sync("b", fn=min, args=(1, 2))\n',
         [],
     )
 
@@ -100,6 +99,11 @@ def test_what_means_something_else_in_paddle_is_marked(line):
     new, marks = convert_text(f"import torch\ndef f(x):\n    {line}\n", table("paddle"))
     assert {mark.line for mark in marks} == {3} and new.endswith(f"\n    {line}\n")
     assert ("import torch\n" in new) == ("torch" in line)
+
+
+def test_a_call_in_torchscript_is_marked():
+    code = "import torch\n@torch.jit.script\ndef f(x):\n    return torch.distributed.rpc.rpc_async('a', g, (x,))\n"
+    assert ["TorchScript" in mark.reason for mark in convert_text(code, table("oarlock"))[1]] == [True]
 
 
 def test_a_list_is_not_taken_for_a_tensor():

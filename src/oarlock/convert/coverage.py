@@ -23,6 +23,7 @@ def _changes(rule: Rule) -> str:
     parts += [f"Passes `{name}={value!r}`." for name, value in rule.defaults.items()]
     for opening, names in (("Drops", rule.drop), ("Marks", rule.refuse), ("Members:", rule.members or ())):
         parts += [f"{opening} {_code(names)}."] * bool(names)
+    parts += [f"Calls `{rule.as_value}` instead in a file that mentions {_code(rule.unless)}."] * bool(rule.unless)
     return " ".join([*parts, rule.note]).strip()
 
 

@@ -37,6 +37,7 @@ _RULE_FIELDS: dict[str, Any] = {
     "defaults": {str: _LITERAL},
     "values": {str: {_LITERAL: _LITERAL}},
     "drop": [str],
+    "unless": [str],
     "members": [str],
     "pure": bool,
     "type_only": bool,
@@ -109,6 +110,7 @@ def _rule(source: str, given: str | dict) -> Rule:
     named = {*rule.rename, *rule.values, *rule.wrap, *rule.removed}
     _require(rule.args or not (named or rule.defaults or rule.to_args), f"{source}: give `args`, its argument list")
     _check_names(source, *rule.rename.values(), *rule.defaults, *(rule.members or ()), dotted=False)
+    _require(rule.as_value or not rule.unless, f"{source}: `unless` needs `as_value`")
     if rule.args and (unknown := named - set(rule.args.names)):
         raise ConvertError(f"{source}: {min(unknown)} is not in args")
     for template in rule.wrap.values():

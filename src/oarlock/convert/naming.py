@@ -109,6 +109,9 @@ class Namer:
         return [*edits, Edit(source.start(node), source.end(node), text)]
 
     def _needed(self, binding: Binding, bindings: list[Binding], left: list[Reference], group: list[Reference]) -> bool:
+        if isinstance(binding.node.parent, ast.Import) and not self.table.watches(binding.node.name):
+            # `import torch` does no harm, and a notebook's user goes on to need it.
+            return True
         if not is_plain_import(binding) or not self.table.watches(path := binding.node.name) or not left:
             return bool(left)
         # `import torch.distributed` can go if only `torch` is still used, and another statement imports that.

@@ -113,9 +113,10 @@ class Project:
         ours = set(self.table.support)
         chosen = [path for path, data in sources.items() if path.parent.name not in ours and mentions(data, self.table)]
         name = PurePath(self.root.name)
-        exports = Exports(name / path for path in chosen)
+        exports = Exports(name / path for path in sources)
         for path, data in sources.items() if chosen else ():
             exports.read(name / path, data)
+        exports.follow_stars()
         jobs = [
             (path, sources[path], self._context(path, sources[path], exports.names[name / path])) for path in chosen
         ]

@@ -12,6 +12,7 @@ from oarlock.convert.scopes import Binding, Scopes, ancestors, begins, ends
 
 _PARTIALS = ("functools.partial",)
 _PURE = ("datetime.timedelta", "builtins.int", "builtins.float", "builtins.str")
+_COMPILERS = ("torch.jit.script", "torch.jit.script_method")
 _TYPE_TESTS = ("builtins.isinstance", "builtins.issubclass")
 
 
@@ -117,7 +118,11 @@ class Finder:
         ):
             reference.probes = True
             return reference
+        if not self.table.standalone and self._is_asked_about(chain[-1]) and self._is_namespace(reference.name):
+            return reference
         self._decide(reference, chain)
+        if reference.target and self._is_compiled(node):
+            reference.mark("TorchScript knows only PyTorch's functions; remove the decorator")
         doubt = f"{node.id} is bound in more than one way; give each meaning its own name"
         if len({self.table.canonical(name) for name in names}) > 1:
             if any(self.table.watches(name) for name in names):
@@ -129,6 +134,15 @@ class Finder:
         elif any(binding.escapes for binding in bindings):
             reference.fixed = f"{node.id} is imported in another function; import it at the top of the file"
         return reference
+
+    def _is_asked_about(self, node: Any) -> bool:
+        """`hasattr(dist, "name")` tests PyTorch's version, and PyTorch is still there to answer."""
+        return node.slot == "args" and self.scopes.meaning(getattr(node.parent, "func", None)) == "builtins.hasattr"
+
+    def _is_compiled(self, node: Any) -> bool:
+        return any(
+            self.scopes.meaning(decorator) in _COMPILERS for decorator in getattr(node.scope.node, "decorator_list", ())
+        )
 
     def exported(self, binding: Binding, reason: str) -> Reference:
         """An import whose name must go on working for code that is not in sight."""
@@ -174,6 +188,8 @@ class Finder:
         node = chain[-1] if chain else None
         if rule.type_only and node and (node.slot in ("func", "bases") or self._is_partial(node)):
             raise Unconvertible(f"{rule.to} stands for it as a type, and is not built in the same way")
+        if any(word in self.scopes.source.code for word in rule.unless):
+            return rule.as_value
         if node and node.slot == "func":
             reference.rewrite = rewrite_call(self.scopes.source, rule, node.parent, self._pure)
             return rule.to

@@ -32,6 +32,7 @@ class Rule:
     values: dict[str, dict[Literal, Literal]] = field(default_factory=dict)
     wrap: dict[str, str] = field(default_factory=dict)
     drop: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
     refuse: dict[str, str] = field(default_factory=dict)
     members: tuple[str, ...] | None = None
     as_value: str | None = None

@@ -22,10 +22,11 @@ def _module(path: PurePath) -> Module:
 
 
 class Exports:
-    """`paths` are the files that will be converted. All paths start with the project folder's own name."""
+    """`paths` are the source files. All paths start with the project folder's own name."""
 
     def __init__(self, paths: Iterable[PurePath]) -> None:
         self.names: dict[PurePath, set[str]] = defaultdict(set)
+        self._stars: list[tuple[PurePath, PurePath]] = []
         self._by_ending: dict[Module, list[PurePath]] = defaultdict(list)
         for path in paths:
             module = _module(path)
@@ -54,8 +55,15 @@ class Exports:
                 if name != "*":
                     self.names[giver].add(name)
                 elif giver != path:
+                    self._stars.append((giver, path))
                     own = {local.partition(b".")[0] for _, _, local in imports}
                     self.names[giver].update(word.decode() for word in set(_WORD.findall(data)) - own)
             for giver in self._by_ending.get((*module, name), ()):
                 used = re.findall(re.escape(local) + rb"\.(\w+)", data)
                 self.names[giver].update(word.decode() for word in used)
+
+    def follow_stars(self) -> None:
+        """What is taken from a file may have come to it by a star import, through any number of files."""
+        while passed := [(giver, taker) for giver, taker in self._stars if not self.names[taker] <= self.names[giver]]:
+            for giver, taker in passed:
+                self.names[giver] |= self.names[taker]

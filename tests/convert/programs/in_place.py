@@ -17,6 +17,10 @@ for step in range(4):
     w.data -= w.grad.data
     w.grad = [None, torch.ones(2), w.grad, None][step]
 print(w, w.grad)
+(w * w).sum().backward()
+w.grad /= 2
+w.data = w.data * 2
+print(w, w.grad)
 
 masked = w * 1
 masked += torch.tensor([float("-inf"), 0.0])

@@ -64,7 +64,8 @@ def main():
         print(half.dtype == torch.float16, half.requires_grad, half.tolist())
         print(call(rpc.get_worker_info) == rpc.get_worker_info("w1"))
         for options, kind in [
-            ({"func": refuse}, Refusal),
+            ({"func": refuse}, RuntimeError),
+            ({"func": float, "args": ("x",)}, ValueError),
             ({"func": time.sleep, "args": (1,), "timeout": 0.2}, RuntimeError),
         ]:
             try:

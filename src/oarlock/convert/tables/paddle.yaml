@@ -112,22 +112,24 @@ rules:
     to: paddle_support.rpc.init_rpc
     args: name, backend=None, rank=-1, world_size=None, rpc_backend_options=None
     drop: [backend, rpc_backend_options]
-    note: A call then has no time limit but its own `timeout`.
+    unless: [init_method, rpc_timeout]
+    as_value: paddle_support.rpc.init_rpc_with_options
+  torch.distributed.rpc.BackendType: {to: paddle_support.rpc.BackendType, members: [TENSORPIPE], type_only: true}
   torch.distributed.rpc.rpc_sync:
     to: paddle_support.rpc.rpc_sync
     args: to, func, args=None, kwargs=None, timeout=-1.0
     rename: {func: fn}
-    as_value: paddle_support.rpc.torch_rpc_sync
+    as_value: paddle_support.rpc.rpc_sync_adapter
   torch.distributed.rpc.rpc_async:
     to: paddle_support.rpc.rpc_async
     args: to, func, args=None, kwargs=None, timeout=-1.0
     rename: {func: fn}
-    as_value: paddle_support.rpc.torch_rpc_async
+    as_value: paddle_support.rpc.rpc_async_adapter
   torch.distributed.rpc.get_worker_info:
     to: paddle_support.rpc.get_worker_info
     args: worker_name=None
     rename: {worker_name: name}
-    as_value: paddle_support.rpc.torch_get_worker_info
+    as_value: paddle_support.rpc.get_worker_info_adapter
   torch.distributed.rpc.shutdown:
     to: paddle_support.rpc.shutdown
     args: graceful=True, timeout=0
@@ -139,7 +141,7 @@ rules:
   torch.distributed.rpc.TensorPipeRpcBackendOptions:
     to: paddle_support.rpc.TensorPipeRpcBackendOptions
     pure: true
-    note: It has no effect.
+    note: Only `init_method` and `rpc_timeout` have an effect.
   torch.futures.Future: paddle_support.futures.Future
   torch.futures.wait_all: paddle_support.futures.wait_all
   torch.futures.collect_all: paddle_support.futures.collect_all

@@ -149,18 +149,33 @@ def _requires_grad(x: Tensor, requires_grad: bool = True) -> Tensor:
     return x
 
 
+def _same(x: Tensor | None, y: Tensor) -> bool:
+    """`x.grad /= 2` ends by assigning the gradient to itself, which Paddle 2 would lose."""
+    return x is not None and (x.data_ptr(), x.shape, x.strides) == (y.data_ptr(), y.shape, y.strides)
+
+
 def _set_grad(x: Tensor, value: Tensor | None, setter: Any = Tensor.grad.__set__) -> None:
     if value is None:
         x.clear_gradient(False)
-    else:
+    elif not _same(x.grad, value):
         setter(x, value)
 
 
 def _set_data(x: Tensor, value: Tensor, setter: Any = Tensor.data.__set__) -> None:
-    # Paddle 2 would take the value's flag too.
-    stopped = x.stop_gradient
-    setter(x, value)
-    x.stop_gradient = stopped
+    # Paddle 2 would take the value's flag, and forget the gradient.
+    if not _same(x, value):
+        stopped, grad = x.stop_gradient, None if x.grad is None else x.grad.detach().clone()
+        setter(x, value)
+        x.stop_gradient = stopped
+        if grad is not None and x.grad is None and grad.shape == x.shape:
+            x.grad = grad
+
+
+def _index(index: Any) -> Any:
+    """A slice's limits may be tensors of one element."""
+    if isinstance(index, slice):
+        return slice(*(n.item() if isinstance(n, Tensor) else n for n in (index.start, index.stop, index.step)))
+    return tuple(map(_index, index)) if isinstance(index, tuple) else index
 
 
 def _rebuild(array: np.ndarray, stop_gradient: bool) -> Tensor:
@@ -203,6 +218,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__str__": printing.text,
     "__repr__": printing.text,
     "__format__": lambda x, spec: format(x.item(), spec) if not x.ndim else format(printing.text(x), spec),
+    "__getitem__": lambda x, index: x[_index(index)],
+    "__setitem__": lambda x, index, value: x.__setitem__(_index(index), value),
     "to": _to,
     "type_as": lambda x, other: cast(x, other.dtype),
     "numel": lambda x: Size(x.shape).numel(),
@@ -264,6 +281,8 @@ def install() -> None:
         method(f"{name}_", _in_place(function))
     for name, function in {**{name: _with_axis(getattr(paddle, name)) for name in _WITH_AXIS}, **_METHODS}.items():
         method(name, function)
+    for name in ("__str__", "__repr__"):
+        method(name, lambda dtype: f"torch.{printing.type_name(dtype)}", type(paddle.float32))
     attribute("shape", lambda x: Size(x.shape))
     attribute("size", lambda x: lambda dim=None: Size(x.shape) if dim is None else x.shape[dim])
     attribute("device", tensors.device_of)

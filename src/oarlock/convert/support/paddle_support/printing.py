@@ -45,8 +45,12 @@ def _rows(values: np.ndarray, cut: list[bool], indent: int, spell: Callable[[Any
     return "[" + ("," + "\n" * max(values.ndim - 1, 1) + " " * (indent + 1)).join(items) + "]"
 
 
+def type_name(dtype: Any) -> str:
+    return next((name for name in _NAMES if getattr(paddle, name) == dtype), dtype.name.lower())
+
+
 def text(x: Tensor) -> str:
-    name = next(name for name in _NAMES if getattr(paddle, name) == x.dtype)
+    name = type_name(x.dtype)
     if 0 in x.shape:
         body, notes = "[]", [f"size={tuple(x.shape)}"] * (x.ndim > 1) + [f"dtype=torch.{name}"] * (name != "float32")
     else:

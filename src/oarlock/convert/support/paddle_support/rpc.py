@@ -6,7 +6,6 @@ So Paddle only delivers: one short call takes a request there, and another bring
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import pickle
@@ -36,11 +35,18 @@ class WorkerInfo(NamedTuple):
 
 
 class TensorPipeRpcBackendOptions(types.SimpleNamespace):
-    """It only holds its arguments, since Paddle's RPC has no options."""
+    """It holds any argument. These two have an effect."""
+
+    init_method, rpc_timeout = "env://", 60.0
+
+
+class BackendType:
+    TENSORPIPE = "TENSORPIPE"
 
 
 class _Agent:
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
         self.workers: list[WorkerInfo] = []
         self.me = WorkerInfo("", -1)
         self.ready, self.closing, self.finished = threading.Event(), threading.Event(), threading.Event()
@@ -67,17 +73,30 @@ def is_available() -> bool:
 
 
 def init_rpc(name: str, rank: int | None = None, world_size: int | None = None) -> None:
+    init_rpc_with_options(name, None, rank, world_size)
+
+
+def init_rpc_with_options(
+    name: str,
+    backend: Any = None,
+    rank: int | None = -1,
+    world_size: int | None = None,
+    rpc_backend_options: Any = None,
+) -> None:
+    """With PyTorch's arguments, for programs whose options say where to meet or how long to wait."""
     if not is_available():
         raise RuntimeError(f"this build of Paddle {paddle.__version__} has no RPC; paddlepaddle 2.6.2 has")
     if _agents:
         raise RuntimeError("RPC is already initialized")
     rank, world_size = launch.setting("RANK", rank), launch.setting("WORLD_SIZE", world_size)
+    options = rpc_backend_options or TensorPipeRpcBackendOptions(rpc_timeout=0)
+    paddles = None if options.init_method.startswith("tcp://") else os.environ.get("PADDLE_MASTER_ENDPOINT")
     # MASTER_PORT itself is left for a process group.
-    master = os.environ.get("PADDLE_MASTER_ENDPOINT") or launch.master(shift=1)
+    master = paddles or launch.master(options.init_method, shift=1)
     if master.startswith("127.") and "PADDLE_WORKER_ENDPOINT" not in os.environ:
         with socket.create_server(("127.0.0.1", 0)) as free:
             os.environ["PADDLE_WORKER_ENDPOINT"] = f"127.0.0.1:{free.getsockname()[1]}"
-    _agents.append(agent := _Agent())
+    _agents.append(agent := _Agent(options.rpc_timeout))
     rpc.init_rpc(name, rank, world_size, master)
     agent.workers = [WorkerInfo(w.name, w.rank) for w in sorted(rpc.get_all_worker_infos(), key=lambda w: w.rank)]
     agent.me = agent.workers[rank]
@@ -102,6 +121,7 @@ def async_execution(fn: Callable[..., Future]) -> Callable[..., Future]:
 def rpc_async(to: Any, fn: Callable[..., Any], args: Any = None, kwargs: Any = None, timeout: float = -1.0) -> Future:
     agent, worker = _agent(), get_worker_info(to)
     request, number, future = pickle.dumps((fn, args or (), kwargs or {})), next(agent.numbers), Future[Any]()
+    timeout = agent.timeout if timeout < 0 else timeout
     agent.waiting[number] = future, worker.name, time.monotonic() + (timeout if timeout > 0 else float("inf"))
     rpc.rpc_sync(worker.name, _accept, (agent.me.name, number, request))
     return future
@@ -111,16 +131,16 @@ def rpc_sync(to: Any, fn: Callable[..., Any], args: Any = None, kwargs: Any = No
     return rpc_async(to, fn, args, kwargs, timeout).wait()
 
 
-def torch_rpc_async(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = -1.0) -> Future:
+def rpc_async_adapter(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = -1.0) -> Future:
     """With PyTorch's names, for callers that the converter could not see."""
     return rpc_async(to, func, args, kwargs, timeout)
 
 
-def torch_rpc_sync(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = -1.0) -> Any:
+def rpc_sync_adapter(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = -1.0) -> Any:
     return rpc_sync(to, func, args, kwargs, timeout)
 
 
-def torch_get_worker_info(worker_name: Any = None) -> WorkerInfo:
+def get_worker_info_adapter(worker_name: Any = None) -> WorkerInfo:
     return get_worker_info(worker_name)
 
 
@@ -137,10 +157,9 @@ def _serve(caller: str, number: int, request: bytes) -> None:
         value = fn(*args, **kwargs)
         reply = pickle.dumps((None, value.wait() if getattr(fn, "_replies_later", False) else value))
     except BaseException as error:
-        text = f"On {agent.me}:\n{error!r}\n{traceback.format_exc()}"
-        reply = pickle.dumps((RuntimeError, text))
-        with contextlib.suppress(Exception):
-            reply = pickle.dumps((type(type(error)(text)), text))
+        # PyTorch keeps these two types alone.
+        kind = next((kind for kind in (ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
+        reply = pickle.dumps((kind, f"On {agent.me}:\n{error!r}\n{traceback.format_exc()}"))
     rpc.rpc_sync(caller, _answered, (number, reply))
     agent.serving.discard((caller, number))
 
