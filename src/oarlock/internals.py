@@ -216,6 +216,13 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
+def hide_from_compiler(function: Any) -> None:
+    """When compiled code falls back on calling `function`, let it and all that it calls run as they are, at no cost."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 lazy_flags: Callable[[Tensor], dict[str, bool]] = _C._get_tensor_metadata
 """Whichever of `is_conj()` and `is_neg()` hold. Those two give up the interpreter's lock, and this does not."""
 on_unwrap: Callable[[Any, Callable[[Any], None]], None] = _C.Future._set_unwrap_func
@@ -318,6 +325,16 @@ def has_fully_sharded() -> bool:
     """Whether this process has ever called `fully_shard`, which keeps the classes that it derives."""
     module = sys.modules.get("torch.distributed.fsdp._fully_shard._fully_shard")
     return module is not None and bool(module.cls_to_fsdp_cls)
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    """Whether it is of the kind that the older `FullyShardedDataParallel` puts in a sharded state."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor.api")
+    return module is not None and isinstance(value, module.ShardedTensor)
+
+
+def group_of_sharded(tensor: Any) -> Any:
+    return tensor._process_group
 
 
 def saving_hook() -> Any:

@@ -1,5 +1,6 @@
 """The process group behind `torch.distributed.init_process_group("oarlock")`."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oarlock import internals
 from oarlock.comm.collectives import reduction_name
 from oarlock.comm.group import Group
 from oarlock.comm.job import Job
@@ -232,3 +234,9 @@ class OarlockProcessGroup(dist.ProcessGroup):
     alltoall_base: Any = all_to_all_single
     allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
+
+
+# Under `torch.compile`, every Python frame is traced, even one that DDP's C++ enters.
+for _member in (*vars(OarlockProcessGroup).values(), *vars(_TorchWork).values()):
+    if inspect.isfunction(_method := getattr(_member, "fget", _member)):
+        internals.hide_from_compiler(_method)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ReduceOp
 
-from oarlock import comm
+from oarlock import comm, internals
 from oarlock.comm import collectives
 from oarlock.comm.backend import OarlockProcessGroup
 from oarlock.comm.world import is_following
@@ -35,6 +35,7 @@ def _on_our_groups(ours: Callable[..., Any]) -> Callable[..., Any]:
     There it must pair with that library's own calls, which were not converted.
     """
     theirs, position = getattr(dist, ours.__name__), list(inspect.signature(ours).parameters).index("group")
+    internals.hide_from_compiler(ours)
 
     @functools.wraps(ours)
     def call(*args: Any, **kwargs: Any) -> Any:
