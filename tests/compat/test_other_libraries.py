@@ -1,4 +1,4 @@
-"""Converted code beside code that was not converted: a trainer that starts the job, and `torch.compile`."""
+"""Converted code beside code that was not converted: a trainer that starts the job, FSDP and `torch.compile`."""
 
 import pytest
 import torch
@@ -57,6 +57,49 @@ def test_torch_compile_traces_a_collective_and_says_how_to_trace_a_dtensor():
         assert torch.compile(summed, backend="eager", fullgraph=True)(torch.ones(1) + rank).item() == 9
         with pytest.raises(ol.UnsupportedError, match="OARLOCK_KEEP_DTENSOR=1"):
             torch.compile(lambda x: x * 2, backend="eager")(compat.ones(2, device_mesh=mesh))
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.slow
+def test_compiled_code_falls_back_on_the_backend_without_tracing_it():
+    def run(rank):
+        def step(x):
+            model(x).sum().backward()
+            compat.barrier()
+            pieces = [torch.empty(1, 2), torch.empty(1, 2)]
+            compat.all_gather(pieces, x, async_op=True).wait()
+            compat.broadcast(x, 1)
+            return torch.cat([*pieces, x]).tolist()
+
+        compat.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        compiled = torch.compile(step, backend="aot_eager")
+        for _ in range(3):
+            assert compiled(torch.ones(1, 2) + rank) == [[1, 1], [2, 2], [2, 2]]
+        assert model.module.weight.grad.tolist() == [[4.5, 4.5]]
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_a_checkpoint_holds_the_sharded_tensors_of_the_older_fsdp(tmp_path):
+    def run(rank):
+        from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+        def layer(seed):
+            torch.manual_seed(seed)
+            return torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))  # uneven, and an empty shard
+
+        def sharded(seed):
+            model = FullyShardedDataParallel(layer(seed), device_id=torch.device("cpu"))
+            model.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
+            return model
+
+        compat.init_process_group("gloo")
+        compat.checkpoint.save({"model": sharded(0).state_dict()}, checkpoint_id=tmp_path)
+        for model in (layer(1), sharded(1)):
+            compat.checkpoint.load({"model": model}, checkpoint_id=tmp_path)
+            assert torch.equal(model(torch.eye(2)), layer(0)(torch.eye(2)))
 
     succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from oarlock import comm, internals
 from oarlock.checkpoint import index, loading, saving
 from oarlock.compat import flat
+from oarlock.compat.sharded import as_dist_tensor
 from oarlock.errors import CheckpointError, UnsupportedError
 
 CheckpointException = CheckpointError
@@ -195,7 +196,9 @@ def _save(state: Any, checkpoint_id: Any, writer: Any, planner: Any, group: Any,
     folder = _folder("save", checkpoint_id, writer, planner)
     if writer is not None and not writer.overwrite and index.exists(folder):
         raise CheckpointError(f"save: {folder} holds a checkpoint, and the writer has overwrite=False.")
-    state = internals.tree_map(lambda v: v.getvalue() if isinstance(v, io.BytesIO) else v, _plain(state))
+    state = internals.tree_map(
+        lambda v: v.getvalue() if isinstance(v, io.BytesIO) else as_dist_tensor(v), _plain(state)
+    )
     with warnings.catch_warnings(record=True) as caught:
         future = saving.save_state_dict(state, folder, background=background, group=group)
     for warning in caught:
@@ -249,10 +252,14 @@ def load(
         saved = dict(flat.saved_leaves(index.read(folder).state))
         slots = [slot for slot in slots if slot[0] in saved]
     # Tensors are filled in place, and any other leaf is replaced.
-    leaves: Any = {name: held[key] if isinstance(held[key], torch.Tensor) else None for name, held, key in slots}
+    leaves: Any = {
+        name: as_dist_tensor(held[key]) if isinstance(held[key], torch.Tensor) else None for name, held, key in slots
+    }
     if leaves:  # oarlock would fill an empty dict with everything
         loading.load(leaves, folder, _group(process_group, no_dist), any_rank=True, view=flat.flattened)
     for name, holder, key in slots:
+        if internals.is_sharded_tensor(holder[key]):
+            continue
         is_stream = isinstance(holder[key], io.BytesIO) and isinstance(leaves[name], bytes)
         holder[key] = io.BytesIO(leaves[name]) if is_stream else leaves[name]
     for key, value in sorted(state_dict.items()):
