@@ -36,7 +36,8 @@ PRINTED = [
     "x", "n", "b", "v[0]", "n.sum()", "x.double()", "n.int()", "x * 1e9", "x * 1e-6", "x / 0 * b", "x.floor()", "x[:0]",
     "x.shape", "torch.arange(50.0)", "torch.arange(2000)", "torch.arange(24).view(2, 3, 4)", "torch.ones(40, 40) / 3",
     "torch.zeros(3)", "torch.tensor([])", "torch.tensor([1.0, 5000.0])", "x.requires_grad_()", "[v, v]",
-    "x.dtype", "[n.dtype]", "v[: i[:1]]", "x[:, i[0] :]",
+    "x.dtype", "[n.dtype]", "v[: i[:1]]", "x[:, i[0] :]", "torch.zeros(size=(i[:1],))",
+    "x.new_zeros(i[:1])", "range(i[:1])", "int(v[:1])", "float(x[:1, :1])",
     *(f"torch.ones({size}, dtype=torch.float64, requires_grad=True)" for size in range(6, 20)),
 ]  # fmt: skip
 

@@ -104,9 +104,13 @@ def _made(x: Tensor, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     return x
 
 
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, (Tensor, np.generic)) else value
+
+
 def shape_of(size: Sequence[Any]) -> list[int]:
     """Sizes given one by one, or as one sequence."""
-    return [int(n) for n in (size[0] if len(size) == 1 and isinstance(size[0], (list, tuple)) else size)]
+    return [_number(n) for n in (size[0] if len(size) == 1 and isinstance(size[0], (list, tuple)) else size)]
 
 
 def _leaves(data: Any) -> Any:
@@ -145,8 +149,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
 
 def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     dtype = _dtype(fill_value) if dtype is None else dtype
-    value = fill_value.item() if isinstance(fill_value, (Tensor, np.generic)) else fill_value
-    return _made(paddle.to_tensor(np.full(shape_of([size]), value)), dtype, device, requires_grad)
+    return _made(paddle.to_tensor(np.full(shape_of([size]), _number(fill_value))), dtype, device, requires_grad)
 
 
 def _by_size(name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -191,7 +194,7 @@ def arange(
     requires_grad: bool = False,
 ) -> Tensor:
     limits = [0, start, step] if end is None else [start, end, step]
-    limits = [limit.item() if isinstance(limit, Tensor) else limit for limit in limits]
+    limits = [_number(limit) for limit in limits]
     dtype = _widest([_dtype(limit) for limit in limits]) if dtype is None else dtype
     return _made(paddle.to_tensor(np.arange(*limits)), dtype, device, requires_grad)
 
@@ -242,7 +245,8 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
     total, sizes = tensor.shape[dim], split_size_or_sections
     if not isinstance(sizes, (list, tuple)):
         sizes = [builtins.min(sizes, total - start) for start in range(0, total, sizes)]
-    return tuple(narrow(tensor, dim, builtins.sum(sizes[:place]), int(size)) for place, size in enumerate(sizes))
+    sizes = shape_of([sizes])
+    return tuple(narrow(tensor, dim, builtins.sum(sizes[:place]), size) for place, size in enumerate(sizes))
 
 
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
