@@ -116,7 +116,7 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
     return shell
 
 
-def _set_grad(self: DistTensor, grad: Tensor | None) -> None:
+def _set_grad(self: DistTensor, grad: Any) -> None:
     split = self._split_grad
     if split is not None:
         self._local.grad = split.grad = None

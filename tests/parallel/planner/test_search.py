@@ -85,7 +85,7 @@ def test_repeated_layers_are_solved_once(monkeypatch):
     monkeypatch.setattr(Program, "fastest", lambda self, cap: sizes.append(len(self.seconds)) or solve(self, cap))
     for depth in (3, 12):
         ol.plan(Stack(depth=depth), line(), torch.randn(4, 16))
-    assert len(sizes) == 4 and len(set(sizes)) == 1
+    assert len(sizes) == 2 and len(set(sizes)) == 1
 
 
 def test_the_least_memory_would_do_and_less_would_not():
@@ -244,7 +244,7 @@ def test_the_turns_of_a_loop_are_solved_once(monkeypatch):
     monkeypatch.setattr(Program, "fastest", lambda self, cap: sizes.append(len(self.seconds)) or solve(self, cap))
     for turns in (8, 20):
         ol.plan(Recurrent(16), line(), torch.randn(turns, 4, 16))
-    assert len(sizes) == 4 and len(set(sizes)) == 1
+    assert len(sizes) == 2 and len(set(sizes)) == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

@@ -8,12 +8,14 @@ from typing import NamedTuple
 from oarlock.layout import Layout, Mesh, Partial, Shard, Step, find_route
 from oarlock.layout.routes import LATENCY
 from oarlock.parallel.planner.speeds import Speeds
-from oarlock.parallel.planner.trace import Node, Value
+from oarlock.parallel.planner.trace import INPUT, Node, Value
 
 LOCAL_STEP = 5e-6
 """Seconds for a step that only takes a view, so that no plan holds one that it does not need."""
 CALL = 2e-5
 """Seconds that any call costs, in any layout."""
+CACHED = 1 << 20
+"""So many bytes of a tensor are taken to be in a cache, which is four times as fast. Splitting them gains little."""
 OPTIMIZER_PASSES = 12
 """How often a step of Adam, and clearing the gradient, read or write a parameter's bytes."""
 
@@ -57,13 +59,16 @@ class Costs:
             written = 0 if step.kind == "keep_shard" else step.after.largest * itemsize
             return LOCAL_STEP + written / self.speeds.memory_bandwidth
         latency, bandwidth = self.links[step.axis]
-        return (LOCAL_STEP if pooled else latency) + (step.cost - LATENCY) * itemsize / bandwidth
+        # All but a plain sum cut their tensor into pieces, or join it from them.
+        copied = 0 if step.kind == "all_reduce" else max(step.before.largest, step.after.largest) * itemsize
+        seconds = (step.cost - LATENCY) * itemsize / bandwidth + copied / self.speeds.memory_bandwidth
+        return seconds + (LOCAL_STEP if pooled else latency)
 
     def call(self, node: Node, inputs: Sequence[Layout], outputs: Sequence[Layout], merged: Sequence[int]) -> Cost:
         """`merged` are the axes along which the call's kernel communicates by itself."""
         kind, work = node.kind, self._work(inputs)
         values = list(zip((*node.operands, *node.results), (*inputs, *outputs), strict=False))
-        traffic = 0.0 if kind.is_view or not kind.reading else sum(v.nbytes * share(at) for v, at in values)
+        traffic = 0.0 if kind.is_view or not kind.reading else sum(_uncached(v.nbytes * share(at)) for v, at in values)
         seconds = kind.flops * work / self.speeds.flops + traffic / self.speeds.memory_bandwidth
         if any(value.tracked for value in node.results):
             seconds *= 1 + sum(value.tracked for value in node.operands[:2]) if kind.flops else 2.5
@@ -71,10 +76,12 @@ class Costs:
         memory = node.scratch * work + sum(nbytes * share(outputs[i]) for i, nbytes in node.saves_results.items())
         return Cost(seconds, memory)
 
-    def reluctance(self, parameter: Value, layout: Layout) -> float:
-        """Tips the choice between mesh dimensions that are alike, so that "dp", or the first, is left for the batch."""
-        mesh = self.mesh
+    def reluctance(self, node: Node, layout: Layout) -> float:
+        """Of a parameter or an input. It tips even choices, so that "dp", or the first axis, splits the batch."""
+        mesh, parameter = self.mesh, node.results[0]
         axis = mesh.axis("dp") if "dp" in mesh.names else 0
+        if node.kind is INPUT:
+            return LOCAL_STEP / 2 * (isinstance(p := layout.placements[axis], Shard) and p.dim > 0)
         if mesh.shape[axis] in (1, len(mesh.ranks)) or not isinstance(layout.placements[axis], Shard):
             return 0.0
         return layout.largest * parameter.itemsize / self.links[axis][1] / 2
@@ -90,6 +97,10 @@ class Costs:
             work *= max((shard.length(size, parts, 0) / max(size, 1) for shard, size in splits), default=1.0)
         # Two axes on one short dimension do not divide it as far as each would alone.
         return max(work, min(map(share, inputs), default=1.0)) if any(map(_is_nested, inputs)) else work
+
+
+def _uncached(nbytes: float) -> float:
+    return nbytes - 0.75 * min(nbytes, CACHED)
 
 
 def _is_nested(layout: Layout) -> bool:

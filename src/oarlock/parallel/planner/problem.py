@@ -36,6 +36,9 @@ class Way:
         self.memory += cost.memory * count
 
 
+Solution = dict[Unit, Way]
+
+
 class Pricing:
     def __init__(self, graph: Graph, costs: Costs, pins: Mapping[str, Layout]) -> None:
         self.graph, self.mesh, self.costs, self.pins = graph, costs.mesh, costs, pins
@@ -48,13 +51,17 @@ class Pricing:
     def whole(self, value: Value) -> Layout:
         return Layout.replicated(self.mesh, value.shape)
 
+    def operand_layouts(self, node: Node, solution: Solution) -> tuple[Layout, ...]:
+        ports = [(self.graph.port(value), value) for value in node.operands]
+        return tuple(solution[port.unit.root].layouts[port] if port else self.whole(value) for port, value in ports)
+
     def choose(self, kind: Kind, layouts: tuple[Layout, ...]) -> rules.Choice | None:
         """What eager dispatch does with operands in these layouts. None is the fallback."""
         if kind.reading is not None and (kind, layouts) not in self._choices:
             self._choices[kind, layouts] = rules.solve(kind.reading.call, kind.reading.factors, layouts, kind.inplace)
         return self._choices.get((kind, layouts))
 
-    def ways(self, anchor: Unit, placings: Sequence[Sequence[Placing]]) -> list[Way]:
+    def ways(self, anchor: Unit, placings: Sequence[Sequence[Placing]], most: int | None = None) -> list[Way]:
         """Those among the products of each axis's placings that are legal and distinct."""
         found: dict[tuple, Way] = {}
         for product in itertools.product(*placings):
@@ -62,6 +69,8 @@ class Pricing:
                 self._ways[anchor, product] = self._way(anchor, product)
             if (way := self._ways[anchor, product]) is not None:
                 found.setdefault(way.inputs or way.wished, way)
+            if len(found) == most:
+                break
         return list(found.values())
 
     def _way(self, anchor: Unit, placings: tuple[Placing, ...]) -> Way | None:
@@ -81,7 +90,7 @@ class Pricing:
             way.layouts[Port(anchor, 0)] = layout
             copies = 0 if node.kind is INPUT else COPIES if value.tracked else 1
             way.memory = copies * layout.largest * value.itemsize * anchor.count
-            way.seconds = self.costs.reluctance(value, layout) * anchor.count * (node.kind is PARAMETER)
+            way.seconds = self.costs.reluctance(node, layout) * anchor.count
         elif node.kind is OUTPUT:
             way.inputs = way.wished
         else:

@@ -13,21 +13,20 @@ from oarlock.layout import REPLICATE, Layout, Mesh, find_route
 from oarlock.parallel.patterns import Patterns, asked_layouts
 from oarlock.parallel.planner import splits
 from oarlock.parallel.planner.costs import CALL, Costs
+from oarlock.parallel.planner.data_parallel import data_parallel
 from oarlock.parallel.planner.doubles import imagined, require_traceable
-from oarlock.parallel.planner.graph import Graph, Unit
+from oarlock.parallel.planner.graph import Graph
 from oarlock.parallel.planner.plan import Plan, Prediction, sizes_of
-from oarlock.parallel.planner.problem import Pricing, Way
+from oarlock.parallel.planner.problem import Pricing, Solution
 from oarlock.parallel.planner.rehearsal import Example, Rehearsal, attempt
 from oarlock.parallel.planner.speeds import ACCELERATOR, Speeds
 from oarlock.parallel.planner.trace import INPUT, OUTPUT, PARAMETER, Trace
 from oarlock.tensor.gradients import local_of
 
 SIMPLICITY = 1.04
-"""A plan that keeps and uses every parameter whole wins unless another is this much faster."""
+"""Plain data parallel wins unless another is this much faster."""
 ATTEMPTS = 4
 MISJUDGED = 1.15
-
-Solution = dict[Unit, Way]
 
 
 class Found(NamedTuple):
@@ -81,13 +80,6 @@ def _are_alike(one: Layout, other: Layout) -> bool:
     return not (find_route(one, other).steps or find_route(one.dual(), other.dual()).steps)
 
 
-def _with_whole_weights(unit: Unit, placings: list[splits.Placing]) -> list[splits.Placing]:
-    if unit.node.kind is PARAMETER:
-        return placings[:1]
-    weights = [position for position, ports in enumerate(unit.sources) if any(port.is_weight for port in ports)]
-    return [placing for placing in placings if all(placing[position] == REPLICATE for position in weights)]
-
-
 class _Search:
     def __init__(self, trace: Trace, costs: Costs, pins: Mapping[str, Layout]) -> None:
         self.trace, self.mesh, self.pins = trace, costs.mesh, pins
@@ -130,11 +122,16 @@ class _Search:
         return plan
 
     def _fastest(self, cap: float) -> Found | None:
-        may_be_simple = all(pin.is_whole for pin in self.pins.values())
-        simple, best = self._solve(cap, split_parameters=False) if may_be_simple else None, self._solve(cap)
-        return simple if simple and (best is None or simple.seconds <= best.seconds * SIMPLICITY) else best
+        simple, best = self._data_parallel(), self._solve(cap)
+        is_near = best is None or simple.seconds <= best.seconds * SIMPLICITY
+        return simple if is_near and simple.memory <= cap else best
 
-    def _solve(self, cap: float | None, split_parameters: bool = True) -> Found | None:
+    def _data_parallel(self) -> Found:
+        solution = data_parallel(self.pricing, self.placings)
+        program = self.pricing.program({unit: [way] for unit, way in solution.items()})
+        return Found(solution, *program.cost([0] * len(solution)))
+
+    def _solve(self, cap: float | None) -> Found | None:
         """The fastest within the cap, or with None the smallest.
 
         Two mesh dimensions are solved as one program. More are taken in turns, since their ways multiply.
@@ -145,7 +142,6 @@ class _Search:
         for turn, free in enumerate(turns):
             ways = {}
             for unit, own in self.placings.items():
-                own = own if split_parameters else [_with_whole_weights(unit, placings) for placings in own]
                 offered = [own[a] if a in free else [fixed[unit][a]] for a in range(self.mesh.ndim)]
                 ways[unit] = self.pricing.ways(unit, offered)
             # The dimensions that have not had a turn yet will divide the memory further.
@@ -187,9 +183,7 @@ class _Search:
             elif node.kind is INPUT:
                 plan.inputs[name] = list(way.wished[0].placements)
             else:
-                ports = [(graph.port(value), value) for value in node.operands]
-                actual = tuple(solution[p.unit.root].layouts[p] if p else self.pricing.whole(v) for p, v in ports)
-                greedy = self.pricing.choose(node.kind, actual)
+                greedy = self.pricing.choose(node.kind, self.pricing.operand_layouts(node, solution))
                 if greedy is not None and not all(map(_are_alike, greedy.inputs, way.inputs)):
                     plan.moves.setdefault(node.site, [list(layout.placements) for layout in way.wished])
         plan.inputs = {name: list(plan.inputs[first]) for name, first in self.trace.aliases.items()}

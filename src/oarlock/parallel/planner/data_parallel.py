@@ -1,0 +1,42 @@
+"""The plain solution that any other must beat: split the batch, keep parameters whole, and let dispatch do the rest."""
+
+from collections.abc import Mapping
+
+from oarlock.layout import FANNED, REPLICATE, Layout, Shard
+from oarlock.parallel.planner.graph import Unit
+from oarlock.parallel.planner.problem import Pricing, Solution
+from oarlock.parallel.planner.splits import Placing
+from oarlock.parallel.planner.trace import INPUT, Node, Value
+from oarlock.tensor.steering import fitted
+
+_ROWS = (Shard(0),)
+
+
+def data_parallel(pricing: Pricing, placings: Mapping[Unit, list[list[Placing]]]) -> Solution:
+    """The first input's first dimension is the batch. `placings` starts, for each axis, with the whole or pinned one."""
+    solution: Solution = {}
+    batch: Layout | None = None
+    for unit, own in placings.items():
+        node, offered = unit.node, [along[:1] for along in own]
+        if node.kind is INPUT and (batch is None or node.results[0].shape[0] == batch.shape[0]):
+            offered = [[_ROWS] * (_ROWS in along) + along[:1] for along in own]
+        elif node.operands:
+            wished = _greedy(pricing, node, pricing.operand_layouts(node, solution), batch)
+            offered = [[tuple(at.placements[axis] for at in wished), *rest] for axis, rest in enumerate(offered)]
+        (solution[unit],) = pricing.ways(unit, offered, most=1)
+        if node.kind is INPUT and batch is None:
+            (batch,) = solution[unit].wished
+    return solution
+
+
+def _greedy(pricing: Pricing, node: Node, actual: tuple[Layout, ...], batch: Layout | None) -> list[Layout]:
+    def given(value: Value, layout: Layout) -> Layout:
+        """Ids that the model makes for itself, such as token types, are rows of the batch too."""
+        if node.kind.name != "embedding" or value is node.operands[0] or batch is None or not layout.is_whole:
+            return layout
+        return (value.shape[:1] == batch.shape[:1] and fitted(layout, batch.placements)) or layout
+
+    choice = pricing.choose(node.kind, tuple(map(given, node.operands, actual)))
+    if choice is not None and any(layout.has_partial for layout in actual):
+        return [layout.map(lambda p: REPLICATE if p == FANNED else p) for layout in choice.inputs]
+    return [layout.settled() for layout in (choice.inputs if choice else actual)]
