@@ -1,4 +1,4 @@
-"""The plain solution that any other must beat: split the batch, keep parameters whole, and let dispatch do the rest."""
+"""The solution that any other must beat: split the batch, keep parameters whole, and let dispatch do the rest."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ _ROWS = (Shard(0),)
 
 
 def data_parallel(pricing: Pricing, placings: Mapping[Unit, list[list[Placing]]]) -> Solution:
-    """The first input's first dimension is the batch. `placings` starts, for each axis, with the whole or pinned one."""
+    """The batch is the first input's first dimension. Each list of `placings` starts with the whole or pinned one."""
     solution: Solution = {}
     batch: Layout | None = None
     for unit, own in placings.items():
