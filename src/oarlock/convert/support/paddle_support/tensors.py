@@ -110,7 +110,7 @@ def _number(value: Any) -> Any:
 
 def shape_of(size: Sequence[Any]) -> list[int]:
     """Sizes given one by one, or as one sequence."""
-    return [_number(n) for n in (size[0] if len(size) == 1 and isinstance(size[0], (list, tuple)) else size)]
+    return [int(_number(n)) for n in (size[0] if len(size) == 1 and isinstance(size[0], (list, tuple)) else size)]
 
 
 def _leaves(data: Any) -> Any:
