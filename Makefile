@@ -30,8 +30,10 @@ test: lint
 test-default: .venv/installed-test
 	$(BIN)/pytest -q -m 'not slow'
 
+# Without the largest runs of what no transport affects: the operator suite on two ranks, and plans.
 test-gloo: .venv/installed-test
-	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m 'ranks and not slow' -p no:cacheprovider
+	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m 'ranks and not slow' -p no:cacheprovider \
+		-k 'not (operator_suite and 2ranks)' --ignore tests/parallel/planner
 
 test-slow: .venv/installed-test
 	$(BIN)/pytest -q -m slow
