@@ -91,6 +91,7 @@ def test_repeated_layers_are_solved_once(monkeypatch):
 def test_the_least_memory_would_do_and_less_would_not():
     model, x = Stack(), torch.randn(8, 16)
     least = least_memory(model, line(), x)
+    assert least == least_memory(model, line(), x, speeds=quick_links())
     assert state_bytes(model) / 2 < ol.plan(model, line(), x, memory=least).prediction.memory == least
     with pytest.raises(ol.PlanError, match=f"{least} bytes"):
         ol.plan(model, line(), x, memory=least - 1)

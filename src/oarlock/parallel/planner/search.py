@@ -105,8 +105,7 @@ class _Search:
             if needed <= memory:
                 return plan
             cap = min(cap, found.memory) - (needed - memory)
-        smallest = self._solve(None)
-        assert smallest is not None
+        smallest = self._smallest()
         plan, needed = self._rehearsed(smallest)
         # With room to spare there may be a faster plan. If the estimate is far too low, there may be a smaller one.
         if needed < memory or needed - self.buffers > MISJUDGED * smallest.memory:
@@ -122,16 +121,25 @@ class _Search:
         return plan
 
     def _fastest(self, cap: float) -> Found | None:
-        simple, best = self._data_parallel(), self._solve(cap)
+        simple, best = self._priced(data_parallel(self.pricing, self.placings)), self._solve(self.pricing, cap)
         is_near = best is None or simple.seconds <= best.seconds * SIMPLICITY
         return simple if is_near and simple.memory <= cap else best
 
-    def _data_parallel(self) -> Found:
-        solution = data_parallel(self.pricing, self.placings)
+    def _smallest(self) -> Found:
+        """Time breaks ties, at the default speeds, so that the least memory is the same whatever speeds are given."""
+        is_default = self.pricing.costs.speeds == Speeds()
+        found = self._solve(
+            self.pricing if is_default else Pricing(self.graph, Costs(self.mesh, Speeds()), self.pins), None
+        )
+        assert found is not None
+        placings = {unit: [[placing] for placing in way.placings] for unit, way in found.solution.items()}
+        return self._priced({unit: self.pricing.ways(unit, own)[0] for unit, own in placings.items()})
+
+    def _priced(self, solution: Solution) -> Found:
         program = self.pricing.program({unit: [way] for unit, way in solution.items()})
         return Found(solution, *program.cost([0] * len(solution)))
 
-    def _solve(self, cap: float | None) -> Found | None:
+    def _solve(self, pricing: Pricing, cap: float | None) -> Found | None:
         """The fastest within the cap, or with None the smallest.
 
         Two mesh dimensions are solved as one program. More are taken in turns, since their ways multiply.
@@ -143,12 +151,12 @@ class _Search:
             ways = {}
             for unit, own in self.placings.items():
                 offered = [own[a] if a in free else [fixed[unit][a]] for a in range(self.mesh.ndim)]
-                ways[unit] = self.pricing.ways(unit, offered)
+                ways[unit] = pricing.ways(unit, offered)
             # The dimensions that have not had a turn yet will divide the memory further.
             later = math.prod(self.mesh.shape[axis] for others in turns[turn + 1 : len(axes)] for axis in others)
             if cap is not None and len(turns) == 1 and sum(min(w.memory for w in own) for own in ways.values()) > cap:
                 return None
-            program = self.pricing.program(ways)
+            program = pricing.program(ways)
             picks = None if cap is None else program.fastest(cap * later)
             if picks is None and cap is not None and turn == len(turns) - 1:
                 return None
