@@ -99,7 +99,7 @@ def compare(name: str, rows: int) -> None:
     }
     losses = [step().item() for step in steps.values()]
     torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-5, atol=0)
-    seconds = in_turns(steps, rounds=9 if rows < 8 else 5, warmup=1)
+    seconds = in_turns(steps, rounds=45 if rows < 8 else 11, warmup=1)
     automatic = seconds.pop("automatic")
     say(
         f"{name:6} batch {rows:2}: automatic {automatic * 1e3:5.0f} ms "
