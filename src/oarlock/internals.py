@@ -337,12 +337,6 @@ def group_of_sharded(tensor: Any) -> Any:
     return tensor._process_group
 
 
-def saving_hook() -> Any:
-    """The innermost hook that packs saved tensors, or None."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
-
-
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 

@@ -15,7 +15,7 @@ from oarlock.tensor.agreement import differences, fingerprint, require_same
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
 from oarlock.tensor.mesh import require_in_job
 from oarlock.tensor.moves import move
-from oarlock.tensor.operands import placeholder, user_stacklevel
+from oarlock.tensor.operands import is_dense, placeholder, user_stacklevel
 from oarlock.tensor.spec import spec_of
 from oarlock.tensor.transfer import Transfer
 
@@ -26,7 +26,7 @@ def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     if not isinstance(dtype, torch.dtype | None):
         raise LayoutError(f"dtype is {dtype!r}. Give a torch dtype, such as torch.float16.")
     if isinstance(data, Tensor):
-        if data.layout != torch.strided or data.is_quantized or data.is_nested:
+        if not is_dense(data):
             raise LayoutError("only dense tensors can be distributed. Call to_dense() or dequantize() first.")
         return data if dtype is None else data.to(dtype)
     if isinstance(data, np.ndarray):

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from oarlock import comm, internals
@@ -11,6 +12,10 @@ from oarlock.errors import MeshError, UnsupportedError
 from oarlock.layout import Mesh
 from oarlock.tensor.agreement import fingerprint, require_same
 from oarlock.tensor.dist_tensor import DistTensor
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -55,14 +55,14 @@ class _Frame:
     def __init__(self, owner: Any, wishes: Wishes) -> None:
         self.owner, self.wishes = owner, wishes
         self.counts: Counter[str] = Counter()
-        self.hooks = internals.saving_hook() if wishes else None
+        self.hooks = internals.saving_hooks() if wishes else None
 
     def next_wish(self, name: str) -> Wish | None:
         count = self.counts[name]
         self.counts[name] = count + 1
         wish = self.wishes.get((name, count))
         # A checkpointed function runs again in backward, outside this frame, and must save the same shards then.
-        return wish if wish is not None and internals.saving_hook() is self.hooks else None
+        return wish if wish is not None and internals.saving_hooks() == self.hooks else None
 
 
 class Steering:

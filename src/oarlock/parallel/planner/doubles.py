@@ -21,6 +21,7 @@ from oarlock.errors import PlanError
 from oarlock.layout import Layout, Mesh
 from oarlock.tensor import DistTensor
 from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.operands import is_dense
 from oarlock.tensor.spec import Spec, spec_of
 
 
@@ -73,7 +74,7 @@ class Doubles:
         try:
             with _seeded({t.device for t in (*parameters, *buffers) if t.device.type == "cuda"}):
                 for tensor in (*parameters, *buffers):
-                    if id(tensor) not in self._made and _is_dense(tensor):
+                    if id(tensor) not in self._made and is_dense(tensor):
                         self._made[id(tensor)] = self._of_state(tensor, (layouts or {}).get(tensor))
                 for module, attributes in before:
                     vars(module).update({name: self.of(value) for name, value in attributes.items()})
@@ -92,7 +93,7 @@ class Doubles:
         if id(value) in self._made:
             return self._made[id(value)]
         if isinstance(value, Tensor):
-            return self._made.setdefault(id(value), self._of_input(value)) if _is_dense(value) else value
+            return self._made.setdefault(id(value), self._of_input(value)) if is_dense(value) else value
         if type(value) is tuple or hasattr(type(value), "_make"):
             return getattr(value, "_make", tuple)([self.of(item, objects) for item in value])
         is_object = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType | Enum)
@@ -162,10 +163,6 @@ def _seeded(devices: set[torch.device]) -> Iterator[None]:
         finally:
             random.setstate(pythons)
             np.random.set_state(numpys)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _device(tensor: Tensor) -> torch.device:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from oarlock import comm, internals
@@ -16,6 +15,7 @@ from oarlock.parallel.planner.plan import Plan
 from oarlock.tensor import DistTensor, aliasing, steering
 from oarlock.tensor.creation import relay
 from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.operands import is_dense
 from oarlock.tensor.spec import spec_of
 
 Change = Callable[[str, Tensor], Any]
@@ -62,8 +62,7 @@ def _entries(container: Any) -> dict:
 def is_placeable(tensor: Tensor) -> bool:
     """Scalars stay as they are, since models use them as numbers."""
     ordinary = type(tensor) in (Tensor, nn.Parameter, DistTensor) or internals.is_fake(tensor)
-    dense = ordinary and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return dense and tensor.ndim > 0 and not internals.is_transformed(tensor)
+    return ordinary and is_dense(tensor) and tensor.ndim > 0 and not internals.is_transformed(tensor)
 
 
 class _Hook:

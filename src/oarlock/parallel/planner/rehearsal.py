@@ -104,8 +104,11 @@ class Rehearsal:
     def memory(self) -> int:
         """Bytes on this rank for parameters, their gradients, Adam's state, buffers and saved activations."""
         state = sum(local_of(p).nbytes * (COPIES if p.requires_grad else 1) for p in self.parameters.values())
-        buffers = sum(local_of(buffer).nbytes for buffer in self.buffers.values() if not buffer.is_sparse)
-        return state + buffers + sum(saved.nbytes for saved in self.saved if saved.is_new)
+        return state + self.buffer_bytes + sum(saved.nbytes for saved in self.saved if saved.is_new)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(local_of(buffer).nbytes for buffer in self.buffers.values() if not buffer.is_sparse)
 
     def run(self, mesh: Mesh | None = None, plan: Plan | None = None, backward: bool = True) -> None:
         """Under this plan on this mesh, or with none, in the layouts that the model has."""

@@ -21,12 +21,12 @@ from oarlock.parallel.planner.problem import Pricing, Solution
 from oarlock.parallel.planner.rehearsal import Example, Rehearsal, attempt
 from oarlock.parallel.planner.speeds import ACCELERATOR, Speeds
 from oarlock.parallel.planner.trace import INPUT, OUTPUT, PARAMETER, Trace
-from oarlock.tensor.gradients import local_of
 
 SIMPLICITY = 1.04
 """Plain data parallel wins unless another is this much faster."""
 ATTEMPTS = 4
 MISJUDGED = 1.15
+"""A rehearsal that needs this many times the estimate shows that the tables cannot be trusted to find the least."""
 
 
 class Found(NamedTuple):
@@ -93,11 +93,11 @@ class _Search:
                 self.placings[unit] = [[(placement,)] for placement in pins[name].placements]
             elif unit.node.kind is INPUT and name in trace.written:
                 self.placings[unit] = [[(REPLICATE,)]] * self.mesh.ndim
-        self.buffers = sum(local_of(t).nbytes for t in trace.buffers.values() if not t.is_sparse)
+        self.simple = self._priced(data_parallel(self.pricing, self.placings))
 
     def within(self, memory: float) -> Plan:
         """The tables only estimate memory, so each solution is rehearsed, and the cap moved by the difference."""
-        cap = memory - self.buffers
+        cap = memory - self.trace.buffer_bytes
         for _ in range(ATTEMPTS):
             if (found := self._fastest(cap)) is None:
                 break
@@ -108,7 +108,7 @@ class _Search:
         smallest = self._smallest()
         plan, needed = self._rehearsed(smallest)
         # With room to spare there may be a faster plan. If the estimate is far too low, there may be a smaller one.
-        if needed < memory or needed - self.buffers > MISJUDGED * smallest.memory:
+        if needed < memory or needed - self.trace.buffer_bytes > MISJUDGED * smallest.memory:
             found = self._fastest(smallest.memory + memory - needed if needed < memory else math.inf)
             other, its = self._rehearsed(found) if found else (plan, needed)
             plan, needed = (other, its) if its <= max(memory, needed) else (plan, needed)
@@ -121,7 +121,7 @@ class _Search:
         return plan
 
     def _fastest(self, cap: float) -> Found | None:
-        simple, best = self._priced(data_parallel(self.pricing, self.placings)), self._solve(self.pricing, cap)
+        simple, best = self.simple, self._solve(self.pricing, cap)
         is_near = best is None or simple.seconds <= best.seconds * SIMPLICITY
         return simple if is_near and simple.memory <= cap else best
 
