@@ -16,7 +16,8 @@ import torch
 from typer.testing import CliRunner
 
 import oarlock as ol
-from oarlock.checkpoint import folders, index, saving
+from oarlock.checkpoint import saving
+from oarlock.checkpoint.format import commit, index
 from oarlock.cli import app
 from tests.checkpoint.common import alone, flip, on_first, refused, shards
 from tests.comm.jobs import by_hand, succeed_by_hand
@@ -292,7 +293,7 @@ def test_two_jobs_that_share_a_folder_take_turns(world, tmp_path):
 
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
     def rank(_):
-        with folders.locked(tmp_path, writing=True):
+        with commit.locked(tmp_path, writing=True):
             if (child := os.fork()) == 0:
                 time.sleep(60)
                 os._exit(0)

@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 import oarlock as ol
-from oarlock.checkpoint import reading, values
+from oarlock.checkpoint.format import reader, values
 from oarlock.layout import Layout
-from oarlock.tensor.creation import relay
+from oarlock.tensor.creation import reshard_to
 from tests.checkpoint.common import alone, refused, shards
 
 
@@ -36,12 +36,12 @@ def test_random_layouts(world, tmp_path):
     shapes = [(), (0, 3), (1,), (5,), (12,), (6, 7), (12, 24), (2, 6, 12)] * 8
     # Multiples of 12 stay exact when they are averaged over any mesh.
     full = [torch.randint(-99, 99, shape).double() * 12 for shape in shapes]
-    ol.save_state_dict([relay(x, random_layout(rng, world, x.shape)) for x in full], tmp_path)
-    for window in (reading.WINDOW, 40):
-        targets = [relay(torch.ones_like(x), random_layout(rng, world, x.shape)) for x in full]
+    ol.save_state_dict([reshard_to(x, random_layout(rng, world, x.shape)) for x in full], tmp_path)
+    for window in (reader.WINDOW, 40):
+        targets = [reshard_to(torch.ones_like(x), random_layout(rng, world, x.shape)) for x in full]
         layouts = [target._spec.layout for target in targets]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(reading, "WINDOW", window)
+            patch.setattr(reader, "WINDOW", window)
             ol.load_state_dict(targets, tmp_path)
         assert [target._spec.layout for target in targets] == layouts
         for target, x in zip(targets, full, strict=True):

@@ -80,9 +80,9 @@ dist.destroy_process_group()
 
 def test_a_job_on_one_host(start, tmp_path):
     from oarlock.cli.run_launcher import usable_cores
-    from oarlock.comm import native
+    from oarlock.comm.transport.shm import jit
 
-    native.load()
+    jit.load()
     arguments = ["-n", "3", "--", "--r", "--help", "$$ ${local_rank}", "", "é"]
     status, out, err = finish(start(REPORT, "-n", "2", "job.py", *arguments))
     assert (status, err) == (0, "")

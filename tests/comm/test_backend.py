@@ -171,4 +171,7 @@ print(dist.group.WORLD.name(), "oarlock" in dist.Backend.backend_list)
 """
     command = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-c", script]
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert output.splitlines() == ["['oarlock', 'oarlock.comm', 'oarlock.comm.registration']", "gloo True"]
+    assert output.splitlines() == [
+        "['oarlock', 'oarlock._util', 'oarlock._util.lazy', 'oarlock.comm', 'oarlock.comm.registration']",
+        "gloo True",
+    ]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import oarlock as ol
 from oarlock import comm
-from oarlock.comm import native
+from oarlock.comm.transport.shm import jit
 from tests.comm.jobs import by_hand, free_port, succeed_by_hand
 
 
@@ -106,8 +106,8 @@ def test_segments_are_nameless_private_bounded_and_freed():
 
 def test_ranks_share_one_compilation_and_later_jobs_need_no_numba(tmp_path):
     def train(rank):
-        compile_kernel = native._compile
-        native._compile = lambda *arguments: print("compiled", flush=True) or compile_kernel(*arguments)
+        compile_kernel = jit._compile
+        jit._compile = lambda *arguments: print("compiled", flush=True) or compile_kernel(*arguments)
         assert total(ol) == 2 and comm.group_of((0, 1)).transport == "shared memory"
 
     def train_without_numba(rank):
@@ -124,11 +124,11 @@ def test_a_damaged_or_unusable_cache_is_passed_over(tmp_path, monkeypatch):
     open_to_all, good = tmp_path / "open", tmp_path / "good"
     open_to_all.mkdir()
     open_to_all.chmod(0o777)
-    monkeypatch.setattr(native, "_folders", lambda: iter([tmp_path / "a file" / "cache", open_to_all, good]))
-    assert native._cached("kernel", lambda: b"first") == b"first"
-    assert native._cached("kernel", lambda: b"second") == b"first"
+    monkeypatch.setattr(jit, "_folders", lambda: iter([tmp_path / "a file" / "cache", open_to_all, good]))
+    assert jit._cached("kernel", lambda: b"first") == b"first"
+    assert jit._cached("kernel", lambda: b"second") == b"first"
     (good / "kernel").write_bytes((good / "kernel").read_bytes()[:-1])
-    assert native._cached("kernel", lambda: b"third") == b"third"
+    assert jit._cached("kernel", lambda: b"third") == b"third"
     assert not list(open_to_all.iterdir())
-    monkeypatch.setattr(native, "_folders", lambda: iter([]))
-    assert native._cached("kernel", lambda: b"fourth") == b"fourth"
+    monkeypatch.setattr(jit, "_folders", lambda: iter([]))
+    assert jit._cached("kernel", lambda: b"fourth") == b"fourth"

@@ -104,7 +104,7 @@ def test_a_gradient_that_is_none_stays_none():
 
 
 @rpc.functions.async_execution
-def relay(x):
+def reshard_to(x):
     return rpc.rpc_async("w2", torch.exp, (x,)).then(lambda done: rpc.rpc_sync("w0", torch.sin, (done.wait(),)) * x)
 
 
@@ -112,7 +112,7 @@ def test_futures_references_and_several_backward_passes():
     (x,) = leaves(4)
     (want,) = torch.autograd.grad((x.exp().sin() * x).sum() + 2 * x.cos().sum() + x.square().sum(), x)
     with autograd.context() as context_id:
-        first, second = rpc.rpc_async("w1", relay, (x,)), rpc.remote("w2", torch.cos, (x,)).to_here().sum()
+        first, second = rpc.rpc_async("w1", reshard_to, (x,)), rpc.remote("w2", torch.cos, (x,)).to_here().sum()
         third = rpc.remote("w1", lambda t: t.square().sum(), (x,))
         autograd.backward(context_id, [first.wait().sum()])
         autograd.backward(context_id, [second], retain_graph=True)

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from oarlock import rpc
-from oarlock.rpc import link
+from oarlock.rpc.transport import link
 from tests.rpc.jobs import echo, eventually, resident_bytes
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -276,12 +276,12 @@ class Relay:
 def test_async_execution_chains_and_fails_clearly():
     assert rpc.rpc_sync("w1", Relay.forward, ("w2", echo, 1)) == 2
     assert rpc.remote("w1", functools.partial(Relay.forward, "w2"), (echo, 2)).to_here() == 3
-    relay = rpc.remote("w1", Relay)
-    assert relay.rpc_sync().forward("w2", echo, 3) == relay.remote().forward("w0", echo, 3).to_here() == 4
+    reshard_to = rpc.remote("w1", Relay)
+    assert reshard_to.rpc_sync().forward("w2", echo, 3) == reshard_to.remote().forward("w0", echo, 3).to_here() == 4
     with pytest.raises(ZeroDivisionError):
         rpc.rpc_sync("w1", Relay.forward, ("w2", divmod, 1, 0))
     with pytest.raises(TypeError, match=r"Relay.broken is marked async_execution.*returned int"):
-        relay.rpc_sync().broken()
+        reshard_to.rpc_sync().broken()
 
 
 def test_a_fast_caller_is_slowed():

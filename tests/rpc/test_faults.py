@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from oarlock import rpc
-from oarlock.rpc import autograd, link, state
+from oarlock.rpc import autograd, state
+from oarlock.rpc.transport import link
 from tests.rpc.jobs import TRANSPORTS, Process, echo, environment, eventually, free_endpoint, job, serve
 
 both_transports = pytest.mark.parametrize("extra", TRANSPORTS.values(), ids=TRANSPORTS)

@@ -14,7 +14,7 @@ import torch
 
 from oarlock import rpc
 from oarlock.rpc import state
-from oarlock.rpc.refs import Handle, Ledger
+from oarlock.rpc.runtime.refcounts import Handle, Ledger
 from tests.rpc.jobs import echo, eventually, resident_bytes
 
 pytestmark = pytest.mark.usefixtures("workers")

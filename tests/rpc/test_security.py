@@ -15,7 +15,8 @@ import torch.distributed as dist
 import zmq
 
 from oarlock import rpc
-from oarlock.rpc import link, local, mesh, rendezvous, state
+from oarlock.rpc import state
+from oarlock.rpc.transport import connections, link, rendezvous, unix
 from tests.rpc.jobs import ZMQ, Process, echo, environment, eventually, free_endpoint, job, serve
 
 SECRET = {"OARLOCK_SECRET": "the right one"}
@@ -62,7 +63,7 @@ def test_a_port_is_never_opened_without_a_secret():
 
 def ask_for_the_network(endpoint):
     """Skips the check that a worker makes of its own settings, which leaves the others' check of its card."""
-    mesh._host = lambda job: f"{rendezvous.host_identity()}/{job.rank}"
+    connections._host = lambda job: f"{rendezvous.host_identity()}/{job.rank}"
     return serve("w1", 1, 2, endpoint)
 
 
@@ -151,7 +152,7 @@ def test_with_no_secret_another_user_is_shut_out(stranger):
 
 def knock_as_nobody(endpoint):
     """Skips the check that a worker makes of the other side, which leaves the other side's check of it."""
-    local._check_user = lambda *_: None
+    unix._check_user = lambda *_: None
     return serve_as_nobody("w1", 1, 2, endpoint)
 
 

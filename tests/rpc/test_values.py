@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from oarlock import rpc
-from oarlock.rpc import arena, state
+from oarlock.rpc import state
+from oarlock.rpc.transport import shm
 from tests.rpc.jobs import Process, echo, job
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -192,10 +193,10 @@ def test_kept_results_are_never_overwritten():
 
 
 def overflow_shared_memory():
-    arena.CAPACITY, arena._MOST_LENT = 8 << 20, 4 << 20
+    shm.CAPACITY, shm._MOST_LENT = 8 << 20, 4 << 20
     with job(1):
-        x = torch.arange(arena.CAPACITY // 8 + 1)
-        return rpc.rpc_sync("w0", echo, (x,)).equal(x), keep_results("w0", 200) > 2 * arena.CAPACITY
+        x = torch.arange(shm.CAPACITY // 8 + 1)
+        return rpc.rpc_sync("w0", echo, (x,)).equal(x), keep_results("w0", 200) > 2 * shm.CAPACITY
 
 
 def test_a_tensor_or_kept_results_larger_than_shared_memory():

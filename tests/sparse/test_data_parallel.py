@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oarlock as ol
 from oarlock import sparse
-from oarlock.sparse.servers import _finish
+from oarlock.sparse.ps.cluster import _finish
 from tests.pool import Pool
 
 

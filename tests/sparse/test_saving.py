@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 
 from oarlock import sparse
 from oarlock.cli import app
-from oarlock.sparse import files, transfer
+from oarlock.sparse.storage import files, import_export
 from tests.sparse.common import assert_same, pushes, trained
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(transfer, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(import_export, "BLOCK_BYTES", 1000)
 
 
 def listing(folder):
@@ -54,7 +54,7 @@ def test_incremental_saves_follow_every_kind_of_change(tmp_path):
             table.save(tmp_path, incremental=True)
             assert_same(loaded := sparse.Table.load(tmp_path), table)
             table = loaded if step % 2 else table
-    assert transfer.describe(tmp_path)["Saves"] == "1 whole, 9 incremental"
+    assert import_export.describe(tmp_path)["Saves"] == "1 whole, 9 incremental"
 
 
 def test_an_incremental_save_holds_only_changes_and_only_on_its_own_base(tmp_path):
@@ -99,7 +99,7 @@ def test_a_save_is_of_one_moment_while_training_goes_on(tmp_path, monkeypatch):
 
 
 def save_and_die(folder, incremental, syncs):
-    transfer.BLOCK_BYTES, count = 1000, itertools.count()
+    import_export.BLOCK_BYTES, count = 1000, itertools.count()
     table = sparse.Table.load(folder)
     table.push(*pushes(5, seed=1)[0])
     os.fsync = lambda _: next(count) == syncs and os.kill(os.getpid(), signal.SIGKILL)

@@ -10,7 +10,8 @@ import torch
 
 import oarlock as ol
 from oarlock import rpc, sparse
-from oarlock.sparse import serving, transfer
+from oarlock.sparse.ps import server
+from oarlock.sparse.storage import import_export
 from tests.pool import Pool, RankError
 from tests.sparse.common import assert_same, pushes, trained
 
@@ -121,7 +122,7 @@ def test_asynchronous_trainers_lose_no_push_and_saves_cut_between_them(on, tmp_p
 
 def slow_down(seconds):
     """On a server: make the next step late, first before it is applied and then after."""
-    step, calls = serving.Hosted.step, []
+    step, calls = server.Hosted.step, []
 
     def late(self, *args):
         calls.append(is_first := not calls)
@@ -130,7 +131,7 @@ def slow_down(seconds):
         time.sleep(seconds * (len(calls) == 2))
         return result
 
-    serving.Hosted.step, serving.restore = late, lambda: setattr(serving.Hosted, "step", step) or len(calls)
+    server.Hosted.step, server.restore = late, lambda: setattr(server.Hosted, "step", step) or len(calls)
 
 
 @pytest.mark.parametrize("synchronous", [True, False])
@@ -141,14 +142,14 @@ def test_a_push_that_is_sent_again_is_applied_once(on, synchronous):
         table.flush()
         rpc.rpc_sync("w3", slow_down, (2.0,))
         # Only the requests are impatient, so that a loaded machine's late ping is not taken for a death.
-        table.home._timeout, ping = 0.2, sparse.remote._check_alive
-        sparse.remote._check_alive = lambda role, name, timeout: ping(role, name, 60)
+        table.home._timeout, ping = 0.2, sparse.ps.client._check_alive
+        sparse.ps.client._check_alive = lambda role, name, timeout: ping(role, name, 60)
         count_up(table, 1)
         table.flush()
-        table.home._timeout, sparse.remote._check_alive = 60, ping
+        table.home._timeout, sparse.ps.client._check_alive = 60, ping
         time.sleep(1.5)
         count_up(table, 1)
-        return table.pull(torch.arange(64)).unique().tolist(), rpc.rpc_sync("w3", lambda: serving.restore())
+        return table.pull(torch.arange(64)).unique().tolist(), rpc.rpc_sync("w3", lambda: server.restore())
 
     ((values, requests),) = on(1, 2, work, synchronous=synchronous)
     assert values == [3] and requests >= 4
@@ -159,12 +160,12 @@ def test_asynchronous_calls_do_not_wait_for_the_server(on):
         rows, ids = sparse.Embedding(table := counting_table(servers)), torch.arange(6).view(2, 3)
         rows.prefetch(ids)
         table.home._prefetched[0][2][0].wait()
-        rpc.rpc_sync("w3", serving.call, (table.home._key, "hold", "test"))
+        rpc.rpc_sync("w3", server.call, (table.home._key, "hold", "test"))
         rows(ids).sum().neg().backward()  # returns although the server applies nothing
         rows.prefetch(ids)
         table.home._prefetched[-1][2][0].wait()
         limits = {"w0": 0}
-        rpc.rpc_sync("w3", serving.call, (table.home._key, "snapshot", "test", limits, False, None))
+        rpc.rpc_sync("w3", server.call, (table.home._key, "snapshot", "test", limits, False, None))
         table.flush()
         return rows(ids).sum().item(), rows(ids).sum().item()
 
@@ -186,7 +187,7 @@ def test_an_asynchronous_table_keeps_its_cap_and_shrinks_once(on):
 
 def test_a_save_loads_onto_any_number_of_servers(on, tmp_path):
     def resume(servers, rank):
-        transfer.BLOCK_BYTES = 1000
+        import_export.BLOCK_BYTES = 1000
         table = sparse.Table.load(tmp_path, servers=servers)
         ids, grads = pushes(5, seed=1)[0]
         table.push(*((ids[:0], grads[:0]) if rank else (ids + 1, grads)))
@@ -200,7 +201,7 @@ def test_a_save_loads_onto_any_number_of_servers(on, tmp_path):
         ids, grads = pushes(5, seed=1)[0]
         want.push(ids + 1, grads)
         assert_same(sparse.Table.load(tmp_path), want)
-    assert transfer.describe(tmp_path)["Saves"] == "1 whole, 3 incremental"
+    assert import_export.describe(tmp_path)["Saves"] == "1 whole, 3 incremental"
 
 
 def test_state_dicts_travel_to_and_from_servers(on):

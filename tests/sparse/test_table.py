@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from oarlock import sparse
-from oarlock.sparse.store import Store
+from oarlock.sparse.engine.store import Store
 from tests.sparse.common import assert_same, pushes, trained, vocabulary
 
 

@@ -8,7 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import oarlock as ol
-from oarlock.static import passes, trace
+from oarlock.static import trace
+from oarlock.static.passes import optimize
 from tests.static.test_collectives import names, own
 
 
@@ -48,7 +49,7 @@ def test_dead_code_goes_but_effects_and_writes_stay():
 def test_passes_leave_their_input_alone():
     program = trace(lambda x: (summed(x), summed(x), summed(x * 2), summed(x * 3).chunk(2)[ol.rank()]), torch.ones(4))
     before = str(program)
-    for rewrite in (passes.merge_collectives, passes.fuse_reduce_scatter, passes.bucket_sums):
+    for rewrite in (optimize.merge_collectives, optimize.fuse_reduce_scatter, optimize.bucket_sums):
         rewritten = ol.Program(rewrite(program.graph, program.agreements.exchange), [], (), rank=ol.rank())
         rewritten.verify()
         assert sum("communicates" in op.effects for op in rewritten.ops if "all_reduce" in op.name) < 4
@@ -57,7 +58,7 @@ def test_passes_leave_their_input_alone():
 
 @pytest.mark.ranks(2)
 def test_repeated_collectives_merge_only_where_every_rank_repeats():
-    mesh, large = ol.init_mesh(tp=2), passes.SMALL_BYTES // 4
+    mesh, large = ol.init_mesh(tp=2), optimize.SMALL_BYTES // 4
 
     def gathers_twice(x):
         spread = ol.from_local(x, mesh, [ol.Shard(0)])

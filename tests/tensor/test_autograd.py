@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from oarlock.tensor import buckets
+from oarlock.tensor.resharding import grad_buckets
 from tests.oracle import assert_same, check, full, job_mesh, leaf, seeded, sweep, traffic
 
 pytestmark = pytest.mark.ranks(2)
@@ -68,12 +68,12 @@ def test_forward_mode():
 
 @pytest.mark.parametrize(("bucket_bytes", "sums"), [(1 << 20, 1), (100, 3)])
 def test_parameters_gradients_are_summed_in_buckets(bucket_bytes, sums):
-    before, buckets.BUCKET_BYTES = buckets.BUCKET_BYTES, bucket_bytes
+    before, grad_buckets.BUCKET_BYTES = grad_buckets.BUCKET_BYTES, bucket_bytes
     try:
         weights = [leaf(4, 4, seed=i) for i in range(3)]
         log = check(lambda x, a, b, c: x @ a @ b @ c @ a, [seeded(6, 4), *weights], [S0, R, R, R])
     finally:
-        buckets.BUCKET_BYTES = before
+        grad_buckets.BUCKET_BYTES = before
     assert traffic(log) == ["all_reduce"] * sums
 
 

@@ -4,14 +4,16 @@ import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from oarlock.checkpoint import folders, index, parts, pretrained, reading, regions, values
-from oarlock.checkpoint.index import Index
-from oarlock.checkpoint.values import Keys, Node, name_of, split
+from oarlock.checkpoint.format import commit, index, reader, regions, values
+from oarlock.checkpoint.format.index import Index
+from oarlock.checkpoint.format.values import Keys, Node, name_of, split
+from oarlock.checkpoint.hf import read
+from oarlock.checkpoint.state import shards
 
 
 def describe(folder: Path) -> Iterator[str]:
     """The last line comes once every checksum has been compared."""
-    with folders.locked(folder, writing=False):
+    with commit.locked(folder, writing=False):
         saved = index.read(folder)
         size = sum(facts["bytes"] for facts in saved.files.values())
         yield f"Checkpoint (format {index.VERSION}), saved by {_count(saved.ranks, 'rank')}"
@@ -20,16 +22,16 @@ def describe(folder: Path) -> Iterator[str]:
         yield from _table(_rows(saved, saved.state, (), names))
         index.check_files(saved, saved.files)
         for number, stored in enumerate(saved.tensors):
-            reading.verify(stored, regions.whole(stored.shape), _shown(names.get(number, "a tensor")))
+            reader.verify(stored, regions.whole(stored.shape), _shown(names.get(number, "a tensor")))
         yield "Checksums: all match"
 
 
 def describe_weights(path: Path) -> Iterator[str]:
     """Of an export, or of files from the hub."""
-    tensors = pretrained.Files(path).tensors
+    tensors = read.Files(path).tensors
     files = {piece.file for stored in tensors.values() for piece in stored.pieces}
     yield f"Safetensors: {_count(len(tensors), 'tensor')} in {_count(len(files), 'file')}"
-    yield from _table((name, parts.type_text(stored.dtype, stored.shape)) for name, stored in sorted(tensors.items()))
+    yield from _table((name, shards.type_text(stored.dtype, stored.shape)) for name, stored in sorted(tensors.items()))
     yield "Checksums: none in this format. Headers and sizes agree."
 
 
@@ -45,7 +47,7 @@ def _rows(saved: Index, node: Node, keys: Keys, names: dict[int, str]) -> Iterat
         stored = saved.tensors[contents]
         note = f"tied to {_shown(names[contents])}" if contents in names else _count(len(stored.pieces), "piece")
         names.setdefault(contents, name)
-        yield name, f"{parts.type_text(stored.dtype, stored.shape)}, {note}"
+        yield name, f"{shards.type_text(stored.dtype, stored.shape)}, {note}"
     elif tag == "array":
         yield name, f"NumPy array of {contents[0]!r}, {contents[1]!r}"
     elif tag == "by_rank":

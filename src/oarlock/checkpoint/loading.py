@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.checkpoint import background, folders, index, pretrained
-from oarlock.checkpoint.matching import Matcher
-from oarlock.checkpoint.owners import Owners
-from oarlock.checkpoint.team import Team, as_path
+from oarlock.checkpoint import async_save
+from oarlock.checkpoint.coordinator import Team, as_path
+from oarlock.checkpoint.format import commit, index
+from oarlock.checkpoint.hf import read
+from oarlock.checkpoint.load_plan import Matcher
+from oarlock.checkpoint.state.owners import Owners
 from oarlock.errors import CheckpointError
 
 View = Callable[[index.Index], index.Index]
@@ -50,15 +52,15 @@ class _Loading:
         self._team, self._state, self._given, self._any_rank = team, state, path, any_rank
 
     def lock(self, held: contextlib.ExitStack) -> None:
-        background.wait()
+        async_save.wait()
         path = as_path(self._given)
         self._path = path.parent if path.name == index.INDEX else path
         if self._team.index == 0 and self._path.is_dir():
-            held.enter_context(folders.locked(self._path, writing=False))
+            held.enter_context(commit.locked(self._path, writing=False))
 
     def open(self) -> tuple[str, str]:
         path, team = self._path, self._team
-        self._files = None if index.exists(path) else pretrained.Files(path)
+        self._files = None if index.exists(path) else read.Files(path)
         if self._files is not None:
             return self._files.checksum, str(path)
         self._index = index.read(path)

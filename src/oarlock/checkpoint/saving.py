@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint import background as in_background
-from oarlock.checkpoint import folders, index, objects, parts, tensor_files, values
-from oarlock.checkpoint.merging import Merger
-from oarlock.checkpoint.team import Team
-from oarlock.checkpoint.tensor_files import bytes_of
-from oarlock.checkpoint.values import Keys, Node, name_of
+from oarlock.checkpoint import async_save as in_background
+from oarlock.checkpoint.coordinator import Team
+from oarlock.checkpoint.format import commit, index, safetensors_io, values
+from oarlock.checkpoint.format.safetensors_io import bytes_of
+from oarlock.checkpoint.format.values import Keys, Node, name_of
+from oarlock.checkpoint.state import shards, stateful
+from oarlock.checkpoint.state.save_plan import Merger
 from oarlock.comm import rank
 from oarlock.errors import CheckpointError
 from oarlock.tensor import DistTensor
@@ -70,7 +71,7 @@ class _Own:
         self.locals: dict[int, Tensor] = {}
 
     def collect(self, state: Any) -> None:
-        if not isinstance(state, Mapping | list | tuple | Tensor) and objects.access(state) is None:
+        if not isinstance(state, Mapping | list | tuple | Tensor) and stateful.access(state) is None:
             raise CheckpointError(f"the state is a {type(state).__name__}. Give a dict, and then the folder.")
         try:
             self._state = values.encode(state, (), self._encode)
@@ -79,33 +80,33 @@ class _Own:
 
     def _encode(self, value: Any, keys: Keys) -> Node:
         if isinstance(value, Tensor):
-            tensor = parts.ours(value, name := name_of(keys))
-            if parts.is_meta(tensor):
+            tensor = shards.ours(value, name := name_of(keys))
+            if shards.is_meta(tensor):
                 raise CheckpointError(f"{name} is on the meta device, and has no values. Call ol.materialize first.")
-            number = self._numbers.setdefault(parts.identity(tensor), len(self._tensors))
+            number = self._numbers.setdefault(shards.identity(tensor), len(self._tensors))
             if number == len(self._tensors):
                 self._tensors.append((name, tensor))
             return {"tensor": number}
         if type(value) in (np.ndarray, np.memmap) and values.is_plain(value.dtype):
             data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
             return {"array": [value.dtype.str, list(value.shape), self._encode(data, keys)]}
-        if (access := objects.access(value)) is not None:
+        if (access := stateful.access(value)) is not None:
             return values.encode(access.get(), keys, self._encode)
         return values.refuse(value, keys)
 
     def report(self) -> dict[str, Any]:
         # By name, since settling may communicate, and ranks may have filled their dicts in different orders.
         numbers = sorted(range(len(self._tensors)), key=lambda number: self._tensors[number][0])
-        facts = {number: self._describe(number, parts.settled(self._tensors[number][1])) for number in numbers}
+        facts = {number: self._describe(number, shards.reduced(self._tensors[number][1])) for number in numbers}
         return {"state": self._state, "tensors": [facts[number] for number in sorted(facts)]}
 
     def _describe(self, number: int, tensor: Tensor) -> dict[str, Any]:
         mesh = sorted(tensor._spec.layout.mesh.ranks) if isinstance(tensor, DistTensor) else [rank()]
         facts = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), "mesh": mesh}
-        if (part := parts.part_of(tensor)) is None:
+        if (part := shards.part_of(tensor)) is None:
             return {**facts, "checksums": []}
         self.locals[number] = part.local
-        return {**facts, "region": part.region, "checksums": tensor_files.chunk_checksums(bytes_of(part.local))}
+        return {**facts, "region": part.region, "checksums": safetensors_io.chunk_checksums(bytes_of(part.local))}
 
 
 def _write(team: Team, folder: Path, merged: Merger, tensors: dict[str, Tensor]) -> None:
@@ -114,32 +115,32 @@ def _write(team: Team, folder: Path, merged: Merger, tensors: dict[str, Tensor])
         lock.callback(tensors.clear)  # a future's error would keep the snapshot alive
 
         def prepare() -> list[str]:
-            with folders.writing_to(folder):
-                folders.make(folder)
-                lock.enter_context(folders.locked(folder, writing=True))
-                folders.remove_leftovers(folder, save)
-                return folders.shards_in(folder)
+            with commit.writing_to(folder):
+                commit.make(folder)
+                lock.enter_context(commit.locked(folder, writing=True))
+                commit.remove_leftovers(folder, save)
+                return commit.shards_in(folder)
 
         old = team.on_first(prepare)[team.index :: len(team.ranks)]
         try:
-            folders.uncache(folder, old)
+            commit.uncache(folder, old)
             written = team.step(lambda: _write_shard(folder / index.shard_name(save, team.index), tensors))
             team.on_first(lambda: _commit(folder, save, merged, written))
         except BaseException:
             if team.index == 0:
                 with contextlib.suppress(OSError):
-                    folders.remove_leftovers(folder, save)
+                    commit.remove_leftovers(folder, save)
             raise
-        team.step(lambda: folders.remove(folder, old))
+        team.step(lambda: commit.remove(folder, old))
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, int]] | None:
     if not tensors:
         return None
-    head, offsets = tensor_files.header({name: (t.dtype, t.shape) for name, t in tensors.items()}, {})
-    with folders.writing_to(path):
-        size = tensor_files.write_file(path, itertools.chain([head], (bytes_of(tensors[name]) for name in offsets)))
-    return {"bytes": size, "header_bytes": len(head), "header_checksum": tensor_files.checksum(head)}, offsets
+    head, offsets = safetensors_io.header({name: (t.dtype, t.shape) for name, t in tensors.items()}, {})
+    with commit.writing_to(path):
+        size = safetensors_io.write_file(path, itertools.chain([head], (bytes_of(tensors[name]) for name in offsets)))
+    return {"bytes": size, "header_bytes": len(head), "header_checksum": safetensors_io.checksum(head)}, offsets
 
 
 def _commit(folder: Path, save: str, merged: Merger, written: list[Any]) -> None:
@@ -153,5 +154,5 @@ def _commit(folder: Path, save: str, merged: Merger, written: list[Any]) -> None
             for write in writes:
                 write.piece.update(file=name, offset=offsets[write.name])
     fields = {"ranks": len(written), "files": files, "tensors": merged.tensors, "state": merged.state}
-    with folders.writing_to(folder / index.INDEX):
-        folders.commit(folder, index.to_bytes(fields))
+    with commit.writing_to(folder / index.INDEX):
+        commit.commit(folder, index.to_bytes(fields))

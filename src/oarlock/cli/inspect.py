@@ -39,15 +39,15 @@ def _checkpoint(path: Path) -> Iterator[str]:
 
 
 def _is_program(path: Path) -> bool:
-    from oarlock.static.files import is_program
+    from oarlock.static.serialize import is_program
 
     return is_program(path)
 
 
 def _program(path: Path) -> Iterator[str]:
     from oarlock.static import Program
-    from oarlock.static.graph import outputs
-    from oarlock.static.text import plain, type_text
+    from oarlock.static.ir.graph import outputs
+    from oarlock.static.ir.printer import plain, type_text
 
     program = Program.load(path)
     yield f"Program {plain(program.name)}, for {'any rank' if program.rank is None else f'rank {program.rank}'}"
@@ -64,7 +64,7 @@ def _is_table(path: Path) -> bool:
 
 
 def _table(path: Path) -> Iterator[str]:
-    from oarlock.sparse.transfer import describe
+    from oarlock.sparse.storage.import_export import describe
 
     return (f"{name}: {value}" for name, value in describe(path).items())
 

@@ -16,17 +16,19 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from oarlock.comm import calls, operations, shared
-from oarlock.comm.calls import Call, Disagreement, Refusal
-from oarlock.comm.channel import Channel
-from oarlock.comm.job import Job
-from oarlock.comm.mail import Mail
-from oarlock.comm.network import NetworkLink
-from oarlock.comm.operations import Link
-from oarlock.comm.protocol import BALANCE_MASK
+from oarlock.comm import signature
+from oarlock.comm.control.channel import Channel
+from oarlock.comm.control.job import Job
 from oarlock.comm.recording import active, note_collective
 from oarlock.comm.settings import settings
-from oarlock.comm.staging import PLAIN, blank, check_reduction, write
+from oarlock.comm.signature import Call, Disagreement, Refusal
+from oarlock.comm.transport import operations
+from oarlock.comm.transport.gloo import NetworkLink
+from oarlock.comm.transport.operations import Link
+from oarlock.comm.transport.shm import transport as shared
+from oarlock.comm.transport.shm.protocol import BALANCE_MASK
+from oarlock.comm.transport.staging import PLAIN, blank, check_reduction, write
+from oarlock.comm.transport.tcp_p2p import Mail
 from oarlock.comm.work import Backlog, Work
 from oarlock.errors import CommError
 
@@ -46,12 +48,12 @@ class Group:
         self._lock = threading.Lock()
         self._broken: str | None = None
         if job is not None and self.index >= 0:
-            self.channel = Channel(job, ranks, f"{name}:{calls.digest(str(ranks)):x}", timeout)
+            self.channel = Channel(job, ranks, f"{name}:{signature.digest(str(ranks)):x}", timeout)
             self._backlog = Backlog(job.unfinished)
             self._mail = Mail(self.channel)
             _groups.add(self)
-            self._weights = [calls.digest(f"{rank}>{other}") | 1 for other in ranks]
-            self._weights += [-(calls.digest(f"{other}>{rank}") | 1) for other in ranks]
+            self._weights = [signature.digest(f"{rank}>{other}") | 1 for other in ranks]
+            self._weights += [-(signature.digest(f"{other}>{rank}") | 1) for other in ranks]
 
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)})"
@@ -226,7 +228,7 @@ class Group:
         if not len(sent) == len(expected) == self.size:
             raise CommError(f"{call[0]}: got {len(ins)} inputs and {len(outs)} outputs for the ranks of {self}.")
         pieces = sent + expected
-        sizes = [hash(calls.outline(piece.shape)) if exact else piece.numel() for piece in pieces]
+        sizes = [hash(signature.outline(piece.shape)) if exact else piece.numel() for piece in pieces]
         if self.size == 1:
             if sizes[0] != sizes[1]:
                 raise CommError(f"{call[0]}: the input is {list(ins[0].shape)}, and the output {list(outs[0].shape)}.")
@@ -276,12 +278,12 @@ class Group:
             if not isinstance(error, Refusal):
                 self._give_up(error)
             raise error
-        own = f"{calls.describe(call)} at {calls.site()}"
+        own = f"{signature.describe(call)} at {signature.site()}"
         if pieces:
             shapes = [str(list(piece.shape)) for piece in pieces]
             own += f", sending {' '.join(shapes[: self.size])} and expecting {' '.join(shapes[self.size :])}"
         # All members stopped at the same point, so the group stays usable.
-        raise CommError(calls.disagreement_report(self.ranks, self.channel.gather(own, call))) from None
+        raise CommError(signature.disagreement_report(self.ranks, self.channel.gather(own, call))) from None
 
     def _connect(self, device: str, call: Call) -> Link:
         if self._broken:

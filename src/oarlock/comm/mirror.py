@@ -12,7 +12,7 @@ from oarlock.comm.recording import Collective
 from oarlock.comm.work import Work
 
 
-class Mirror:
+class DryRunCollectives:
     """For `standing_in`. It reports each call as `ol.record` would have."""
 
     def __init__(self, report: Callable[[Collective], None]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oarlock.comm.group import Group
-from oarlock.comm.staging import blank
+from oarlock.comm.transport.staging import blank
 from oarlock.comm.world import group_of
 from oarlock.errors import CommError
 from oarlock.ops import registry

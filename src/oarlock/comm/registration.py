@@ -24,6 +24,6 @@ def register() -> None:
 
 
 def _create(options: Any, _: Any) -> Any:
-    from oarlock.comm.backend import create
+    from oarlock.comm.process_group import create
 
     return create(options)

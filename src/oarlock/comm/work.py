@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from oarlock.comm import calls
+from oarlock.comm import signature
 from oarlock.comm.settings import to_seconds
 from oarlock.errors import CommError
 
@@ -86,7 +86,7 @@ class Backlog:
         with self._lock:
             self.last = work
             self._unfinished.add(work)
-            self._queue.put((work, calls.site(), function))
+            self._queue.put((work, signature.site(), function))
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._serve, name="oarlock-backlog", daemon=True).start()
@@ -103,7 +103,7 @@ class Backlog:
                         return
 
     def _carry_out(self, work: Work, site: str, function: Callable[[], Any]) -> None:
-        calls.origin.site = site
+        signature.origin.site = site
         try:
             work.value = function()
         except BaseException as error:

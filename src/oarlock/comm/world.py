@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from oarlock.comm.control.job import Job
+from oarlock.comm.control.rendezvous import join_from_environment, join_through
 from oarlock.comm.group import Group
-from oarlock.comm.job import Job
-from oarlock.comm.rendezvous import join_from_environment, join_through
 from oarlock.comm.settings import settings, to_seconds
 from oarlock.errors import CommError
 

@@ -15,10 +15,10 @@ _EXPORTS = {
     "oarlock.compat.collectives": (
         "Work all_reduce broadcast reduce all_gather gather scatter reduce_scatter all_to_all barrier monitored_barrier"
     ),
-    "oarlock.compat.meshes": "DeviceMesh init_device_mesh",
-    "oarlock.compat.tensors": "DTensor distribute_tensor empty zeros ones full rand randn",
-    "oarlock.compat.modules": "distribute_module parallelize_module loss_parallel local_map visualize_sharding",
-    "oarlock.compat.styles": (
+    "oarlock.compat.dtensor.device_mesh": "DeviceMesh init_device_mesh",
+    "oarlock.compat.dtensor.tensors": "DTensor distribute_tensor empty zeros ones full rand randn",
+    "oarlock.compat.dtensor.modules": "distribute_module parallelize_module loss_parallel local_map visualize_sharding",
+    "oarlock.compat.dtensor.styles": (
         "ParallelStyle ColwiseParallel RowwiseParallel SequenceParallel PrepareModuleInput PrepareModuleOutput"
         " PrepareModuleInputOutput"
     ),

@@ -12,8 +12,9 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 import torch.distributed as dist
 
-from oarlock import comm, internals
-from oarlock.checkpoint import index, loading, saving
+from oarlock import _torch, comm
+from oarlock.checkpoint import loading, saving
+from oarlock.checkpoint.format import index
 from oarlock.compat import flat
 from oarlock.compat.sharded import as_dist_tensor
 from oarlock.errors import CheckpointError, UnsupportedError
@@ -196,7 +197,7 @@ def _save(state: Any, checkpoint_id: Any, writer: Any, planner: Any, group: Any,
     folder = _folder("save", checkpoint_id, writer, planner)
     if writer is not None and not writer.overwrite and index.exists(folder):
         raise CheckpointError(f"save: {folder} holds a checkpoint, and the writer has overwrite=False.")
-    state = internals.tree_map(
+    state = _torch.tree.map_leaves(
         lambda v: v.getvalue() if isinstance(v, io.BytesIO) else as_dist_tensor(v), _plain(state)
     )
     with warnings.catch_warnings(record=True) as caught:
@@ -258,7 +259,7 @@ def load(
     if leaves:  # oarlock would fill an empty dict with everything
         loading.load(leaves, folder, _group(process_group, no_dist), any_rank=True, view=flat.flattened)
     for name, holder, key in slots:
-        if internals.is_sharded_tensor(holder[key]):
+        if _torch.dtensor.is_sharded_tensor(holder[key]):
             continue
         is_stream = isinstance(holder[key], io.BytesIO) and isinstance(leaves[name], bytes)
         holder[key] = io.BytesIO(leaves[name]) if is_stream else leaves[name]

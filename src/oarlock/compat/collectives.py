@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ReduceOp
 
-from oarlock import comm, internals
+from oarlock import _torch, comm
 from oarlock.comm import collectives
-from oarlock.comm.backend import OarlockProcessGroup
+from oarlock.comm.process_group import OarlockProcessGroup
 from oarlock.comm.world import is_following
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -35,7 +35,7 @@ def _on_our_groups(ours: Callable[..., Any]) -> Callable[..., Any]:
     There it must pair with that library's own calls, which were not converted.
     """
     theirs, position = getattr(dist, ours.__name__), list(inspect.signature(ours).parameters).index("group")
-    internals.hide_from_compiler(ours)
+    _torch.compiler.hide_from_compiler(ours)
 
     @functools.wraps(ours)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.checkpoint import values
-from oarlock.checkpoint.index import Index
+from oarlock.checkpoint.format import values
+from oarlock.checkpoint.format.index import Index
 
 
 def slots(container: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

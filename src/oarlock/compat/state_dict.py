@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as theirs
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.tensor.creation import reshard
 from oarlock.tensor.dist_tensor import DistTensor, is_dist
 
@@ -41,7 +41,7 @@ def _gathered(state: dict[str, Any], options: Any) -> dict[str, Any]:
         value = value.full_tensor() if hasattr(value, "full_tensor") else value
         return value.cpu() if options.cpu_offload and isinstance(value, Tensor) else value
 
-    state = internals.tree_map(whole, state)
+    state = _torch.tree.map_leaves(whole, state)
     return {} if options.cpu_offload and dist.get_rank() != 0 else state
 
 

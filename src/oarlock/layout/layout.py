@@ -125,7 +125,7 @@ class Layout:
         """The layout in which autograd holds this value's gradient."""
         return self.map(dual)
 
-    def settled(self) -> "Layout":
+    def reduced(self) -> "Layout":
         """The same shards with nothing pending: also the layout in which a user sees this value's gradient."""
         return self.map(lambda p: p if isinstance(p, Shard) else REPLICATE)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.paddle.binding import offsets_name
 from oarlock.paddle.description import FeedError, Variable, shown
 from oarlock.paddle.steps import Scope
@@ -39,7 +39,7 @@ def _offsets(feed: Variable, given: Any, values: Tensor) -> Tensor:
     if offsets.dim() != 1 or not offsets.numel() or offsets.is_floating_point():
         raise FeedError(f"{problem}, and are {shown(offsets.tolist())}.")
     valid = (offsets[0] == 0) & (offsets[-1] == values.shape[0]) & (offsets.diff() >= 0).all()
-    if torch.compiler.is_exporting() or internals.is_withheld(valid):
+    if torch.compiler.is_exporting() or _torch.dispatch.is_withheld(valid):
         torch._assert_async(valid, "Sequence offsets must rise from 0 to the number of rows.")
     elif not valid:
         raise FeedError(f"{problem}, {len(values)}, and are {shown(offsets.tolist())}.")

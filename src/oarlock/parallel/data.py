@@ -14,8 +14,8 @@ from oarlock.errors import LayoutError
 from oarlock.layout import Mesh, Shard
 from oarlock.layout.layout import read_placements
 from oarlock.tensor import reshard
-from oarlock.tensor.agreement import fingerprint, require_same, share_random_state
 from oarlock.tensor.mesh import require_in_job
+from oarlock.tensor.replica_check import checksum_of, require_same, share_random_state
 
 _FIX = "Give every rank the same loader, with the whole batch size and no DistributedSampler: it is split for you."
 
@@ -45,7 +45,7 @@ class ShardedLoader:
         for number, batch in enumerate(self.loader):
             tensors: list[Tensor] = []
             _map_batch(tensors.append, batch)
-            own = {f"shard_dataloader: batch {number}": ", ".join(map(fingerprint, tensors))}
+            own = {f"shard_dataloader: batch {number}": ", ".join(map(checksum_of, tensors))}
             require_same(self.mesh, own, _FIX)
             yield _map_batch(self._split, batch)
         # A rank whose loader is longer meets this with its next batch, instead of waiting for ever.

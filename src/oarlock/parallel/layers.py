@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from oarlock import comm, internals
+from oarlock import _torch, comm
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout, Mesh
-from oarlock.parallel import unfilled
-from oarlock.parallel.patterns import Patterns, asked_layouts
-from oarlock.parallel.planner import following
-from oarlock.parallel.planner.plan import Plan, layouts_of
-from oarlock.tensor import DistTensor, is_dist, reshard, steering
-from oarlock.tensor.agreement import fingerprint, require_same, share_random_state
+from oarlock.parallel import meta_buffers
+from oarlock.parallel.plans import apply
+from oarlock.parallel.plans.patterns import Patterns, asked_layouts
+from oarlock.parallel.plans.plan import Plan, layouts_of
+from oarlock.tensor import DistTensor, is_dist, reshard
+from oarlock.tensor.dispatch import hooks as steering
 from oarlock.tensor.mesh import require_in_job
+from oarlock.tensor.replica_check import checksum_of, require_same, share_random_state
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,7 +35,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
     if not isinstance(model, nn.Module):
         raise LayoutError(f"shard_layer takes an nn.Module, not a {type(model).__name__}. For a tensor, shard_tensor.")
     layouts = _layouts(model, mesh, {} if plan is None else plan)
-    follow = following.prepare(model, mesh, plan) if isinstance(plan, Plan) else None
+    follow = apply.prepare(model, mesh, plan) if isinstance(plan, Plan) else None
     require_in_job(mesh)
     state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     _require_separate(state)
@@ -48,7 +49,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
             if not isinstance(tensor, DistTensor) and not tensor.is_meta:
                 comm.group_of(mesh.ranks).broadcast_(tensor.detach(), 0)
     share_random_state(mesh)
-    unfilled.note(model)
+    meta_buffers.note(model)
     for parameter, layout in layouts.items():
         _become(parameter, reshard(parameter.detach(), mesh, layout.placements))
     if len(mesh.ranks) > 1:
@@ -90,18 +91,18 @@ def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         )
 
 
-nn.modules.module.register_module_module_registration_hook(_refuse_ddp)
+_torch.patches.on_submodule_assigned(_refuse_ddp)
 
 
 def _become(parameter: Any, value: DistTensor) -> None:
     """Change the object itself, so that ties, and an optimizer made earlier, see the sharded parameter."""
     value.requires_grad_(parameter.requires_grad)
     value.grad = parameter.grad
-    hooks, accumulate_hooks = internals.hooks_of(parameter)
+    hooks, accumulate_hooks = _torch.autograd.hooks_of(parameter)
     attributes = parameter._attributes() if isinstance(parameter, DistTensor) else dict(vars(parameter))
-    internals.swap_contents(parameter, value)
+    _torch.tensors.swap_contents(parameter, value)
     parameter.__class__, parameter.__dict__ = DistTensor, {**attributes, **vars(value)}
-    internals.mark_parameter(parameter)
+    _torch.tensors.mark_parameter(parameter)
     for hook in hooks:
         parameter.register_hook(hook)
     for hook in accumulate_hooks:
@@ -119,12 +120,12 @@ class _InputCheck:
             return
         self.calls += 1
         own = {
-            f"{type(model).__name__}: the plain input {name!r}{f' (tensor {i})' * bool(i)}": fingerprint(tensor)
+            f"{type(model).__name__}: the plain input {name!r}{f' (tensor {i})' * bool(i)}": checksum_of(tensor)
             for name, value in (*enumerate(args), *kwargs.items())
-            for i, tensor in enumerate(internals.tree_leaves(dict(value) if isinstance(value, Mapping) else value))
+            for i, tensor in enumerate(_torch.tree.leaves(dict(value) if isinstance(value, Mapping) else value))
             if isinstance(tensor, Tensor)
             and not isinstance(tensor, DistTensor)
-            and not internals.is_transformed(tensor)
+            and not _torch.dispatch.is_transformed(tensor)
         }
         fix = (
             "A plain tensor counts as replicated, so every rank must pass the same one. To split batches, load the "

@@ -13,12 +13,12 @@ import torch
 
 from oarlock.errors import UnsupportedError
 from oarlock.rpc import state
-from oarlock.rpc.agent import Agent, Destination
 from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError
-from oarlock.rpc.mesh import Mesh
 from oarlock.rpc.options import RpcBackendOptions, WorkerInfo
-from oarlock.rpc.pool import Pool
-from oarlock.rpc.rendezvous import Job
+from oarlock.rpc.runtime.agent import Agent, Destination
+from oarlock.rpc.transport.connections import Mesh
+from oarlock.rpc.transport.pool import Pool
+from oarlock.rpc.transport.rendezvous import Job
 
 _starting = threading.Lock()
 

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
-from oarlock import internals
-from oarlock.rpc import contexts, replicas, state
+from oarlock import _torch
+from oarlock.rpc import ddp, state
 from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError
-from oarlock.rpc.futures import Future
+from oarlock.rpc.runtime import contexts
+from oarlock.rpc.runtime.futures import Future
 
 __all__ = ["backward", "context", "get_gradients"]
 
@@ -117,7 +118,7 @@ class Sweep:
                         "another autograd context. Make that call again in this one, or detach() its result."
                     )
                 found.append(origin[1:])
-            elif (leaf := internals.leaf_of(node)) is not None:
+            elif (leaf := _torch.autograd.leaf_of(node)) is not None:
                 self._leaves.append(leaf)
             else:
                 stack += [child for child, _ in node.next_functions if child is not None]
@@ -134,10 +135,10 @@ class Sweep:
         # other work, and the latest first: its gradient cannot depend on that of anything sent before it. The
         # numbers that nodes were given mean nothing here, since each thread counts on its own.
         for node in self._nodes:
-            if internals.priority(node) < len(self._sent):
-                internals.set_priority(node, len(self._sent))
+            if _torch.autograd.priority(node) < len(self._sent):
+                _torch.autograd.set_priority(node, len(self._sent))
         for place, serial in enumerate(sorted(self._sent)):
-            internals.set_priority(self._sent[serial].grad_fn, place)
+            _torch.autograd.set_priority(self._sent[serial].grad_fn, place)
         outer, contexts.backward.sweep = contexts.backward.sweep, self
         try:
             # One thread, or a root could wait while a device's thread still had work to hand back.
@@ -148,7 +149,7 @@ class Sweep:
             contexts.backward.sweep = outer
         totals = self._context.gradients
         fresh = {leaf: grad for leaf, grad in zip(self._leaves, gradients, strict=False) if grad is not None}
-        averaged = replicas.average(fresh, totals)
+        averaged = ddp.average(fresh, totals)
         with self._context.lock, torch.no_grad():
             totals.update(averaged)
             for leaf, gradient in fresh.items():

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.rpc.errors import RpcTypeError
-from oarlock.rpc.futures import Later
+from oarlock.rpc.runtime.futures import Later
 
 __all__ = ["async_execution"]
 
 # PyTorch's decorator sets the same attribute, so a function marked with either one is understood.
-_MARK = internals.ASYNC_RPC_MARK
+_MARK = _torch.distributed.ASYNC_RPC_MARK
 
 
 def async_execution(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,6 +50,6 @@ def run(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
 def describe(fn: Any) -> str:
     """The name that errors give `fn`."""
     try:
-        return str(fn.__qualname__).removeprefix(internals.FUNCTION_PREFIX)
+        return str(fn.__qualname__).removeprefix(_torch.dispatch.FUNCTION_PREFIX)
     except AttributeError:
         return describe(fn.func) if isinstance(fn, functools.partial) else type(fn).__qualname__

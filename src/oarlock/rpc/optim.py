@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from oarlock.rpc import contexts, state
+from oarlock.rpc import state
 from oarlock.rpc.api import rpc_async
 from oarlock.rpc.errors import RpcTypeError, RpcValueError
 from oarlock.rpc.rref import RRef
+from oarlock.rpc.runtime import contexts
 
 __all__ = ["DistributedOptimizer"]
 

@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from oarlock.rpc import autograd, functions, state
-from oarlock.rpc.agent import Agent, Destination
 from oarlock.rpc.api import function_of
 from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcTypeError
-from oarlock.rpc.futures import Future, Later
 from oarlock.rpc.options import WorkerInfo
-from oarlock.rpc.refs import Handle
+from oarlock.rpc.runtime.agent import Agent, Destination
+from oarlock.rpc.runtime.futures import Future, Later
+from oarlock.rpc.runtime.refcounts import Handle
 from oarlock.rpc.tracebacks import fresh
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from oarlock.rpc.errors import RpcError
 
 if TYPE_CHECKING:
-    from oarlock.rpc.agent import Agent
-    from oarlock.rpc.contexts import Context
-    from oarlock.rpc.pool import Runner
+    from oarlock.rpc.runtime.agent import Agent
+    from oarlock.rpc.runtime.contexts import Context
+    from oarlock.rpc.transport.pool import Runner
 
 
 class _ThreadState(threading.local):

@@ -25,7 +25,7 @@ def with_traceback_text(error: BaseException, where: str) -> BaseException:
         error.__cause__ = cause
     report = traceback.TracebackException.from_exception(error)
     report.__notes__ = None  # the copy has them already
-    while len(report.stack) > 1 and os.path.dirname(report.stack[0].filename) == os.path.dirname(__file__):
+    while len(report.stack) > 1 and report.stack[0].filename.startswith(os.path.dirname(__file__) + os.sep):
         del report.stack[0]
     # The report quotes the error's text. With the earlier hops left in it, it would double at each.
     earlier = vars(error).get(_TRACE, "")

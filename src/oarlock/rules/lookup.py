@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.rules.elementwise import is_pointwise, pointwise
 from oarlock.rules.table import RULES, Rule
 
@@ -31,15 +31,15 @@ class Operation:
 
 def describe(func: Any) -> Operation:
     if has_user_rule(func):
-        name = internals.qualified_name(func) if _is_operator(func) else func.__name__
-        return Operation(name, False, _user_rules[_identity(func)], tuple(internals.schemas(func)), False)
-    spelling, schemas = _spelling(func), internals.schemas(func)
+        name = _torch.dispatch.qualified_name(func) if _is_operator(func) else func.__name__
+        return Operation(name, False, _user_rules[_identity(func)], tuple(_torch.dispatch.schemas(func)), False)
+    spelling, schemas = _spelling(func), _torch.dispatch.schemas(func)
     name, inplace = _normalise(spelling)
     if not _is_operator(func):
         packet = getattr(torch.ops.aten, f"{name}_", None) if inplace else None
-        schemas = internals.schemas(packet or getattr(torch.ops.aten, name, None))
+        schemas = _torch.dispatch.schemas(packet or getattr(torch.ops.aten, name, None))
     rule = RULES.get(name) or (pointwise if is_pointwise(name) else None)
-    if isinstance(func, internals.OpOverload) and schemas[0].is_mutable and not inplace:
+    if isinstance(func, _torch.dispatch.OpOverload) and schemas[0].is_mutable and not inplace:
         rule = None
     # Python functions have signatures of their own, which rules do not know, except those that only wrap a method.
     wraps_method = getattr(func, "__module__", None) == "torch._tensor" and rule is not None and name != "norm"
@@ -56,17 +56,17 @@ def has_user_rule(func: Any) -> bool:
 
 
 def _is_operator(func: Any) -> bool:
-    return isinstance(func, internals.OpOverload | internals.OpOverloadPacket)
+    return isinstance(func, _torch.dispatch.OpOverload | _torch.dispatch.OpOverloadPacket)
 
 
 def _identity(func: Any) -> Any:
-    func = internals.operator_of(func)
-    return internals.qualified_name(func) if _is_operator(func) else func
+    func = _torch.dispatch.operator_of(func)
+    return _torch.dispatch.qualified_name(func) if _is_operator(func) else func
 
 
 def _spelling(func: Any) -> str:
     if _is_operator(func):
-        return internals.qualified_name(func).removeprefix("aten::")
+        return _torch.dispatch.qualified_name(func).removeprefix("aten::")
     name = getattr(func, "__name__", type(func).__name__)
     if name == "__get__":
         return func.__self__.__name__

@@ -23,15 +23,15 @@ def solve(
     factors: Factors,
     layouts: Sequence[Layout],
     inplace: bool = False,
-    wished: Sequence[Layout] | None = None,
+    hinted: Sequence[Layout] | None = None,
 ) -> Choice | None:
     """In place, the first operand keeps its shards. None if no choice allows that.
 
     With `wished`, the choice is made as if the operands had those layouts already.
     """
-    start = wished or layouts
+    start = hinted or layouts
     choices = [c for c in legal_choices(call, factors, start) if not inplace or _stays(layouts[0], c)]
-    if wished and not choices:
+    if hinted and not choices:
         return solve(call, factors, layouts, inplace)
 
     def cost(choice: Choice) -> float:
@@ -93,4 +93,4 @@ def _even_axes(mesh: Mesh, size: int, split: tuple[tuple[int, int, int], ...]) -
 
 
 def _stays(target: Layout, choice: Choice) -> bool:
-    return choice.inputs[0] in (target, target.settled()) and choice.outputs[0] == choice.inputs[0]
+    return choice.inputs[0] in (target, target.reduced()) and choice.outputs[0] == choice.inputs[0]

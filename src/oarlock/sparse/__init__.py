@@ -13,7 +13,7 @@ from oarlock.sparse.pending import accumulate
 from oarlock.sparse.table import Table
 
 if TYPE_CHECKING:
-    from oarlock.sparse.servers import Servers, start_servers
+    from oarlock.sparse.ps.cluster import Servers, start_servers
 
 __all__ = [
     "SGD",
@@ -42,5 +42,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # These load RPC, which a table in one process does not need.
     if name in ("Servers", "start_servers"):
-        return getattr(importlib.import_module("oarlock.sparse.servers"), name)
+        return getattr(importlib.import_module("oarlock.sparse.ps.cluster"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
 from oarlock.sparse import pending
-from oarlock.sparse.batch import Keys, Update, as_matrix, is_traced
+from oarlock.sparse.engine.batch import Keys, Update, as_matrix, is_traced
 from oarlock.sparse.table import Table
 
 # Autograd records a call only if an input requires a gradient, and ids never do.
@@ -22,7 +22,7 @@ with torch.inference_mode(False):
 
 def refuse_copies() -> None:
     """For a table in this process alone that is about to be trained."""
-    wrapper = internals.active_ddp()
+    wrapper = _torch.distributed.active_ddp()
     if wrapper is not None and wrapper.process_group.size() > 1:
         raise UnsupportedError(
             "Under DistributedDataParallel each rank would train its own copy of this table. Share it:"

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.sparse import lookup
-from oarlock.sparse.batch import as_ids, is_traced, jagged_like, spread
+from oarlock.sparse.engine.batch import as_ids, is_traced, jagged_like, spread
+from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError, TableTypeError
-from oarlock.sparse.homes import Local
-from oarlock.sparse.spec import as_int64
+from oarlock.sparse.storage.backend import Local
 from oarlock.sparse.table import Table
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from oarlock.ops import registry
 from oarlock.sparse import lookup, pending
-from oarlock.sparse.batch import Keys, Update, as_ids, as_matrix, is_traced, jagged_like, spread
+from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, is_traced, jagged_like, spread
+from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError
-from oarlock.sparse.homes import Local
-from oarlock.sparse.spec import as_int64
+from oarlock.sparse.storage.backend import Local
 from oarlock.sparse.table import Table, find_table, plain
 
 _WITH_SLOTS = ("DownpourCtrAccessor", "DownpourCtrDymfAccessor")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from oarlock.sparse import kernels
+from oarlock.sparse.engine import kernels
 from oarlock.sparse.errors import TableError
 
 Columns = list[tuple[str, int, float]]  # name, width, first value

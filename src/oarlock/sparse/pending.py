@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from oarlock import internals
-from oarlock.sparse.batch import Update, merge
+from oarlock import _torch
+from oarlock.sparse.engine.batch import Update, merge
 from oarlock.sparse.errors import TableError
 
 if TYPE_CHECKING:
@@ -63,10 +63,10 @@ _thread = _Thread()
 
 def add(table: "Table", update: Update) -> None:
     """Apply an update when `accumulate` or the running backward pass ends, or else now."""
-    pushes, backward = _thread.held, internals.backward_id()
+    pushes, backward = _thread.held, _torch.autograd.backward_id()
     if pushes is None and backward >= 0 and (pushes := _running.get(backward)) is None:
         pushes = _running[backward] = Pushes()
-        internals.after_backward(pushes.finish_backward)
+        _torch.autograd.after_backward(pushes.finish_backward)
     target = pushes or Pushes()
     target.updates.setdefault(table, []).append(update)
     if pushes is None:

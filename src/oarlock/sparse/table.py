@@ -15,14 +15,15 @@ from torch import Tensor, nn
 
 from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
-from oarlock.sparse import pending, transfer
+from oarlock.sparse import pending
 from oarlock.sparse.accessor import CtrAccessor
-from oarlock.sparse.batch import Keys, Update, as_ids, as_matrix, is_traced, spread
+from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, is_traced, spread
+from oarlock.sparse.engine.local_table import coldest
+from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.errors import TableError, TableTypeError
-from oarlock.sparse.homes import Home, Local
 from oarlock.sparse.optimizers import Adagrad, Optimizer
-from oarlock.sparse.shard import coldest
-from oarlock.sparse.spec import Spec, check_integer
+from oarlock.sparse.storage import import_export
+from oarlock.sparse.storage.backend import Home, Local
 
 # Eviction rebuilds the index, so it frees more than it must.
 _KEPT_AFTER_EVICTION = 0.9
@@ -86,8 +87,8 @@ class Table(nn.Module):
             self._home = Local(spec.to_json())
         else:
             # A table in one process should not pay for loading RPC.
-            from oarlock.sparse.remote import Remote
-            from oarlock.sparse.servers import as_servers
+            from oarlock.sparse.ps.client import Remote
+            from oarlock.sparse.ps.cluster import as_servers
 
             self._home = Remote(as_servers(servers), spec.to_json(), self.table_id)
         _by_handle[self._handle] = self
@@ -211,7 +212,7 @@ class Table(nn.Module):
 
     def export(self) -> dict[str, Tensor]:
         """Every row, in ascending order of "ids": its "weight", the optimizer's state and the accessor's counters."""
-        state = transfer.to_tensors(self)
+        state = import_export.to_tensors(self)
         return {"ids": state["ids"]} | {name: state["rows"][:, part] for name, part in self.spec.layout.columns.items()}
 
     def save(self, path: str | os.PathLike, *, incremental: bool = False) -> None:
@@ -219,17 +220,17 @@ class Table(nn.Module):
 
         If `incremental`, and the folder holds this table's last save, only the changes since are added to it.
         """
-        transfer.save(self, Path(path), incremental)
+        import_export.save(self, Path(path), incremental)
 
     @classmethod
     def load(cls, path: str | os.PathLike, *, servers: Any = None, table_id: int | None = None) -> "Table":
         """The table saved in `path`, here or on any number of servers. Every trainer calls it."""
         table = cls.__new__(cls)
         nn.Module.__init__(table)
-        with transfer.opened(Path(path)) as (contents, index):
+        with import_export.opened(Path(path)) as (contents, index):
             table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers)
-            transfer.stage(table.home, contents, str(path))
-        transfer.commit(table.home, contents)
+            import_export.stage(table.home, contents, str(path))
+        import_export.commit(table.home, contents)
         table._register()
         return table
 
@@ -288,7 +289,7 @@ class Table(nn.Module):
             doomed = coldest(np.concatenate(candidates), min(count, sum(counts)) - kept)
             home.step("evict", doomed[-1].item())
 
-    def _restore(self, contents: transfer.Contents) -> None:
+    def _restore(self, contents: import_export.Contents) -> None:
         saved = contents.spec
         forms = [(spec.layout.columns, spec.paddle, type(spec.optimizer)) for spec in (saved, self.spec)]
         if forms[0] != forms[1]:
@@ -297,32 +298,32 @@ class Table(nn.Module):
                 " Make the table with the same dimension, kind of optimizer and accessor."
             )
         with self.lock:
-            transfer.replace(self.home, contents, "The table's state")
+            import_export.replace(self.home, contents, "The table's state")
             self.optimizer.param_groups[0].update(saved.optimizer.settings())
             self.spec = Spec(saved.dim, self.optimizer, saved.accessor, saved.seed, saved.initial_range)
             self._prefetched.clear()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: value for key, value in transfer.to_tensors(self).items()})
+        destination.update({prefix + key: value for key, value in import_export.to_tensors(self).items()})
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, _: Any, strict: bool, missing: list, unexpected: list, errors: list
     ) -> None:
         own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        unexpected.extend(prefix + key for key in own if key not in transfer.STATE_KEYS)
-        if absent := [prefix + key for key in transfer.STATE_KEYS if key not in own]:
+        unexpected.extend(prefix + key for key in own if key not in import_export.STATE_KEYS)
+        if absent := [prefix + key for key in import_export.STATE_KEYS if key not in own]:
             missing.extend(absent)
         else:
-            self._restore(transfer.from_tensors(own))
+            self._restore(import_export.from_tensors(own))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a table of its own in this process, without a `table_id`."""
         if not isinstance(self.home, Local):
             raise TableError("A table on servers cannot be pickled or copied. Use table.save(path) or state_dict().")
-        return {"state": transfer.to_tensors(self), "optimizer": self.optimizer, "training": self.training}
+        return {"state": import_export.to_tensors(self), "optimizer": self.optimizer, "training": self.training}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        contents = transfer.from_tensors(state["state"])
+        contents = import_export.from_tensors(state["state"])
         spec = contents.spec
         Table.__init__(self, spec.dim, state["optimizer"], spec.accessor, spec.seed, initial_range=spec.initial_range)
         self._restore(contents)

@@ -12,14 +12,15 @@ from typing import Any
 
 from torch import nn
 
-from oarlock.static import absence, private
-from oarlock.static.arguments import Call, in_order, parameter_names
+from oarlock import _torch
+from oarlock.static.backends.inductor import compile_graph
 from oarlock.static.errors import ProgramError, RetraceWarning
-from oarlock.static.inductor import compile_graph
-from oarlock.static.pairing import Agreements
+from oarlock.static.passes.pairing import Agreements
 from oarlock.static.program import Program
 from oarlock.static.replay import Trace
-from oarlock.static.tracing import is_tracing, record
+from oarlock.static.tracing import missing_ranks
+from oarlock.static.tracing.arguments import Call, in_order, parameter_names
+from oarlock.static.tracing.tracer import is_tracing, record
 
 MAX_SIGNATURES, MAX_TRACES_EACH = 64, 4
 WARN_AFTER = 8
@@ -70,7 +71,7 @@ class StaticFunction:
         functools.update_wrapper(self, function, updated=())
         self._function, self._backend, self._names = function, backend, parameter_names(function)
         self._traces: collections.OrderedDict[Any, list[Trace]] = collections.OrderedDict()
-        self._agreements, self._roll_call = Agreements(), absence.RollCall(function)
+        self._agreements, self._roll_call = Agreements(), missing_ranks.RollCall(function)
         self._last: Trace | None = None
         self._misses = 0
 
@@ -141,7 +142,7 @@ class StaticModule(nn.Module):
 
     def __init__(self, module: nn.Module, backend: str | None) -> None:
         super().__init__()
-        vars(self).update(private.module_contents(module), _static=StaticFunction(module, backend))
+        vars(self).update(_torch.modules.module_contents(module), _static=StaticFunction(module, backend))
         del vars(self)["training"]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from oarlock import comm
+from oarlock import _torch, comm
 from oarlock.layout import Layout
-from oarlock.static import pairing, private
-from oarlock.static.arguments import argument_keys, constants_of
+from oarlock.static.backends.python import Runner, interpret
 from oarlock.static.errors import ProgramError
-from oarlock.static.graph import Memory, TensorType, calls, named, outputs, placeholders, traits
-from oarlock.static.runner import Runner, interpret
-from oarlock.static.text import program_text
-from oarlock.static.verifier import verify_graph
-from oarlock.tensor import DistTensor, aliasing
+from oarlock.static.ir.graph import Memory, TensorType, calls, named, outputs, placeholders, traits
+from oarlock.static.ir.printer import program_text
+from oarlock.static.ir.verifier import verify_graph
+from oarlock.static.passes import pairing
+from oarlock.static.tracing.arguments import argument_keys, constants_of
+from oarlock.tensor import DistTensor, views
 from oarlock.tensor.dist_tensor import wrap
-from oarlock.tensor.spec import spec_of
+from oarlock.tensor.spec import spec_for
 
 
 class Op(NamedTuple):
@@ -82,7 +82,7 @@ class Program:
         """Raise a ProgramError unless every step is well formed and has the type that it states. Never communicates."""
         verify_graph(self.graph, self.state, self.rank)
         count = len(outputs(self.graph))
-        for leaf in private.tree_flatten(self.returns)[0]:
+        for leaf in _torch.tree.flatten(self.returns, (Result,))[0]:
             if isinstance(leaf, Result) and not 0 <= leaf.index < count:
                 raise ProgramError(f"{self.name} returns output {leaf.index}, but its graph has {count}.")
 
@@ -95,14 +95,14 @@ class Program:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one file with the graph and the present values of its state."""
-        from oarlock.static.files import save
+        from oarlock.static.serialize import save
 
         save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike, allow: Sequence[str] = ()) -> "Program":
         """Read and verify a saved program. `allow` names the namespaces of custom operators that it may call."""
-        from oarlock.static.files import load
+        from oarlock.static.serialize import load
 
         return load(path, allow)
 
@@ -138,9 +138,9 @@ class Program:
             if node in self._changed and value is not shard:
                 shard.detach().copy_(value)
             if node in self._changed and isinstance(original, DistTensor):
-                aliasing.note_write(original)
-        leaves, structure = private.tree_flatten(self.returns)
-        return private.tree_unflatten([_present(leaf, results) for leaf in leaves], structure)
+                views.note_write(original)
+        leaves, structure = _torch.tree.flatten(self.returns, (Result,))
+        return structure.fill(iter([_present(leaf, results) for leaf in leaves]))
 
     def _by_key(self, tensors: list[Tensor], keys: tuple[str, ...]) -> list[Tensor]:
         if sorted(keys) != sorted(self.keys):
@@ -175,7 +175,7 @@ class Program:
         firsts: dict[int, fx.Node] = {}
         for node, value in zip(placeholders(self.graph), values, strict=True) if self._changed else ():
             if isinstance(value, Tensor) and value.numel():
-                first = firsts.setdefault(private.memory_id(value), node)
+                first = firsts.setdefault(_torch.tensors.memory_id(value), node)
                 if first.meta["memory"] != node.meta["memory"] and {first, node} & self._changed:
                     raise ProgramError(
                         f"{self.name} writes to {first.meta['label']} or {node.meta['label']}, which share memory here"
@@ -207,4 +207,6 @@ def _present(leaf: Any, results: list[Any]) -> Any:
     if not isinstance(leaf, Result):
         return leaf
     value = results[leaf.index]
-    return value if leaf.layout is None else wrap(value, spec_of(leaf.layout, value.dtype, leaf.device or value.device))
+    return (
+        value if leaf.layout is None else wrap(value, spec_for(leaf.layout, value.dtype, leaf.device or value.device))
+    )

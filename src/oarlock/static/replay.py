@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from oarlock import comm
-from oarlock.static import passes, private
-from oarlock.static.arguments import Call, argument_keys, constants_of
-from oarlock.static.backward import Differentiated, must_not_change, split
+from oarlock import _torch, comm
+from oarlock.static.backends.python import Runner
 from oarlock.static.errors import TraceError
-from oarlock.static.graph import Memory, calls, placeholders, traits
-from oarlock.static.leftovers import tensor_on
-from oarlock.static.pairing import Agreements, Ranks
+from oarlock.static.ir.graph import Memory, calls, placeholders, traits
+from oarlock.static.passes import optimize
+from oarlock.static.passes.pairing import Agreements, Ranks
 from oarlock.static.program import Program, Result
-from oarlock.static.runner import Runner
-from oarlock.static.tracing import Recording, Returned
-from oarlock.tensor import DistTensor, aliasing
+from oarlock.static.tracing.arguments import Call, argument_keys, constants_of
+from oarlock.static.tracing.backward import Differentiated, must_not_change, split
+from oarlock.static.tracing.escaped import tensor_on
+from oarlock.static.tracing.tracer import Recording, Returned
+from oarlock.tensor import DistTensor, views
 from oarlock.tensor.dist_tensor import wrap
 
 # Autograd records a call only if an input requires a gradient, and a sparse table's ids never do.
@@ -28,7 +28,7 @@ with torch.inference_mode(False):
 
 def _sharing(values: list[Any]) -> list[int]:
     firsts: dict[int, int] = {}
-    return [firsts.setdefault(private.memory_id(x), i) for i, x in enumerate(values) if isinstance(x, Tensor)]
+    return [firsts.setdefault(_torch.tensors.memory_id(x), i) for i, x in enumerate(values) if isinstance(x, Tensor)]
 
 
 class Trace:
@@ -60,7 +60,7 @@ class Trace:
 
         if agreements:
             agreements.check(graph, idle_groups)
-        optimised = passes.optimise(graph, agreements)
+        optimised = optimize.optimise(graph, agreements)
         self._sources = []
         for number, (node, twin) in enumerate(zip(placeholders(graph), placeholders(optimised), strict=True)):
             if twin.users or number < len(call.tensors):
@@ -122,7 +122,7 @@ class Trace:
             return None
         if self._agreements:
             self._agreements.check(self.backward_graph)
-        graph = passes.optimise(self.backward_graph, self._agreements)
+        graph = optimize.optimise(self.backward_graph, self._agreements)
         returns = tuple(map(Result, range(len(self.backward.gradients))))
         return Program(graph, [], returns, f"{self.name}.backward", self.program.rank)
 
@@ -143,7 +143,7 @@ class Trace:
         results = self._run(values)
         for tensor in (*self._changed_state, *(call.tensors[i] for i in self._changed_arguments)):
             if isinstance(tensor, DistTensor):
-                aliasing.note_write(tensor)
+                views.note_write(tensor)
         while recording.kept:
             storage, node = recording.kept.pop()
             tensor_on(storage, node).copy_(results[places[node]])

@@ -1,18 +1,11 @@
 """DistTensor: one value spread over a mesh, on which every PyTorch call gives its one-process answer."""
 
-from oarlock.tensor import (  # noqa: F401  (each registers the calls that it handles)
-    composites,
-    foreach,
-    functions,
-    gradients,
-    optimizers,
-    queries,
-)
 from oarlock.tensor.creation import from_local, reshard, shard_tensor
 from oarlock.tensor.dist_tensor import DistTensor, is_dist
-from oarlock.tensor.extension import add_rule, check_rule
 from oarlock.tensor.mesh import ProcessMesh, init_mesh
-from oarlock.tensor.random import exact_rng
+from oarlock.tensor.ops import autograd_api, custom_function, decompositions, foreach, optimizers, queries  # noqa: F401
+from oarlock.tensor.ops.custom_rules import add_rule, check_rule
+from oarlock.tensor.ops.random import exact_rng
 
 __all__ = [
     "DistTensor",

@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock import comm, internals
+from oarlock import _torch, comm
+from oarlock._util.callsite import user_stacklevel
 from oarlock.errors import CommError, LayoutError
 from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placements, Shard
 from oarlock.layout.layout import read_placements
-from oarlock.tensor.agreement import differences, fingerprint, require_same
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
 from oarlock.tensor.mesh import require_in_job
-from oarlock.tensor.moves import move
-from oarlock.tensor.operands import is_dense, placeholder, user_stacklevel
-from oarlock.tensor.spec import spec_of
-from oarlock.tensor.transfer import Transfer
+from oarlock.tensor.operands import is_dense, placeholder
+from oarlock.tensor.replica_check import checksum_of, differences, require_same
+from oarlock.tensor.resharding.cross_mesh import CrossMesh
+from oarlock.tensor.resharding.resharder import resharder
+from oarlock.tensor.spec import spec_for
 
 _FROM_LOCAL = "For parts that differ by rank, use ol.from_local."
 
@@ -63,13 +64,13 @@ def shard_tensor(
         return result
     result.requires_grad_(tracked if requires_grad is None else requires_grad)
     if isinstance(data, torch.nn.Parameter):
-        internals.mark_parameter(result)
+        _torch.tensors.mark_parameter(result)
     return result
 
 
 def _first_ranks(tensor: Tensor, mesh: Mesh, placements: tuple) -> Tensor:
     """Shards cut from different values, or in different ways, would make up a tensor that no rank has."""
-    own, asked = fingerprint(tensor), {"shard_tensor: the list of placements": str(list(placements))}
+    own, asked = checksum_of(tensor), {"shard_tensor: the list of placements": str(list(placements))}
     if (problem := differences(mesh, {**asked, "shard_tensor: the data": own})) is None:
         return tensor
     if differences(mesh, {**asked, "": own.partition(" with ")[0]}) or comm.checking() or tensor.requires_grad:
@@ -88,10 +89,10 @@ def reshard(x: Tensor, mesh: Mesh, placements: Placements) -> DistTensor:
     x = as_tensor(x)
     target = Layout.parse(mesh, x.shape, placements)
     require_in_job(mesh)
-    return relay(x, target)
+    return reshard_to(x, target)
 
 
-def relay(x: Tensor, target: Layout) -> DistTensor:
+def reshard_to(x: Tensor, target: Layout) -> DistTensor:
     """`reshard`, to a layout whose nested splits may be in any order."""
     mesh = target.mesh
     if Partial("avg") in target.placements and not (x.is_floating_point() or x.is_complex()):
@@ -101,11 +102,11 @@ def relay(x: Tensor, target: Layout) -> DistTensor:
         local = _carry(original, x._spec.layout, target, x.device)
     else:
         if comm.checking():
-            require_same(mesh, {"reshard: the plain tensor": fingerprint(x)}, _FROM_LOCAL)
-        with internals.unobserved():
+            require_same(mesh, {"reshard: the plain tensor": checksum_of(x)}, _FROM_LOCAL)
+        with _torch.dispatch.unobserved():
             strides = torch.empty_like(x, device="meta").stride()
-        spec, original = spec_of(target, x.dtype, x.device, strides), x
-        local = placeholder(x) if spec.coordinate is None else move(whole_of(target), target)(x)
+        spec, original = spec_for(target, x.dtype, x.device, strides), x
+        local = placeholder(x) if spec.coordinate is None else resharder(whole_of(target), target)(x)
     # A view of a larger tensor would keep all of it alive.
     result = wrap(_own_memory(local, original, spec.strides), spec)
     dense = isinstance(x, DistTensor) or (x.stride() == spec.strides and x.storage_offset() == 0)
@@ -117,7 +118,7 @@ def relay(x: Tensor, target: Layout) -> DistTensor:
 def _own_memory(local: Tensor, original: Tensor, global_strides: tuple[int, ...]) -> Tensor:
     """A shard that shares nothing with `original`, its dimensions ordered in memory as the global tensor's are."""
     order = sorted(range(local.ndim), key=lambda dim: -global_strides[dim])
-    if not internals.shares_storage(local, original) and local.permute(order).is_contiguous():
+    if not _torch.tensors.shares_storage(local, original) and local.permute(order).is_contiguous():
         return local
     return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
 
@@ -127,12 +128,12 @@ def _carry(local: Tensor, source: Layout, target: Layout, device: torch.device) 
         leaves_sub_mesh, source, target = source.mesh.parent is not None, _on_parent(source), _on_parent(target)
         if leaves_sub_mesh:
             name, fix = "reshard: the tensor on each sub-mesh", "To join different values, use ol.from_local."
-            require_same(source.mesh, {name: fingerprint(local)}, fix, {name: source})
+            require_same(source.mesh, {name: checksum_of(local)}, fix, {name: source})
     if source.mesh.same_grid(target.mesh):
-        return move(Layout(target.mesh, source.shape, source.placements, source.order), target)(local)
-    local = move(source, source.settled())(local)
-    local = Transfer(source.settled(), target.settled(), comm.rank(), device)(local)
-    return move(target.settled(), target)(local)
+        return resharder(Layout(target.mesh, source.shape, source.placements, source.order), target)(local)
+    local = resharder(source, source.reduced())(local)
+    local = CrossMesh(source.reduced(), target.reduced(), comm.rank(), device)(local)
+    return resharder(target.reduced(), target)(local)
 
 
 def _on_parent(layout: Layout) -> Layout:
@@ -154,16 +155,16 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
         if shape is None:
             raise LayoutError(f"from_local: rank {comm.rank()} is outside {mesh}, and cannot learn the shape. Give it.")
         meta = torch.empty(tuple(shape), dtype=local.dtype, device="meta", requires_grad=local.requires_grad)
-        return wrap(meta, spec_of(Layout.parse(mesh, shape, placed), local.dtype, local.device))
+        return wrap(meta, spec_for(Layout.parse(mesh, shape, placed), local.dtype, local.device))
     layout = _joined_layout(local, mesh, placed, None if shape is None else list(shape))
     if comm.checking():
         name, fix = "from_local: the replicated part", "Use Shard or Partial for parts that differ."
-        require_same(mesh, {name: fingerprint(local)}, fix, {name: layout})
+        require_same(mesh, {name: checksum_of(local)}, fix, {name: layout})
     for axis, placement in enumerate(placed):
         if isinstance(placement, Partial) and placement.op != "sum" and local.requires_grad:
             line = comm.group_of(mesh.line(axis, mesh.coordinate(comm.rank()) or ()))
-            local = internals.native_apply(_Term)(local, placement.op, line)
-    result = wrap(local, spec_of(layout, local.dtype, local.device))
+            local = _torch.autograd.native_apply(_Term)(local, placement.op, line)
+    result = wrap(local, spec_for(layout, local.dtype, local.device))
     result._exposed = True
     return result
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from oarlock import comm, internals
+from oarlock import _torch, comm
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import FANNED, SUM, DistAttr, Layout, Mesh, Partial, Placement, Placements, Replicate, Shard
 from oarlock.tensor.mesh import Dialect, ProcessMesh
-from oarlock.tensor.moves import move
-from oarlock.tensor.spec import Spec, spec_of
+from oarlock.tensor.resharding.resharder import resharder
+from oarlock.tensor.spec import Spec, spec_for
 
 if TYPE_CHECKING:
-    from oarlock.tensor.aliasing import Family, Link
+    from oarlock.tensor.views import Family, Link
 
 _PICKLE_VERSION = 1
 _GRADIENT_STATE = ("_grad_shell", "_split_grad")
@@ -108,7 +108,7 @@ class DistTensor(Tensor):
         """
         layout, local = self._spec.layout, self._local
         if self._spec.coordinate is None:
-            return internals.native_apply(_Nothing)(local, self.device)
+            return _torch.autograd.native_apply(_Nothing)(local, self.device)
         if isinstance(layout.mesh, Dialect):
             return layout.mesh.local_of(self, grad_placements)
         if local.requires_grad and torch.is_grad_enabled() and set(layout.placements) & _NONLINEAR:
@@ -120,11 +120,11 @@ class DistTensor(Tensor):
         for axis, (own, grad) in enumerate(zip(layout.placements, asked, strict=True)):
             if isinstance(own, Replicate) and grad == SUM:
                 used = used.with_placement(axis, FANNED)
-            elif grad != layout.settled().placements[axis] and (grad != own or isinstance(own, Shard)):
+            elif grad != layout.reduced().placements[axis] and (grad != own or isinstance(own, Shard)):
                 raise LayoutError(
                     f"to_local: the gradient of {own} cannot be {grad}. Only Replicate() takes Partial()."
                 )
-        return move(layout, used)(local)
+        return resharder(layout, used)(local)
 
     def full_tensor(self, grad_placements: Placements | None = None) -> Tensor:
         """The whole value as a new plain tensor, differentiable. Every rank of the mesh must call it.
@@ -135,10 +135,10 @@ class DistTensor(Tensor):
         layout = self._spec.layout
         if self._spec.coordinate is None:
             return self.to_local() if isinstance(layout.mesh, Dialect) else self
-        full = self._local.clone() if layout.is_whole else move(layout, whole_of(layout))(self._local)
+        full = self._local.clone() if layout.is_whole else resharder(layout, whole_of(layout))(self._local)
         if grad_placements is None and not isinstance(layout.mesh, Dialect):
             return full
-        whole = wrap(full, spec_of(whole_of(layout), self.dtype, self.device))
+        whole = wrap(full, spec_for(whole_of(layout), self.dtype, self.device))
         if isinstance(layout.mesh, Dialect):
             return layout.mesh.local_of(whole, grad_placements, whole=True)
         return whole.to_local(grad_placements)
@@ -253,7 +253,7 @@ class _Nothing(torch.autograd.Function):
 
 
 def wrap(local: Tensor, spec: Spec) -> DistTensor:
-    tensor = internals.make_subclass(DistTensor, spec.template)
+    tensor = _torch.tensors.make_subclass(DistTensor, spec.template)
     tensor._local = local
     tensor._spec = spec
     return tensor
@@ -280,10 +280,10 @@ def _unpickle(version: int, *fields: Any) -> DistTensor:
             f"rank {comm.rank()} cannot load the part of a DistTensor that rank {rank} saved. "
             "Let each rank load its own file, or save full_tensor()."
         )
-    tensor = wrap(local, spec_of(layout, local.dtype, local.device))
+    tensor = wrap(local, spec_for(layout, local.dtype, local.device))
     vars(tensor).update({name: value for name, value in attributes.items() if name not in _STATE})
     return tensor
 
 
-torch.serialization.add_safe_globals([_unpickle])
-internals.allow_foreach(DistTensor)
+_torch.patches.allow_in_weights_only_load(_unpickle)
+_torch.patches.allow_foreach(DistTensor)

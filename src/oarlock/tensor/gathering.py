@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oarlock import comm, internals, rules
+from oarlock import _torch, comm, rules
+from oarlock._torch.tree import replace_tensors, tensors_in
 from oarlock.layout import Layout, Shard, find_route
 from oarlock.tensor import regathering
+from oarlock.tensor.dispatch.local_kernels import Site
 from oarlock.tensor.dist_tensor import DistTensor
-from oarlock.tensor.kernels import Site
 from oarlock.tensor.lookups import Lookup, lookup_for
-from oarlock.tensor.moves import Move
-from oarlock.tensor.operands import replace_tensors, tensors_in
 from oarlock.tensor.regathering import Recipe
+from oarlock.tensor.resharding.resharder import Resharder
 
 Solve = Callable[[Sequence[Layout]], rules.Choice | None]
 
@@ -70,7 +70,9 @@ def _choose(
                 return resting, kept
     # A view of a gathered copy is marked too, so that the operation which saves it can let it go.
     views = [
-        i for i, t in enumerate(call.outputs) if any(internals.shares_storage(t, call.operands[j]) for j in working)
+        i
+        for i, t in enumerate(call.outputs)
+        if any(_torch.tensors.shares_storage(t, call.operands[j]) for j in working)
     ]
     return usual, {i: usual.outputs[i] for i in views if usual.outputs[i].shape}
 
@@ -89,7 +91,7 @@ class Gather:
         if self._order:
             self._back = [order.index(dim) for dim in range(len(order))]
             source, target = _permuted(source, order), _permuted(target, order)
-        self._move = Move(source, target, comm.rank(), pools=True)
+        self._move = Resharder(source, target, comm.rank(), pools=True)
         kinds = [step.kind for step in self._move.steps]
         self.communicates = bool({"all_gather", "all_to_all"}.intersection(kinds))
         self.is_uniform = kinds == ["all_gather"]
@@ -110,7 +112,7 @@ class Gathering:
     def __init__(self, site: Site, func: Callable[..., Any], gathers: dict[int, Gather], inplace: bool) -> None:
         self._site, self._func, self.gathers = site, func, gathers
         call = site.call
-        self._is_view = any(internals.shares_storage(t, call.operands[i]) for t in call.outputs for i in gathers)
+        self._is_view = any(_torch.tensors.shares_storage(t, call.operands[i]) for t in call.outputs for i in gathers)
         self._releases = isinstance(site.result, Tensor) and not inplace and not self._is_view
         self._saved: dict[tuple[bool, ...], list[int]] = {}
 
@@ -153,7 +155,10 @@ class Gathering:
 
     def _probe(self, tracked: tuple[bool, ...]) -> list[int]:
         saved: list[Tensor] = []
-        with internals.unobserved(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
+        with (
+            _torch.dispatch.unobserved(),
+            torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing),
+        ):
             # Autocast passes meta tensors by, so they must not be of mixed precision.
             metas = [
                 torch.empty_like(t, dtype=torch.float32 if t.is_floating_point() else t.dtype, requires_grad=flag)
@@ -163,7 +168,7 @@ class Gathering:
                 self._site.apply(*metas)
             except Exception:  # such as a user's operator with no meta kernel
                 return list(self.gathers)
-        return [i for i in self.gathers if any(internals.shares_storage(t, metas[i]) for t in saved)]
+        return [i for i in self.gathers if any(_torch.tensors.shares_storage(t, metas[i]) for t in saved)]
 
 
 def gathering_for(

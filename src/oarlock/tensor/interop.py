@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from oarlock import comm, internals
+from oarlock import _torch, comm
+from oarlock._torch.tree import map_tensors, tensors_in
 from oarlock.errors import LayoutError, MeshError
 from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placement, Shard
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.mesh import ProcessMesh
-from oarlock.tensor.operands import map_tensors, tensors_in
-from oarlock.tensor.spec import spec_of
+from oarlock.tensor.spec import spec_for
 
 AnyMesh = TypeVar("AnyMesh", bound=Mesh)
 
@@ -55,7 +55,7 @@ def _known() -> dict[tuple, DeviceMesh]:
 def grid_of(device_mesh: DeviceMesh, kind: type[AnyMesh]) -> AnyMesh:
     # ProcessMesh's own constructor gives unseeded ranks one generator, which a conversion has no business doing.
     mesh = kind.__new__(kind)
-    with internals.unobserved():
+    with _torch.dispatch.unobserved():
         Mesh.__init__(mesh, device_mesh.mesh, device_mesh.mesh_dim_names)
     return mesh
 
@@ -63,7 +63,7 @@ def grid_of(device_mesh: DeviceMesh, kind: type[AnyMesh]) -> AnyMesh:
 def from_device_mesh(device_mesh: DeviceMesh) -> ProcessMesh:
     if not isinstance(device_mesh, DeviceMesh):
         raise MeshError(f"from_device_mesh takes PyTorch's DeviceMesh, not a {type(device_mesh).__name__}.")
-    mesh, root = grid_of(device_mesh, ProcessMesh), internals.root_mesh(device_mesh)
+    mesh, root = grid_of(device_mesh, ProcessMesh), _torch.dtensor.root_mesh(device_mesh)
     _require_ascending(mesh)
     if root is not device_mesh and comm.rank() in mesh.ranks:
         parent = grid_of(root, Mesh)
@@ -113,7 +113,7 @@ def read_layout(mesh: Mesh, shape: Iterable[int], placements: Sequence[Any], ord
 def _read_placement(placement: Any) -> Placement:
     from torch.distributed import tensor as theirs
 
-    if isinstance(placement, theirs.Shard | internals.strided_shard()):
+    if isinstance(placement, theirs.Shard | _torch.dtensor.strided_shard()):
         return Shard(placement.dim)
     if isinstance(placement, theirs.Replicate):
         return REPLICATE
@@ -141,7 +141,7 @@ def torch_placements(layout: Layout) -> tuple[Any, ...]:
                     f"{size} elements. Use ol.reshard first, with a plain Shard({given.dim})."
                 )
             factor = shard.groups * math.prod(layout.mesh.shape[outer] for outer in axes[:depth] if outer > axis)
-            strided = internals.strided_shard()
+            strided = _torch.dtensor.strided_shard()
             found[axis] = theirs.Shard(shard.dim) if factor == 1 else strided(shard.dim, split_factor=factor)
     return tuple(found)
 
@@ -151,11 +151,11 @@ def from_dtensor(tensor: Any, mesh: Mesh | None = None) -> DistTensor:
     if not is_dtensor(tensor):
         raise LayoutError(f"from_dtensor takes PyTorch's DTensor, not a {type(tensor).__name__}.")
     mesh = mesh or from_device_mesh(tensor.device_mesh)
-    layout = read_layout(mesh, tensor.shape, tensor.placements, internals.shard_order(tensor))
+    layout = read_layout(mesh, tensor.shape, tensor.placements, _torch.dtensor.shard_order(tensor))
     local = tensor.to_local()
     if hasattr(local, "wait"):  # the result of a collective that may still be running
         local = local.wait()
-    spec = spec_of(layout, tensor.dtype, tensor.device, tensor.stride())
+    spec = spec_for(layout, tensor.dtype, tensor.device, tensor.stride())
     if spec.coordinate is None:
         local = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=local.requires_grad)
     elif local.shape != spec.local_shape:

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from oarlock import rules
+from oarlock._torch.tree import replace_tensors, tensors_in
 from oarlock.layout import Layout, find_route
 from oarlock.rules.layers import embedding
-from oarlock.tensor.kernels import Site, build_kernel
-from oarlock.tensor.moves import move
-from oarlock.tensor.operands import replace_tensors, tensors_in
+from oarlock.tensor.dispatch.local_kernels import Site, build_kernel
+from oarlock.tensor.resharding.resharder import resharder
 
 _LARGE_TABLE = 1 << 20
 """The elements from which not gathering a table saves more than the collective that it adds."""
@@ -22,8 +22,8 @@ class Lookup:
 
     def __init__(self, site: Site, layouts: Sequence[Layout], resting: rules.Choice) -> None:
         self._func = build_kernel(replace(site, choice=resting)) or site.func
-        self.gathers = {i: move(a, b) for i, (a, b) in enumerate(zip(layouts, resting.inputs, strict=True))}
-        self._deliver = move(resting.outputs[0], site.choice.outputs[0])
+        self.gathers = {i: resharder(a, b) for i, (a, b) in enumerate(zip(layouts, resting.inputs, strict=True))}
+        self._deliver = resharder(resting.outputs[0], site.choice.outputs[0])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         inputs = [self.gathers[i](shard) for i, shard in enumerate(tensors_in((args, kwargs)))]

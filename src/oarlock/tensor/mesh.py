@@ -11,7 +11,7 @@ import numpy as np
 from oarlock import comm
 from oarlock.errors import MeshError
 from oarlock.layout import Mesh
-from oarlock.tensor.agreement import share_unseeded_generator
+from oarlock.tensor.replica_check import share_unseeded_generator
 
 
 class ProcessMesh(Mesh):

@@ -1,48 +1,21 @@
 """Find and replace the tensors among a call's arguments, and check that they belong together."""
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oarlock import comm, internals
+from oarlock import _torch, comm
+from oarlock._torch.tree import tensors_in
 from oarlock.errors import MeshError, UnsupportedError
 from oarlock.layout import Mesh
-from oarlock.tensor.agreement import fingerprint, require_same
 from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.replica_check import checksum_of, require_same
 
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple | dict):
-            found += tensors_in(value.values() if isinstance(value, dict) else value)
-    return found
-
-
-def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
-    """Visits tensors in the order of `tensors_in`, and keeps the containers' types."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: map_tensors(change, item) for key, item in value.items()}
-    if not isinstance(value, list | tuple) or not tensors_in(value):
-        return value
-    items = [map_tensors(change, item) for item in value]
-    return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
-
-
-def replace_tensors(value: Any, tensors: Iterable[Any]) -> Any:
-    remaining = iter(tensors)
-    return map_tensors(lambda _: next(remaining), value)
 
 
 def common_mesh(name: str, operands: Sequence[Tensor]) -> Mesh:
@@ -62,7 +35,7 @@ def _summary(tensor: Tensor) -> str:
 
 
 def refuse_transformed(name: str, plain: Tensor) -> None:
-    if internals.is_transformed(plain):
+    if _torch.dispatch.is_transformed(plain):
         raise UnsupportedError(
             f"{name}: a DistTensor cannot be mixed with a tensor that vmap or torch.func is transforming. "
             "Call full_tensor() on it outside the transformed function."
@@ -89,19 +62,11 @@ def check_agreement(name: str, args: tuple, kwargs: dict[str, Any]) -> None:
     for position, operand in enumerate(operands):
         if isinstance(operand, DistTensor):
             label = f"{name}: replicated operand {position}"
-            own[label], layouts[label] = fingerprint(operand._local), operand._spec.layout
+            own[label], layouts[label] = checksum_of(operand._local), operand._spec.layout
         elif not any(operand is other for other in overwritten):
-            own[f"{name}: plain operand {position}"] = fingerprint(operand)
+            own[f"{name}: plain operand {position}"] = checksum_of(operand)
     fix = (
         "A plain or replicated operand must be the same on every rank. For data that each rank has its own part of, "
         "use ol.shard_dataloader or ol.from_local."
     )
     require_same(mesh, own, fix, layouts)
-
-
-def user_stacklevel() -> int:
-    """The `stacklevel` at which the caller's warning points to the user's line."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("oarlock", "torch"):
-        frame, level = frame.f_back, level + 1
-    return level

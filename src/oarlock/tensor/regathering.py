@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 
 
@@ -43,8 +43,10 @@ def is_possible() -> bool:
     """Not under checkpointing, which saves nothing and gathers again by itself."""
     return (
         torch.is_grad_enabled()
-        and internals.allows_saving_hooks()
-        and not (internals.is_checkpointing() or internals.tracks_tangents() or internals.is_recorded())
+        and _torch.autograd.allows_saving_hooks()
+        and not (
+            _torch.autograd.is_checkpointing() or _torch.autograd.tracks_tangents() or _torch.dispatch.is_recorded()
+        )
     )
 
 
@@ -75,11 +77,11 @@ def run(operation: Callable[[], Tensor], gathered: Sequence[tuple[Tensor, Recipe
     weights = [_Weight(recipe.make) for _, recipe in gathered]
     known = [(tensor, weight) for (tensor, _), weight in zip(gathered, weights, strict=True)]
     # Only the innermost hooks run, so ours pass everything else on to the user's.
-    keep, fetch = internals.saving_hooks() or (_keep, _fetch)
+    keep, fetch = _torch.autograd.saving_hooks() or (_keep, _fetch)
 
     def pack(tensor: Tensor) -> tuple:
         for whole, weight in known:
-            if internals.shares_storage(tensor, whole) and tensor.dtype is whole.dtype and not _is_lazy(tensor):
+            if _torch.tensors.shares_storage(tensor, whole) and tensor.dtype is whole.dtype and not _is_lazy(tensor):
                 weight.uses += 1
                 return weight.take, _place(tensor)
         return fetch, keep(tensor)
@@ -93,7 +95,7 @@ def run(operation: Callable[[], Tensor], gathered: Sequence[tuple[Tensor, Recipe
 
 
 def _is_lazy(tensor: Tensor) -> bool:
-    return any(internals.lazy_flags(tensor).values())
+    return any(_torch.tensors.lazy_flags(tensor).values())
 
 
 def _unpack(packed: tuple) -> Tensor:
@@ -102,16 +104,16 @@ def _unpack(packed: tuple) -> Tensor:
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), internals.version(tensor)
+    return tensor.detach(), _torch.tensors.version(tensor)
 
 
 def _fetch(kept: tuple[Tensor, int]) -> Tensor:
     saved, version = kept
     # Autograd leaves this check to the hooks.
-    if internals.version(saved) != version:
+    if _torch.tensors.version(saved) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: a "
-            f"{saved.dtype} tensor is at version {internals.version(saved)}; expected version {version} instead."
+            f"{saved.dtype} tensor is at version {_torch.tensors.version(saved)}; expected version {version} instead."
         )
     return saved
 
@@ -132,4 +134,4 @@ class _Regathered(torch.autograd.Function):
         return grad, None, None
 
 
-_regathered = internals.native_apply(_Regathered)
+_regathered = _torch.autograd.native_apply(_Regathered)

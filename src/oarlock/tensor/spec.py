@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from oarlock import comm, internals
+from oarlock import _torch, comm
 from oarlock.layout import Layout
 
 
@@ -26,17 +26,17 @@ class Spec:
         self.shape = torch.Size(layout.shape)
         self.coordinate = layout.mesh.coordinate(comm.rank())
         self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
-        self.is_settled = self.coordinate is not None and not layout.has_partial
+        self.is_reduced = self.coordinate is not None and not layout.has_partial
         """Whether this rank's shard holds final values."""
-        self.template = internals.hollow(layout.shape, dtype, device)
+        self.template = _torch.tensors.hollow(layout.shape, dtype, device)
 
     def meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
     def placed(self, layout: Layout) -> "Spec":
         """Of a copy in another layout. Like `clone`, it keeps the order of the strides."""
-        with internals.unobserved():
-            return spec_of(layout, self.dtype, self.device, torch.empty_like(self.meta()).stride())
+        with _torch.dispatch.unobserved():
+            return spec_for(layout, self.dtype, self.device, torch.empty_like(self.meta()).stride())
 
     @cached_property
     def _memory_order(self) -> list[int]:
@@ -66,13 +66,13 @@ class Spec:
 
     @cached_property
     def gradient(self) -> "Spec":
-        return self.placed(self.layout.settled())
+        return self.placed(self.layout.reduced())
 
 
 _specs: weakref.WeakValueDictionary[tuple, Spec] = weakref.WeakValueDictionary()
 
 
-def spec_of(
+def spec_for(
     layout: Layout,
     dtype: torch.dtype,
     device: torch.device,

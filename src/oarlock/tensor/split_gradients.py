@@ -7,15 +7,16 @@ own `.grad` is summed already, and is cut down at once.
 import torch
 from torch import Tensor
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
-from oarlock.tensor import aliasing, buckets
+from oarlock.tensor import views
 from oarlock.tensor.dist_tensor import DistTensor, wrap
-from oarlock.tensor.moves import move
+from oarlock.tensor.resharding import grad_buckets
+from oarlock.tensor.resharding.resharder import resharder
 
 
-class SplitGradient(buckets.Receiver):
+class SplitGradient(grad_buckets.Receiver):
     def __init__(self, parameter: DistTensor, layout: Layout) -> None:
         self.layout = layout
         self._grad: DistTensor | None = None
@@ -47,7 +48,7 @@ class SplitGradient(buckets.Receiver):
     def __call__(self, leaf: Tensor) -> None:
         if (whole := leaf.grad) is not None:
             leaf.grad = None
-            self.add(move(self._whole, self.layout)(whole.to_dense()), shared=True)
+            self.add(resharder(self._whole, self.layout)(whole.to_dense()), shared=True)
 
     def add(self, piece: Tensor, shared: bool = False) -> None:
         if (grad := self.grad) is None:
@@ -58,7 +59,7 @@ class SplitGradient(buckets.Receiver):
             self._show(grad._local + piece)
         else:
             grad._local.add_(piece)
-            aliasing.note_write(grad)
+            views.note_write(grad)
 
     def _show(self, piece: Tensor) -> None:
         self._grad = shell = wrap(piece, self.spec)
@@ -66,7 +67,7 @@ class SplitGradient(buckets.Receiver):
 
 
 def _refuse_trace() -> None:
-    if internals.is_recorded():
+    if _torch.dispatch.is_recorded():
         raise UnsupportedError(
             "to_static cannot trace the gradients of shard_optimizer's stage 2. Make the model alone static, and call "
             "backward() and the optimizer outside it, or use stage 1 or 3."

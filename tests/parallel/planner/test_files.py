@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import oarlock as ol
-from oarlock.parallel.planner import files
+from oarlock.parallel.plans import files
 from tests.parallel.planner.common import Stack, line
 
 FORMAT_1 = """{

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from oarlock.parallel.planner.plan import Site
+from oarlock.parallel.plans.plan import Site
 from tests.oracle import assert_same, job_mesh, traffic
 from tests.parallel.planner.common import Stack, held, least_memory, quick_links, sent, state_bytes
 from tests.parallel.test_transformers import CLOSE, NAMES, gradients
@@ -218,13 +218,13 @@ def test_checkpointed_code_is_steered_alike_both_times(reentrant):
 
 @pytest.mark.ranks(2)
 def test_an_error_in_forward_leaves_nothing_steered():
-    from oarlock.tensor.steering import steered
+    from oarlock.tensor.dispatch.hooks import overridden
 
     model, x, mesh = Stack(depth=1), torch.randn(2, 16), job_mesh()
     ol.shard_layer(model, mesh, gathering_plan(model, mesh, x))
     with pytest.raises(RuntimeError):
         model.blocks[0].up(torch.randn(2, 3))
-    assert not steered
+    assert not overridden
 
 
 @pytest.mark.ranks(2)

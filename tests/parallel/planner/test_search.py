@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from oarlock.parallel.planner.program import Edge, Program, Reader
+from oarlock.parallel.planner.ilp import Edge, Program, Reader
 from tests.parallel.planner.common import Block, Stack, least_memory, line, quick_links, state_bytes
 
 R, ROW, COLUMN = ol.Replicate(), ol.Shard(0), ol.Shard(1)

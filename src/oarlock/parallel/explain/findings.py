@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from oarlock.layout import Layout, Mesh
-from oarlock.parallel.planner.rehearsal import Event, Origin
+from oarlock.parallel.dry_run.run import Event, Origin
 
 
 @dataclass

@@ -12,13 +12,13 @@ from torch import nn
 from oarlock import comm
 from oarlock.errors import OarlockError, PlanError
 from oarlock.layout import Mesh
+from oarlock.parallel.dry_run.fake_model import imagined, require_traceable
+from oarlock.parallel.dry_run.run import Example, Rehearsal, attempt
 from oarlock.parallel.explain import page, table
 from oarlock.parallel.explain.findings import Findings, Row
-from oarlock.parallel.planner.doubles import imagined, require_traceable
-from oarlock.parallel.planner.plan import Plan, Traffic
-from oarlock.parallel.planner.rehearsal import Example, Rehearsal, attempt
+from oarlock.parallel.plans.plan import Plan, Traffic
 from oarlock.tensor import DistTensor
-from oarlock.tensor.gradients import local_of
+from oarlock.tensor.ops.autograd_api import local_of
 
 
 class Report:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from oarlock.layout import FANNED, REPLICATE, Layout, Shard
 from oarlock.parallel.planner.graph import Unit
-from oarlock.parallel.planner.problem import Pricing, Solution
 from oarlock.parallel.planner.splits import Placing
+from oarlock.parallel.planner.strategies import Pricing, Solution
 from oarlock.parallel.planner.trace import INPUT, Node, Value
-from oarlock.tensor.steering import fitted
+from oarlock.tensor.dispatch.hooks import fitted
 
 _ROWS = (Shard(0),)
 
@@ -21,11 +21,11 @@ def data_parallel(pricing: Pricing, placings: Mapping[Unit, list[list[Placing]]]
         if node.kind is INPUT and (batch is None or node.results[0].shape[0] == batch.shape[0]):
             offered = [[_ROWS] * (_ROWS in along) + along[:1] for along in own]
         elif node.operands:
-            wished = _greedy(pricing, node, pricing.operand_layouts(node, solution), batch)
-            offered = [[tuple(at.placements[axis] for at in wished), *rest] for axis, rest in enumerate(offered)]
+            hinted = _greedy(pricing, node, pricing.operand_layouts(node, solution), batch)
+            offered = [[tuple(at.placements[axis] for at in hinted), *rest] for axis, rest in enumerate(offered)]
         (solution[unit],) = pricing.ways(unit, offered, most=1)
         if node.kind is INPUT and batch is None:
-            (batch,) = solution[unit].wished
+            (batch,) = solution[unit].hinted
     return solution
 
 
@@ -39,4 +39,4 @@ def _greedy(pricing: Pricing, node: Node, actual: tuple[Layout, ...], batch: Lay
     choice = pricing.choose(node.kind, tuple(map(given, node.operands, actual)))
     if choice is not None and any(layout.has_partial for layout in actual):
         return [layout.map(lambda p: REPLICATE if p == FANNED else p) for layout in choice.inputs]
-    return [layout.settled() for layout in (choice.inputs if choice else actual)]
+    return [layout.reduced() for layout in (choice.inputs if choice else actual)]

@@ -10,17 +10,17 @@ from torch import nn
 
 from oarlock.errors import MeshError, PlanError
 from oarlock.layout import REPLICATE, Layout, Mesh, find_route
-from oarlock.parallel.patterns import Patterns, asked_layouts
+from oarlock.parallel.dry_run.fake_model import imagined, require_traceable
+from oarlock.parallel.dry_run.run import Example, Rehearsal, attempt
 from oarlock.parallel.planner import splits
-from oarlock.parallel.planner.costs import CALL, Costs
+from oarlock.parallel.planner.cost_model import CALL, Costs
 from oarlock.parallel.planner.data_parallel import data_parallel
-from oarlock.parallel.planner.doubles import imagined, require_traceable
 from oarlock.parallel.planner.graph import Graph
-from oarlock.parallel.planner.plan import Plan, Prediction, sizes_of
-from oarlock.parallel.planner.problem import Pricing, Solution
-from oarlock.parallel.planner.rehearsal import Example, Rehearsal, attempt
 from oarlock.parallel.planner.speeds import ACCELERATOR, Speeds
+from oarlock.parallel.planner.strategies import Pricing, Solution
 from oarlock.parallel.planner.trace import INPUT, OUTPUT, PARAMETER, Trace
+from oarlock.parallel.plans.patterns import Patterns, asked_layouts
+from oarlock.parallel.plans.plan import Plan, Prediction, sizes_of
 
 SIMPLICITY = 1.04
 """Plain data parallel wins unless another is this much faster."""
@@ -187,12 +187,12 @@ class _Search:
                 continue
             way = solution[unit]
             if node.kind is PARAMETER:
-                plan.parameters[name], plan.shapes[name] = list(way.wished[0].placements), node.results[0].shape
+                plan.parameters[name], plan.shapes[name] = list(way.hinted[0].placements), node.results[0].shape
             elif node.kind is INPUT:
-                plan.inputs[name] = list(way.wished[0].placements)
+                plan.inputs[name] = list(way.hinted[0].placements)
             else:
                 greedy = self.pricing.choose(node.kind, self.pricing.operand_layouts(node, solution))
                 if greedy is not None and not all(map(_are_alike, greedy.inputs, way.inputs)):
-                    plan.moves.setdefault(node.site, [list(layout.placements) for layout in way.wished])
+                    plan.moves.setdefault(node.site, [list(layout.placements) for layout in way.hinted])
         plan.inputs = {name: list(plan.inputs[first]) for name, first in self.trace.aliases.items()}
         return plan

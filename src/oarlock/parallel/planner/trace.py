@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from oarlock import comm, internals, rules
+from oarlock import _torch, comm, rules
+from oarlock._torch.tree import tensors_in
 from oarlock.layout import REPLICATE, Mesh
-from oarlock.parallel.planner import following
-from oarlock.parallel.planner.plan import Plan, Site
-from oarlock.parallel.planner.rehearsal import Example, Rehearsal
+from oarlock.parallel.dry_run.run import Example, Rehearsal
+from oarlock.parallel.plans import apply
+from oarlock.parallel.plans.plan import Plan, Site
 from oarlock.tensor import DistTensor
-from oarlock.tensor.gradients import local_of
-from oarlock.tensor.op import Op
-from oarlock.tensor.operands import tensors_in
-from oarlock.tensor.plans import Reading, read_call
+from oarlock.tensor.dispatch.op import Op
+from oarlock.tensor.dispatch.op_plan import Reading, read_call
+from oarlock.tensor.ops.autograd_api import local_of
 
 
 @dataclass(eq=False)
@@ -83,15 +83,15 @@ class Trace(Rehearsal):
         self._inputs: dict[str, tuple[Tensor, int]] = {}
 
     def record(self, place_inputs: bool) -> "Trace":
-        mesh, names = Mesh([comm.rank()], ["alone"]), following.argument_names(self.model)
+        mesh, names = Mesh([comm.rank()], ["alone"]), apply.argument_names(self.model)
         inputs: dict[str, Any] = {}
         if place_inputs:
-            following.map_inputs(lambda name, t: inputs.setdefault(name, t), names, *self.example)
+            apply.map_inputs(lambda name, t: inputs.setdefault(name, t), names, *self.example)
         parameters: dict[str, Any] = {name: [REPLICATE] for name, _ in self.model.named_parameters()}
-        placeable: dict[str, Any] = {name: [REPLICATE] for name, t in inputs.items() if following.is_placeable(t)}
+        placeable: dict[str, Any] = {name: [REPLICATE] for name, t in inputs.items() if apply.is_placeable(t)}
         self.run(mesh, Plan({"alone": 1}, parameters, {}, placeable), backward=False)
         self.nodes += [Node(OUTPUT, Site("", "output", 0), [self._value(root)]) for root in self.roots]
-        self.written = {name for name, (t, version) in self._inputs.items() if internals.version(t) != version}
+        self.written = {name for name, (t, version) in self._inputs.items() if _torch.tensors.version(t) != version}
         for saved in self.saved:
             if (node := self._by_mark.get(saved.mark)) is not None:
                 _attribute(node, saved.storage, saved.nbytes * saved.is_new)
@@ -111,13 +111,13 @@ class Trace(Rehearsal):
 
         def note(name: str, tensor: Tensor) -> Tensor:
             if isinstance(tensor, DistTensor) and self._phase == "forward" and len(self._stack) == 2:
-                self._inputs[name] = (tensor._local, internals.version(tensor._local))
+                self._inputs[name] = (tensor._local, _torch.tensors.version(tensor._local))
                 if id(tensor._local) not in self._values:
                     self._add(Node(INPUT, Site(name, "input", 0), []), [tensor])
             return tensor
 
         def note_inputs(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-            following.map_inputs(note, following.argument_names(model), args, kwargs)
+            apply.map_inputs(note, apply.argument_names(model), args, kwargs)
 
         self.model.register_forward_pre_hook(note_inputs, with_kwargs=True)
 
@@ -162,7 +162,7 @@ class Trace(Rehearsal):
             if isinstance(reading, Reading):
                 call = reading.call
                 kind.reading, kind.inplace, kind.flops = reading, op.inplace, _count_flops(op, call)
-                kind.is_view = not op.inplace and internals.shares_storage(call.out, call.operands[0])
+                kind.is_view = not op.inplace and _torch.tensors.shares_storage(call.out, call.operands[0])
         return self._kinds[key]
 
 
@@ -170,7 +170,7 @@ def _describe(tensor: Tensor) -> Value:
     local = local_of(tensor)
     if local.layout is not torch.strided or local.is_nested:
         return Value((), tensor.element_size(), False, 0)
-    return Value(tuple(tensor.shape), tensor.element_size(), tensor.requires_grad, internals.storage_id(local))
+    return Value(tuple(tensor.shape), tensor.element_size(), tensor.requires_grad, _torch.tensors.storage_id(local))
 
 
 def _outline(value: Any, ignore_numbers: bool) -> Hashable:
@@ -191,7 +191,7 @@ def _count_flops(op: Op, call: rules.Call) -> float:
     if len(call.operands) < 2 or op.rule is rules.pointwise:
         return 0.0
     try:
-        with internals.unobserved(), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        with _torch.dispatch.unobserved(), torch.no_grad(), FlopCounterMode(display=False) as counter:
             op.func(*call.args, **call.kwargs)
     except (RuntimeError, TypeError):  # it has no meta kernel, or needs autocast
         return 2.0 * call.out.numel() * call.x.shape[-1] if call.x.ndim else 0.0

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.errors import LayoutError, MeshError, UnsupportedError
 from oarlock.layout import Mesh
 from oarlock.parallel.zero.splitting import split_spec
 from oarlock.tensor import DistTensor
-from oarlock.tensor.agreement import require_same
+from oarlock.tensor.replica_check import require_same
 
 
 def require_shardable(optimizer: Any, stage: Any, dim: Any) -> None:
@@ -38,7 +38,7 @@ def require_shardable(optimizer: Any, stage: Any, dim: Any) -> None:
             "shard_optimizer: the optimizer's parameters are plain tensors, and have no mesh to be split over. "
             "Call ol.shard_layer(model, mesh) first."
         )
-    if "step" in vars(optimizer) and not internals.is_schedulers_step(optimizer.step):
+    if "step" in vars(optimizer) and not _torch.optim.is_schedulers_step(optimizer.step):
         raise UnsupportedError(
             "shard_optimizer: this optimizer's step has been replaced. Shard it before that is done."
         )

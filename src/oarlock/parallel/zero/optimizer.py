@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
 from oarlock.parallel.zero.checks import require_groups, require_shardable
-from oarlock.parallel.zero.narrowing import Narrowing
 from oarlock.parallel.zero.splitting import split_gradient, split_parameter, split_spec, split_state
+from oarlock.parallel.zero.step import Narrowing
 from oarlock.tensor import DistTensor
 from oarlock.tensor.spec import Spec
 
@@ -100,7 +100,7 @@ class ShardedOptimizer(Optimizer):
                 self.state[parameter] = split_state(self.state[parameter], split.shape, split.layout)
 
     def _step(self, update: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        internals.note_step(self)
+        _torch.optim.note_step(self)
         narrowing = Narrowing()
 
         def outside(closure: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -128,14 +128,14 @@ class ShardedOptimizer(Optimizer):
 
 @functools.cache
 def _sharded_class(base: type[Optimizer]) -> type[ShardedOptimizer]:
-    update = internals.without_step_hooks(base)
+    update = _torch.optim.without_step_hooks(base)
 
     @functools.wraps(update)
     def step(self: ShardedOptimizer, *args: Any, **kwargs: Any) -> Any:
         return self._step(update, args, kwargs)
 
     # Hooks run outside the narrowing, and so see whole parameters.
-    members = {"step": internals.with_step_hooks(step), "unsharded": base, "__module__": __name__}
+    members = {"step": _torch.optim.with_step_hooks(step), "unsharded": base, "__module__": __name__}
     return type(base.__name__, (ShardedOptimizer, base), members)
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock import internals
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout, Replicate, Shard
-from oarlock.tensor import DistTensor, aliasing
-from oarlock.tensor.creation import relay
+from oarlock.tensor import DistTensor, views
+from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dist_tensor import wrap
-from oarlock.tensor.spec import Spec, spec_of
+from oarlock.tensor.spec import Spec, spec_for
 from oarlock.tensor.split_gradients import SplitGradient
 
 _UNEVENNESS = 1.05
@@ -56,13 +56,13 @@ def split_parameter(parameter: DistTensor, split: Spec) -> None:
         return
     grad, whole, spec = _take_gradient(parameter), parameter._local, parameter._spec
     # A new leaf, since a graph that is still alive would hold the old one to its shape.
-    leaf = split.compact_copy(relay(wrap(whole.detach(), spec), split.layout)._local)
+    leaf = split.compact_copy(reshard_to(wrap(whole.detach(), spec), split.layout)._local)
     leaf.requires_grad_(whole.requires_grad)
-    internals.hand_over_hooks(whole, leaf)
+    _torch.autograd.hand_over_hooks(whole, leaf)
     if whole.requires_grad:
         whole.register_hook(_refuse_old_graph)
-    resting = spec_of(split.layout, split.dtype, split.device, split.strides, spec.working or spec.layout)
-    aliasing.rebind(parameter, wrap(leaf, resting))
+    resting = spec_for(split.layout, split.dtype, split.device, split.strides, spec.working or spec.layout)
+    views.rebind(parameter, wrap(leaf, resting))
     parameter.grad = grad
 
 
@@ -89,7 +89,7 @@ def split_state(value: Any, shape: tuple[int, ...], layout: Layout) -> Any:
         # A plain scalar is as likely to be a count of steps as a scalar parameter's moment, and serves as either.
         if value.shape == shape and (shape or isinstance(value, DistTensor)):
             placed = isinstance(value, DistTensor) and value._spec.layout == layout
-            return value if placed else relay(value.detach(), layout)
+            return value if placed else reshard_to(value.detach(), layout)
         if isinstance(value, DistTensor) and not value.process_mesh.same_grid(layout.mesh):
-            return relay(value.detach(), Layout.replicated(layout.mesh, value.shape))
+            return reshard_to(value.detach(), Layout.replicated(layout.mesh, value.shape))
     return value

@@ -8,9 +8,9 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from oarlock.sparse.engine.jit import kernel
+from oarlock.sparse.engine.simd import mix
 from oarlock.sparse.errors import TableTypeError
-from oarlock.sparse.jit import kernel
-from oarlock.sparse.vectors import mix
 
 # What a column holds, and what can be wrong with a line.
 LABEL, NUMBER, STRING, IGNORED = range(4)

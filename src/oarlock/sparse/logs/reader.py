@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from oarlock import comm
+from oarlock.sparse.engine.spec import check_integer
 from oarlock.sparse.errors import ClickLogError
 from oarlock.sparse.logs.columns import Columns
 from oarlock.sparse.logs.layout import Layout, Rows
 from oarlock.sparse.logs.lines import Lines, read_lines
 from oarlock.sparse.logs.slots import ORDERS, Slots, looks_like_slots
-from oarlock.sparse.spec import check_integer
 
 _SAMPLE_LINES = 200
 _MOST = 2**62

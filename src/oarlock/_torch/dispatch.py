@@ -1,0 +1,101 @@
+"""The dispatcher: operators and their schemas, dispatch modes, and the switches that turn its layers off."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils._python_dispatch
+from torch import Tensor
+
+_C: Any = torch._C
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+no_dispatch = _C.DisableTorchFunctionSubclass
+no_function_modes = _C.DisableTorchFunction
+is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+parse_to: Callable[..., tuple] = _C._nn._parse_to
+safe_softmax = torch._safe_softmax
+"""Gives zeros, not NaN, for a row that is masked throughout."""
+foreach_norm = torch._foreach_norm
+dispatch_modes: Callable[[], list[Any]] = torch.utils._python_dispatch._get_current_dispatch_mode_stack
+is_traced: Callable[[], int] = _C._len_torch_dispatch_stack
+FUNCTION_PREFIX = "_VariableFunctionsClass."
+"""How the `__qualname__` of a function such as `torch.add` starts."""
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+below_autograd = _C._AutoDispatchBelowAutograd
+no_autocast = _C._DisableAutocast
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+
+
+def is_withheld(tensor: Tensor) -> bool:
+    """Whether a trace is under way, and has yet to give this tensor its value."""
+    return any(hasattr(mode, "withholds") and mode.withholds(tensor) for mode in dispatch_modes())
+
+
+def schemas(func: Any) -> list[Any]:
+    if isinstance(func, OpOverloadPacket):
+        return [getattr(func, overload)._schema for overload in func.overloads()]
+    return [func._schema] if isinstance(func, OpOverload) else []
+
+
+def qualified_name(op: Any) -> str:
+    """Such as "aten::add", for an operator or any overload of it."""
+    return op._qualified_op_name if isinstance(op, OpOverloadPacket) else op._schema.name
+
+
+def operator_of(func: Any) -> Any:
+    """What reaches `__torch_function__` when `func` is called, which differs for a `torch.library.custom_op`."""
+    return getattr(func, "_opoverload", func)
+
+
+def is_recorded() -> bool:
+    """Whether `to_static` is tracing."""
+    return bool(is_traced()) and any(hasattr(mode, "withholds") for mode in dispatch_modes())
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide bookkeeping from whatever is tracing or counting the user's operations."""
+    with no_function_modes(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Undo, inside `__torch_dispatch__`, what the dispatcher switched off on its way down."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, torch.is_inference_mode_enabled()),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
+        _C._EnableTorchFunction(),
+    ):
+        yield
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def kernel(op: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return op._op
+
+
+def is_dispatched(op: Any) -> bool:
+    """False for TorchScript's helpers, which share ATen's namespace and include file access."""
+    return _C._dispatch_has_kernel(op.name())
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether its only kernel is one that calls other operators."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU")
+    found = [is_dispatched(op) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys]
+    return found == [True, False, False]
+
+
+def decompose(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Run the very composite kernel that eager calls run."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -1,0 +1,47 @@
+"""Modules: their tables of parameters, buffers, children and hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own parameters and buffers, by name. Unlike `setattr`, writing here runs no hook."""
+    return module._parameters, module._buffers
+
+
+def children_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_persistent(module: torch.nn.Module, name: str) -> bool:
+    """Whether `state_dict` holds this parameter or buffer."""
+    return name not in module._non_persistent_buffers_set
+
+
+def is_module_state(state: Any) -> bool:
+    """Whether a module's `state_dict()` made this dict."""
+    return isinstance(state, dict) and hasattr(state, "_metadata")
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def drop_forward_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if unwanted(hook)]:
+            del table[key]
+
+
+def global_hooks() -> list[dict]:
+    """The hooks that apply to every module."""
+    found = vars(torch.nn.modules.module).items()
+    return [value for name, value in found if name.startswith("_global_") and isinstance(value, dict)]
+
+
+def module_contents(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that make up a module's parameters, buffers, children and `state_dict`."""
+    parts = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+    return {name: value for name, value in vars(module).items() if name in parts or "state_dict" in name}

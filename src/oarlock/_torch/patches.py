@@ -1,0 +1,38 @@
+"""Every change that oarlock makes to torch for the whole process. docs/design.md lists them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.autograd.function
+import torch.utils._foreach_utils
+from torch import Tensor
+from torch.optim.optimizer import (
+    _foreach_supported_types,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Let optimizers and gradient clipping choose their list operations for this tensor subclass."""
+    _foreach_supported_types.append(cls)
+    torch.utils._foreach_utils._foreach_supported_types.append(cls)
+
+
+def intercept_apply(apply: Callable[..., Any]) -> None:
+    """Send every autograd Function's calls to `apply(cls, *args)`, aliases that are bound already included."""
+    setattr(torch.autograd.function._SingleLevelFunction, "apply", classmethod(apply))  # noqa: B010
+
+
+def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:
+    """Let `torch.load` call this function under its default, `weights_only=True`."""
+    torch.serialization.add_safe_globals([rebuild])
+
+
+before_every_step = register_optimizer_step_pre_hook
+"""Takes a hook `(optimizer, args, kwargs)` for all optimizers, and returns its handle."""
+after_every_step = register_optimizer_step_post_hook
+on_submodule_assigned = torch.nn.modules.module.register_module_module_registration_hook
+"""Takes a hook `(module, name, child)` for all modules."""
+on_buffer_assigned = torch.nn.modules.module.register_module_buffer_registration_hook

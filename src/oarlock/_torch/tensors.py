@@ -1,0 +1,64 @@
+"""Tensors: subclasses, storage, versions and views."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock._torch.dispatch import unobserved
+
+_C: Any = torch._C
+
+TensorBase = _C.TensorBase
+make_subclass: Callable[..., Any] = Tensor._make_subclass
+shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
+flatten: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
+unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_dense_tensors
+lazy_flags: Callable[[Tensor], dict[str, bool]] = _C._get_tensor_metadata
+"""Whichever of `is_conj()` and `is_neg()` hold. Those two give up the interpreter's lock, and this does not."""
+DATA = vars(_C.TensorBase)["data"]
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def hollow(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor with metadata and no data, for shells to be made from.
+
+    Two calls pass both dispatch layers. `to_dlpack` fails because the data pointer throws, and `plain.data = shell`
+    because the dispatch keys are those of another backend.
+    """
+    with torch.inference_mode(False), unobserved():
+        tensor = torch.empty((), dtype=dtype, device=device).expand(shape).data
+        _C._set_throw_on_mutable_data_ptr(tensor)
+        return make_subclass(Tensor, tensor, device_for_backend_keys=torch.device("meta"))
+
+
+def mark_parameter(tensor: Any) -> None:
+    """How `nn.Parameter` makes an instance of a tensor subclass count as one."""
+    tensor._is_param = True
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class handles operators itself, so that its own storage need not hold its values."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Unlike a data pointer, it tells fake tensors' storages apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def memory_id(tensor: Tensor) -> int:
+    return _C._storage_id(tensor)
+
+
+def generator_id(generator: Any) -> int:
+    return generator._cdata

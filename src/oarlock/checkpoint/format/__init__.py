@@ -1,0 +1,1 @@
+"""The files of a checkpoint: its index, its values and its shards."""

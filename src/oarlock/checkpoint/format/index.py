@@ -1,0 +1,128 @@
+"""A checkpoint's JSON index, which names its files and holds every checksum. docs/checkpoints.md has the format."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oarlock.checkpoint.coordinator import as_path
+from oarlock.checkpoint.format import regions, values
+from oarlock.checkpoint.format.reader import Piece, Stored
+from oarlock.checkpoint.format.safetensors_io import CHUNK, checksum
+from oarlock.checkpoint.format.values import Node
+from oarlock.errors import CheckpointError
+
+FORMAT, VERSION = "oarlock.checkpoint", 1
+INDEX = "checkpoint.oarlock.json"
+SHARD = re.compile(r"shard-[0-9a-f]{16}-[0-9]{5,}\.safetensors")
+LARGEST_INDEX = 1 << 30
+_RESTORE = "Restore it from a copy."
+
+
+@dataclass
+class Index:
+    path: Path
+    checksum: str
+    ranks: int
+    state: Node
+    tensors: list[Stored]
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def exists(path: str | os.PathLike) -> bool:
+    """Whether a save was ever finished in this folder. It says nothing of damage, which a load reports."""
+    return (as_path(path) / INDEX).is_file()
+
+
+def shard_name(save: str, member: int) -> str:
+    return f"shard-{save}-{member:05}.safetensors"
+
+
+def _compact(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+
+
+def to_bytes(fields: dict[str, Any]) -> bytes:
+    fields = {**fields, "format": FORMAT, "version": VERSION}
+    text = _compact({**fields, "checksum": checksum(_compact(fields))})
+    if len(text) > LARGEST_INDEX:
+        raise CheckpointError(f"the index would exceed {LARGEST_INDEX:,} bytes. Hold large values in tensors.")
+    return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > LARGEST_INDEX:
+        raise CheckpointError(f"{path} is larger than an index can be, {LARGEST_INDEX:,} bytes. {_RESTORE}")
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}. {_RESTORE}") from None
+    if not isinstance(fields, dict):
+        raise CheckpointError(f"{path} is damaged: it is no JSON object. {_RESTORE}")
+    return fields
+
+
+def read(folder: Path) -> Index:
+    path = folder / INDEX
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing, so no save was finished in {folder}.")
+    fields = read_json(path)
+    if fields.get("format") == FORMAT and type(version := fields.get("version")) is int and version > VERSION:
+        raise CheckpointError(f"{path} has format version {version}, and this oarlock reads {VERSION}. Upgrade it.")
+    claimed = fields.pop("checksum", None)
+    if claimed != checksum(_compact(fields)):
+        raise CheckpointError(f"{path} is damaged or was edited: its checksum is wrong. {_RESTORE}")
+    try:
+        _require((fields["format"], fields["version"]) == (FORMAT, VERSION), "its format is unknown")
+        for name, facts in (files := fields["files"]).items():
+            _require(SHARD.fullmatch(name), f"{name!r} is not the name of a shard inside its folder")
+            _require(0 < facts["header_bytes"] <= facts["bytes"] and facts["header_checksum"], "a size is wrong")
+        paths = {name: folder / name for name in files}
+        tensors = [_stored(tensor, files, paths) for tensor in fields["tensors"]]
+        return Index(path, claimed, fields["ranks"], fields["state"], tensors, files)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}. {_RESTORE}") from None
+
+
+def _require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)
+
+
+def _stored(fields: dict[str, Any], files: dict[str, Any], paths: dict[str, Path]) -> Stored:
+    dtype, shape, pieces = values.DTYPES[fields["dtype"]], tuple(fields["shape"]), []
+    for piece in fields["pieces"]:
+        region = regions.from_json(piece["region"])
+        size = regions.size_of(region) * dtype.itemsize
+        inside = all(0 <= a <= a + n <= end for runs, end in zip(region, shape, strict=True) for a, n in runs)
+        _require(inside and 0 <= piece["offset"] <= files[piece["file"]]["bytes"] - size, "a piece is out of range")
+        _require(len(piece["checksums"]) == -(-size // CHUNK), "checksums are missing")
+        pieces.append(Piece(paths[piece["file"]], piece["offset"], region, piece["checksums"]))
+    covered = sum(map(regions.size_of, {piece.region for piece in pieces}))
+    _require(covered == regions.size_of(regions.whole(shape)), "a tensor's pieces do not cover it")
+    return Stored(dtype, shape, pieces)
+
+
+def require_inside(index: Path, path: Path) -> None:
+    """In a download cache every file links out, the index too. Elsewhere a link must not lead out of the folder."""
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing. {_RESTORE}")
+    folder = index.parent.resolve()
+    if index.resolve().is_relative_to(folder) and not path.resolve().is_relative_to(folder):
+        raise CheckpointError(f"{path} is a link to a file outside its folder. Put the file itself there.")
+
+
+def check_files(index: Index, names: Iterable[str]) -> None:
+    """Everything but the tensors' own bytes."""
+    for name in names:
+        path, facts = index.path.with_name(name), index.files[name]
+        require_inside(index.path, path)
+        if (size := path.stat().st_size) != facts["bytes"]:
+            how = "truncated" if size < facts["bytes"] else "damaged"
+            raise CheckpointError(f"{path} is {how}: it has {size:,} bytes, not {facts['bytes']:,}. {_RESTORE}")
+        with open(path, "rb") as file:
+            if checksum(file.read(facts["header_bytes"])) != facts["header_checksum"]:
+                raise CheckpointError(f"{path} is damaged: the checksum of its header is wrong. {_RESTORE}")

@@ -1,0 +1,149 @@
+"""Find a model's tensors in files from the hub, which often have other names for them.
+
+`transformers` knows which of its models were renamed or fused since their files were published, so it is asked.
+"""
+
+import collections
+import itertools
+import re
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from oarlock._util.callsite import user_stacklevel
+from oarlock.checkpoint.format.reader import Stored
+from oarlock.checkpoint.load_plan import require_keys
+from oarlock.checkpoint.state import shards
+from oarlock.errors import CheckpointError
+
+
+def is_transformer(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def resolve(
+    state: Mapping[str, Tensor], saved: dict[str, Stored], owner: Callable[[], nn.Module | None], path: Path
+) -> dict[str, Stored]:
+    """What is stored for each name of `state`. For an empty one, everything."""
+    if not state:
+        return saved
+    ties: dict[tuple, list[str]] = {}
+    for name, tensor in state.items():
+        ties.setdefault(shards.identity(tensor), []).append(name)
+    found = _with_ties(_with_prefix(state, saved), list(ties.values()))
+    if state.keys() - found.keys() and is_transformer(model := owner()):
+        declared = [list(pair) for pair in getattr(model, "all_tied_weights_keys", {}).items()]
+        found = _with_ties(_with_prefix(state, _converted(model, state, saved)), [*ties.values(), *declared])
+    require_keys(list(state), list(found), (), path)
+    return {name: found[name] for name in state}
+
+
+def check_unused(
+    state: Mapping[str, Tensor], found: dict[str, Stored], saved: dict[str, Stored], path: Path, is_whole: bool
+) -> None:
+    """Files often hold a head or a mask that the model lacks. Scales and further layers are another matter."""
+    used = {(piece.file, piece.offset) for stored in found.values() for piece in stored.pieces}
+    unused = [name for name, stored in saved.items() if (stored.pieces[0].file, stored.pieces[0].offset) not in used]
+    if scale := next((name for name in unused if re.search("scale|scb|absmax", name, re.IGNORECASE)), None):
+        for name, tensor in state.items():
+            if found[name].dtype.itemsize == 1 < tensor.dtype.itemsize:
+                raise CheckpointError(
+                    f"{path} is quantized: {name} is {shards.type_text(found[name].dtype, tensor.shape)}, and the "
+                    f"model has no place for {scale}. Load the unquantized files."
+                )
+    kinds = {_without_numbers(name) for name in saved.keys() - set(unused)}
+    if is_whole and (more := next((name for name in unused if _without_numbers(name) in kinds), None)):
+        message = f"load_state_dict: {path} has more layers than the model, such as {more}. They are left out."
+        warnings.warn(message, stacklevel=user_stacklevel())
+
+
+def _without_numbers(name: str) -> tuple[str, ...]:
+    return tuple("" if word.isdecimal() else word for word in name.split("."))
+
+
+def _with_prefix(state: Mapping[str, Any], saved: dict[str, Stored]) -> dict[str, Stored]:
+    """A model with a head has one more level, such as "transformer.", than its base model has."""
+    own, theirs = ({str(name).partition(".")[0] for name in names} for names in (state, saved))
+    options = [{f"{head}.{name}": stored for name, stored in saved.items()} for head in own - theirs]
+    options += [{name.removeprefix(f"{head}."): stored for name, stored in saved.items()} for head in theirs - own]
+    scores = [len(state.keys() & option.keys()) for option in options]
+    best = max(scores, default=0)
+    # Two that fit as well, such as "encoder." and "decoder.", leave it open which is meant.
+    if best > len(state.keys() & saved.keys()) and scores.count(best) == 1:
+        return saved | options[scores.index(best)]
+    return saved
+
+
+def _with_ties(saved: dict[str, Stored], ties: list[list[str]]) -> dict[str, Stored]:
+    found = dict(saved)
+    for names in ties:
+        if (stored := next((found[name] for name in names if name in found), None)) is not None:
+            found = dict.fromkeys(names, stored) | found if len(names) > 1 else found
+    return found
+
+
+def _converted(model: Any, state: Mapping[str, Tensor], saved: dict[str, Stored]) -> dict[str, Stored]:
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, rename_source_key
+    except ImportError:
+        return saved
+    rules = get_model_conversion_mapping(model)
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings: list[Any] = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    found: dict[str, Stored] = {}
+    sources: dict[str, dict[str, list[Stored]]] = collections.defaultdict(dict)
+    for old in sorted(saved, key=lambda name: [int(w) if w.isdecimal() else w for w in re.split(r"(\d+)", name)]):
+        new, pattern = rename_source_key(old, renamings, converters, model.base_model_prefix, dict(state))
+        if pattern is None:
+            found[old if old in state and new not in state else new] = saved[old]
+        else:
+            sources[new].setdefault(pattern, []).append(saved[old])
+    for new, by_pattern in sources.items():
+        converter = next(rule for rule in converters if by_pattern.keys() & set(rule.source_patterns))
+        if (fused := _fused(converter, by_pattern)) is not None:
+            found[new] = fused
+    return found
+
+
+def _fused(converter: Any, by_pattern: dict[str, list[Stored]]) -> Stored | None:
+    """Stacking and joining only say where pieces go, so need no reading. Other conversions are not followed."""
+    if len(converter.target_patterns) > 1 or by_pattern.keys() != set(converter.source_patterns):
+        return None
+    lists = [by_pattern[pattern] for pattern in converter.source_patterns]
+    for operation in converter.operations:
+        if type(operation).__name__ == "MergeModulelist":
+            joined = [_joined([_unsqueezed(one, operation.dim) for one in each], operation.dim) for each in lists]
+        elif type(operation).__name__ == "Concatenate":
+            joined = [_joined(list(itertools.chain(*lists)), operation.dim)]
+        else:
+            return None
+        if None in joined:
+            return None
+        lists = [[one] for one in joined if one is not None]
+    return lists[0][0] if len(lists) == len(lists[0]) == 1 else None
+
+
+def _unsqueezed(stored: Stored, dim: int) -> Stored:
+    dim %= len(stored.shape) + 1
+    pieces = [replace(p, region=(*p.region[:dim], ((0, 1),), *p.region[dim:])) for p in stored.pieces]
+    return Stored(stored.dtype, (*stored.shape[:dim], 1, *stored.shape[dim:]), pieces)
+
+
+def _joined(tensors: list[Stored], dim: int) -> Stored | None:
+    dtype, shape = tensors[0].dtype, tensors[0].shape
+    dim %= len(shape)
+    pieces, size = [], 0
+    for one in tensors:
+        if (one.dtype, one.shape[:dim], one.shape[dim + 1 :]) != (dtype, shape[:dim], shape[dim + 1 :]):
+            return None
+        for piece in one.pieces:
+            runs = tuple((size + start, length) for start, length in piece.region[dim])
+            pieces.append(replace(piece, region=(*piece.region[:dim], runs, *piece.region[dim + 1 :])))
+        size += one.shape[dim]
+    return Stored(dtype, (*shape[:dim], size, *shape[dim + 1 :]), pieces)

@@ -1,0 +1,304 @@
+"""Pair the user's state with a saved one. Matching changes nothing: it lists targets, and returns what to do later."""
+
+import collections
+import difflib
+import functools
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oarlock import _torch
+from oarlock.checkpoint import meta_init
+from oarlock.checkpoint.format import values
+from oarlock.checkpoint.format.index import Index
+from oarlock.checkpoint.format.reader import Stored
+from oarlock.checkpoint.format.safetensors_io import bytes_of
+from oarlock.checkpoint.format.values import Keys, Node, name_of, split
+from oarlock.checkpoint.state import optimizers, reminders, shards, stateful
+from oarlock.checkpoint.state.owners import Owners
+from oarlock.checkpoint.state.targets import Targets
+from oarlock.errors import CheckpointError
+from oarlock.parallel import meta_buffers
+
+Later = Callable[[], Any]
+"""Once the targets are full, this puts plain values in place, and gives what the parent must hold."""
+
+_TABLE = {"ids": torch.int64, "rows": torch.float32, "settings": torch.uint8}
+
+
+class Matcher:
+    def __init__(self, index: Index, owners: Owners, member: int | None) -> None:
+        """`member` says whose values to take where each rank saved its own."""
+        self._index, self._owners, self._member = index, owners, member
+        self._objects = 0
+        self._deferred: list[Callable[[], None]] = []
+        self.targets = Targets()
+        self.buffers: list[Callable[[], None]] = []
+
+    def plan(self, state: Any) -> Later:
+        if isinstance(state, list) and not _is_live(state):
+            fresh = self._fresh(self._index.state, ())
+            return lambda: state.__setitem__(slice(None), fresh())
+        if not isinstance(state, Mapping | list) and not _is_fillable(state):
+            raise CheckpointError(f"a {type(state).__name__} like this cannot be filled in place. Give a dict.")
+        later = self._match(state, self._index.state, ())
+        for finish in self._deferred:
+            finish()
+        return later
+
+    def _own(self, node: Node, keys: Keys) -> tuple[str, Any]:
+        tag, contents = split(node)
+        if tag != "by_rank":
+            return tag, contents
+        for members, variant in contents:
+            if self._member in members:
+                return split(variant)
+        raise CheckpointError(
+            f"{name_of(keys)} differed between the {self._index.ranks} ranks that saved it, and no value is "
+            f"this rank's. Load it on {self._index.ranks} ranks, or leave it out of the state."
+        )
+
+    def _stored(self, node: Node, keys: Keys) -> Stored | None:
+        tag, number = self._own(node, keys)
+        return self._index.tensors[number] if tag == "tensor" else None
+
+    def _items(self, node: Node, keys: Keys) -> dict[Any, Node]:
+        tag, contents = self._own(node, keys)
+        if tag not in values.MAPPINGS:
+            raise CheckpointError(f"{name_of(keys)} is saved as {_kind(tag, contents)}, not as a dict.")
+        return values.items_of(contents)
+
+    def _match(self, own: Any, node: Node, keys: Keys) -> Later:
+        if isinstance(own, Tensor):
+            if (stored := self._stored(node, keys)) is None:
+                kind = _kind(*self._own(node, keys))
+                raise CheckpointError(f"{name_of(keys)} is saved as {kind}, not as a tensor. Put None in its place.")
+            self.targets.add(own, stored, name_of(keys))
+            return lambda: own
+        if (access := stateful.access(own)) is not None:
+            return self._object(own, access, node, keys)
+        if optimizers.is_optimizer_state(own):
+            return self._optimizer(own, node, keys, None)
+        tag, contents = self._own(node, keys)
+        if isinstance(own, Mapping) and (tag in values.MAPPINGS or not keys or _is_live(own)):
+            return self._mapping(own, node, keys)
+        if isinstance(own, list | tuple) and (_is_live(own) or hasattr(own, "_make")):
+            if tag in values.SEQUENCES and len(contents) == len(own):
+                return self._sequence(own, contents, keys)
+            if not self._objects and _is_live(own):
+                raise CheckpointError(f"{name_of(keys)} has {len(own)} items, and is saved as {_kind(tag, contents)}.")
+        return self._fresh(node, keys)
+
+    def _fresh(self, node: Node, keys: Keys) -> Later:
+        """A value with nothing to go by. Its tensors are plain and whole."""
+        tag, contents = self._own(node, keys)
+        if tag == "tensor":
+            stored = self._index.tensors[contents]
+            return self._match(torch.empty(stored.shape, dtype=stored.dtype, device="cpu"), node, keys)
+        if tag == "array":
+            data = self._fresh(contents[2], keys)
+            return lambda: values.to_array(contents[0], contents[1], bytes_of(data())).copy()
+        if tag in values.MAPPINGS:
+            items = {key: self._fresh(item, (*keys, key)) for key, item in values.items_of(contents).items()}
+            return lambda: values.MAPPINGS[tag]({key: later() for key, later in items.items()})
+        if tag in values.SEQUENCES:
+            laters = [self._fresh(item, (*keys, number)) for number, item in enumerate(contents)]
+            return lambda: values.SEQUENCES[tag](later() for later in laters)
+        if tag == "deque":
+            inner = self._fresh(contents[1], keys)
+            return lambda: collections.deque(inner(), contents[0])
+        value = values.decode({tag: contents} if tag else contents, keys)
+        return lambda: value
+
+    def _sequence(self, own: Any, nodes: list[Node], keys: Keys) -> Later:
+        laters = [self._match(item, node, (*keys, i)) for i, (item, node) in enumerate(zip(own, nodes, strict=True))]
+
+        def finish() -> Any:
+            items = [later() for later in laters]
+            if isinstance(own, tuple):
+                return getattr(own, "_make", tuple)(items)
+            own[:] = items
+            return own
+
+        return finish
+
+    def _mapping(self, own: Any, node: Node, keys: Keys, owner: Any = None) -> Later:
+        """The user's keys choose what to load, unless the dict is plain data, or empty, or an object's own."""
+        saved, is_live = self._items(node, keys), _is_live(own)
+        is_data = bool(keys) and not is_live and not values.holds_tensor(node)
+        is_fields = not isinstance(own, collections.Counter) and all(isinstance(key, str) for key in own)
+        wanted = [key for key in own if key in saved or is_fields or not is_data]
+        require_keys(wanted, list(saved), keys, self._index.path.parent)
+        is_model = isinstance(owner, nn.Module) or (self._objects > 0 and _torch.modules.is_module_state(own))
+        if is_model and (extra := [key for key in saved if key not in own]):
+            raise CheckpointError(
+                f"the checkpoint has {name_of((*keys, extra[0]))}{_more(extra)}, which the module lacks. "
+                "To load part of a model on purpose, give its state_dict() in place of the module."
+            )
+        if is_data or not own or self._objects:
+            wanted = list(saved)
+        copies, laters = self._copies(own, saved, keys), {}
+        for key in wanted:
+            is_new = key not in own or key in copies
+            laters[key] = (self._fresh if is_new else functools.partial(self._match, own[key]))(
+                saved[key], (*keys, key)
+            )
+        if not isinstance(own, MutableMapping):
+            if any(key not in own or not _is_fillable(own[key]) for key in wanted):
+                raise CheckpointError(f"{name_of(keys)} is read-only, so its values cannot be replaced. Give a dict.")
+            return lambda: [later() for later in laters.values()] and own
+        tensors = [value for value in own.values() if isinstance(value, Tensor)]
+        if owner is None and (any(map(shards.is_meta, tensors)) or (tensors and meta_buffers.is_any())):
+            owner = self._owners.module(own)
+        if isinstance(owner, nn.Module):
+            self._deferred.append(functools.partial(self._complete, owner, keys))
+        return functools.partial(_replace, own, laters)
+
+    def _copies(self, own: Mapping[Any, Any], saved: dict[Any, Node], keys: Keys) -> set[str]:
+        """Entries that are not a module's own memory, and may change size: only its `load_state_dict` takes them."""
+        copies = {key for key in own if self._objects and isinstance(key, str) and key.endswith("_extra_state")}
+        for prefix in (
+            key.removesuffix("settings") for key in own if isinstance(key, str) and key.endswith("settings")
+        ):
+            if all(getattr(own.get(prefix + end), "dtype", None) == dtype for end, dtype in _TABLE.items()):
+                name, rows = name_of((*keys, f"{prefix}rows")), own[f"{prefix}rows"]
+                if not self._objects:
+                    raise CheckpointError(
+                        f"{name} is a copy of a sparse table's rows, and filling it would not change the table. "
+                        "Put the module itself in the state, in place of its state_dict()."
+                    )
+                stored = self._stored(saved[f"{prefix}rows"], keys)
+                if stored is None or stored.shape[1:] != rows.shape[1:]:
+                    raise CheckpointError(
+                        f"{name} is saved with another width than {rows.shape[1]}. Use the same table."
+                    )
+                copies |= {prefix + end for end in _TABLE}
+        return copies
+
+    def _complete(self, module: nn.Module, keys: Keys) -> None:
+        """What a module that was built on the meta device needs besides its `state_dict()`."""
+        for tensor in (*module.parameters(), *module.buffers()):
+            self.targets.add_alias(tensor)
+        self.buffers.append(meta_init.unsaved_buffers(module, keys))
+
+    def _object(self, own: Any, access: stateful.Access, node: Node, keys: Keys) -> Later:
+        state = access.get()
+        self._objects += 1
+        if optimizers.is_optimizer_state(state):
+            inner = self._optimizer(state, node, keys, own if isinstance(own, Optimizer) else None)
+        elif isinstance(state, Mapping):
+            inner = self._mapping(state, node, keys, own)
+        else:
+            inner = self._match(state, node, keys)
+        self._objects -= 1
+
+        def finish() -> Any:
+            access.put(inner())
+            return own
+
+        return finish
+
+    def _optimizer(self, own: Any, node: Node, keys: Keys, optimizer: Optimizer | None) -> Later:
+        saved, name = self._items(node, keys), name_of(keys)
+        require_keys(list(own), list(saved), keys, self._index.path.parent)
+        laters = {k: self._match(own.get(k), saved[k], (*keys, k)) for k in saved if k not in ("state", "param_groups")}
+        laters["param_groups"] = self._fresh(saved["param_groups"], (*keys, "param_groups"))
+        optimizers.require_same_groups(own["param_groups"], laters["param_groups"](), name)
+        listed = {key for group in own["param_groups"] for key in group["params"]}
+        states: dict[Any, Later] = {}
+        absent: list[tuple[Any, Any, Node, Stored, dict[Any, Later]]] = []
+        for key, entry in self._items(saved["state"], (*keys, "state")).items():
+            at = (*keys, "state", key)
+            if key not in listed:  # another rank's parameter, or state that belongs to none
+                if key in own["state"]:
+                    states[key] = self._match(own["state"][key], entry, at)
+                continue
+            present, fields = own["state"].get(key, {}), {}
+            for field, item in self._items(entry, at).items():
+                stored = self._stored(item, (*at, field))
+                if stored is not None and isinstance(present.get(field), Tensor):
+                    fields[field] = self._match(present[field], item, (*at, field))
+                elif stored is not None and field != "step":
+                    absent.append((key, field, item, stored, fields))
+                    fields[field] = dict  # holds its place in the order
+                else:
+                    fields[field] = self._fresh(item, (*at, field))
+            states[key] = functools.partial(_replace, present, fields)
+        if absent:  # last, when all the parameters that this load fills are known
+            self._deferred.append(lambda: self._make_state(own, absent, keys, optimizer))
+        is_copy = not self._objects and (absent or optimizers.differ(own["param_groups"], laters["param_groups"]()))
+        waiting = list(map(weakref.ref, self._owners.optimizers(own))) if is_copy else []
+        laters["state"] = functools.partial(_replace, own["state"], states)
+
+        def finish() -> Any:
+            reminders.expect_state([one for ref in waiting if (one := ref()) is not None], name)
+            return _replace(own, laters)
+
+        return finish
+
+    def _make_state(self, own: Any, absent: list[tuple], keys: Keys, optimizer: Optimizer | None) -> None:
+        needed = [(key, stored) for key, _, _, stored, _ in absent]
+        optimizer = optimizer or optimizers.find(self._owners, own, needed, self.targets.__contains__, name_of(keys))
+        parameters = optimizers.parameters_of(optimizer, own) if optimizer else {}
+        for key, field, node, stored, fields in absent:
+            at, parameter = (*keys, "state", key, field), parameters.get(key)
+            if parameter is not None and shards.is_meta(parameter) and parameter not in self.targets:
+                raise CheckpointError(f"the parameter of {name_of(at)} is on the meta device. Load the model too.")
+            if (
+                optimizer
+                and parameter is not None
+                and (stored.shape == parameter.shape or not optimizers.fits(parameter, stored))
+            ):
+                fields[field] = self._match(optimizers.blank_state(optimizer, parameter, stored.dtype), node, at)
+            else:
+                fields[field] = self._fresh(node, at)
+
+
+def _replace(own: MutableMapping[Any, Any], laters: dict[Any, Later]) -> Any:
+    """In place, since the user may hold this dict by another name."""
+    loaded = {key: later() for key, later in laters.items()}
+    own.clear()
+    for key, value in loaded.items():  # a Counter's update would add
+        own[key] = value
+    return own
+
+
+def _is_live(value: Any) -> bool:
+    """Whether it holds anything that must be filled in place."""
+    if isinstance(value, Mapping):
+        return optimizers.is_optimizer_state(value) or any(map(_is_live, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_is_live, value))
+    return type(value) not in (int, float, str) and (isinstance(value, Tensor) or stateful.access(value) is not None)
+
+
+def _is_fillable(value: Any) -> bool:
+    """Whether it can take its saved value and stay the same object."""
+    if isinstance(value, tuple):
+        return all(map(_is_fillable, value))
+    return isinstance(value, Mapping) or _is_live(value)
+
+
+def _kind(tag: str, contents: Any) -> str:
+    if tag in values.SEQUENCES:
+        return f"a {tag} of {len(contents)}"
+    return "a dict" if tag in values.MAPPINGS else "a tensor" if tag == "tensor" else "a plain value"
+
+
+def _more(keys: Sequence[Any]) -> str:
+    return f" and {len(keys) - 1} more" * (len(keys) > 1)
+
+
+def require_keys(wanted: list[Any], saved: list[Any], keys: Keys, source: Any) -> None:
+    present = set(saved)
+    if missing := [key for key in wanted if key not in present]:
+        unused = sorted(map(str, present - set(wanted) or present))
+        near = difflib.get_close_matches(str(missing[0]), unused, 3, 0)
+        names = ", ".join(name_of((*keys, key)) for key in missing[:5]) + _more(missing[4:])
+        raise CheckpointError(
+            f"{source} has no key {names}. The nearest that it has are {near}. Ask only for what was saved."
+        )

@@ -1,0 +1,264 @@
+"""Give values to a model that was built on the meta device, each rank to its own part.
+
+The model's own initialisers run on a twin, whose memory starts out marked. So what they leave unset is found before the
+model is touched, and they cannot harm a tensor that has its value already.
+"""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import _torch, comm
+from oarlock._util.callsite import user_stacklevel
+from oarlock.checkpoint.coordinator import Team
+from oarlock.checkpoint.format.values import Keys, name_of
+from oarlock.checkpoint.hf import keys as naming
+from oarlock.checkpoint.state import shards
+from oarlock.errors import CheckpointError
+from oarlock.parallel import meta_buffers
+from oarlock.tensor import DistTensor
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MARK = 0xA5
+_RESETS = ("reset_parameters", "_reset_parameters", "_init_weights")
+_RECOMPUTED_FROM = ("_g", "_orig")
+"""The hooks of `weight_norm`, `spectral_norm` and `prune` compute `weight` from such parameters at each call."""
+_FIX = "Set it in a reset_parameters() of its module, or assign it a real tensor first."
+
+
+class _Slot(NamedTuple):
+    name: str
+    module: nn.Module
+    key: str
+    tensor: Tensor
+
+
+def _slots(model: nn.Module) -> Iterator[_Slot]:
+    for prefix, module in model.named_modules():
+        for table in _torch.modules.tensor_tables(module):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    yield _Slot(f"{prefix}.{key}".lstrip("."), module, key, tensor)
+        for key, tensor in _meta_attributes(module).items():
+            yield _Slot(f"{prefix}.{key}".lstrip("."), module, key, tensor)
+
+
+def _meta_attributes(module: nn.Module) -> dict[str, Tensor]:
+    """Meta tensors that are neither parameters nor buffers. A product with one gives garbage, and no error."""
+    parameters = _torch.modules.tensor_tables(module)[0]
+    return {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, Tensor) and shards.is_meta(value)
+        if not any(key + end in parameters for end in _RECOMPUTED_FROM)
+    }
+
+
+def _is_saved(slot: _Slot) -> bool:
+    return slot.key not in vars(slot.module) and _torch.modules.is_persistent(slot.module, slot.key)
+
+
+def materialize(model: Model, device: torch.device | str | None = None) -> Model:
+    """Give memory and first values to the model's meta tensors, in place, and return it. Every rank must call it.
+
+    Each module's `reset_parameters` or `init_weights` runs, and then the model's `_init_weights(module)`, if any.
+    A tensor that they leave unset is an error. Tensors that have values keep them.
+    """
+    if not isinstance(model, nn.Module):
+        raise CheckpointError(f"materialize takes an nn.Module, not a {type(model).__name__}.")
+    slots = [slot for slot in _slots(model) if shards.is_meta(slot.tensor)]
+    if not slots:
+        raise CheckpointError(
+            "materialize: the model has nothing on the meta device. Build it under `with torch.device('meta')`, and "
+            "do not call to_empty."
+        )
+    meshes = [slot.tensor._spec.layout.mesh for slot in slots if isinstance(slot.tensor, DistTensor)]
+    ranks = {rank for mesh in meshes for rank in mesh.ranks}
+    team = Team("materialize", comm.group_of(tuple(sorted(ranks)) if comm.rank() in ranks else (comm.rank(),)))
+    made: dict[int, Tensor] = {}
+
+    def initialise() -> None:
+        made.update(_initialised(model, slots, None if device is None else torch.device(device)))
+        if unset := [slot.name for slot in slots if _is_unset(made[id(slot.tensor)])]:
+            raise CheckpointError(f"no initialiser gives a value to {_listed(unset)}. {_FIX}")
+
+    with _first_ranks_generator(team):
+        team.step(initialise)
+    for slot in {id(slot.tensor): slot for slot in slots}.values():
+        value = made[id(slot.tensor)]
+        if type(value) is Tensor:  # it counts as replicated, whatever its initialiser drew from
+            team.group.broadcast_(value.detach(), 0)
+        shards.become(slot.tensor, value)
+    meta_buffers.forget(model)
+    return model
+
+
+@contextlib.contextmanager
+def _first_ranks_generator(team: Team) -> Iterator[None]:
+    """So that `weight.copy_(torch.randn(...))` gives one value, however the ranks were seeded."""
+    own = torch.get_rng_state()
+    first = own.clone()
+    team.group.broadcast_(first, 0)
+    torch.set_rng_state(first)
+    try:
+        yield
+    finally:
+        if not torch.equal(first, own):  # ranks that were seeded apart stay apart
+            torch.set_rng_state(own)
+
+
+def unsaved_buffers(model: nn.Module, keys: Keys) -> Callable[[], None]:
+    """Work out the buffers and attributes that no file holds, and return what puts them in place."""
+    slots = list(_slots(model))
+    saved = {id(slot.tensor) for slot in slots if _is_saved(slot)}
+    slots = [
+        slot
+        for slot in slots
+        if id(slot.tensor) not in saved
+        and (shards.is_meta(slot.tensor) or meta_buffers.may_be_garbage(slot.module, slot.key))
+    ]
+    with torch.random.fork_rng(devices=[]):
+        made = _initialised(model, slots, None) if slots else {}
+    unset = [slot for slot in slots if _is_unset(made[id(slot.tensor)])]
+    if lost := [name_of((*keys, slot.name)) for slot in unset if shards.is_meta(slot.tensor)]:
+        raise CheckpointError(f"{_listed(lost)} is on the meta device, and is never saved. {_FIX}")
+    if unset:
+        warnings.warn(
+            f"load_state_dict: the buffer {_listed([slot.name for slot in unset])} is never saved, and seems to hold "
+            f"whatever to_empty left in it. {_FIX}",
+            stacklevel=user_stacklevel(),
+        )
+
+    @torch.no_grad()
+    def fill() -> None:
+        for slot in slots:
+            if shards.is_meta(slot.tensor):
+                shards.become(slot.tensor, made[id(slot.tensor)])
+            elif not _is_unset(made[id(slot.tensor)]):
+                slot.tensor.copy_(made[id(slot.tensor)])
+        meta_buffers.forget(model)
+
+    return fill
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] + f" (and {len(names) - 1} more)" * (len(names) > 1)
+
+
+@torch.no_grad()
+def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | None) -> dict[int, Tensor]:
+    """A new value for each of these tensors, by its id."""
+    made = {id(slot.tensor): slot.tensor for slot in slots}
+    made = {key: _marked(shards.blank_like(tensor, device)) for key, tensor in made.items()}
+    twins: dict[int, nn.Module] = {}
+    twin = _twin(model, made, twins)
+    # `transformers` ties these only after all initialisers have run, so what is written to them does not count.
+    declared = getattr(model, "all_tied_weights_keys", {})
+    firsts = {id(slot.tensor): slot for slot in sorted(slots, key=lambda slot: slot.name in declared)[::-1]}
+    owners: dict[int, list[str]] = {id(twins[id(slot.module)]): [] for slot in slots}
+    for slot in slots:
+        module, first = twins[id(slot.module)], firsts[id(slot.tensor)]
+        if first is not slot and slot.name in declared:
+            _table(module, slot.key)[slot.key] = _stand_in(slot.tensor)
+        elif first.module is not slot.module:
+            owners[id(module)].append(slot.key)
+    with torch.device(device or shards.real_device()):
+        _run_initialisers(twin, None, owners, {})
+    for slot in slots:  # an initialiser may assign a new tensor, instead of writing to the old one
+        value = made[id(slot.tensor)]
+        result = _table(twins[id(slot.module)], slot.key)[slot.key]
+        if result is not value and result is not None and not shards.is_meta(result):
+            value.copy_(result)
+    return made
+
+
+def _table(module: nn.Module, key: str) -> dict[str, Any]:
+    return next(table for table in (*_torch.modules.tensor_tables(module), vars(module)) if key in table)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _twin(module: nn.Module, made: dict[int, Tensor], twins: dict[int, nn.Module]) -> nn.Module:
+    """A copy with `made` for some of its tensors, and meta tensors for the rest."""
+    if id(module) not in twins:
+        twin = twins[id(module)] = object.__new__(type(module))
+        vars(twin).update({key: own.copy() if type(own) in (dict, set) else own for key, own in vars(module).items()})
+        for table in _torch.modules.tensor_tables(twin):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    table[key] = made[id(tensor)] if id(tensor) in made else _stand_in(tensor)
+        vars(twin).update({key: made.get(id(tensor), tensor) for key, tensor in _meta_attributes(module).items()})
+        children = _torch.modules.children_table(twin)
+        children.update({key: _twin(child, made, twins) for key, child in children.items() if child is not None})
+    return twins[id(module)]
+
+
+def _run_initialisers(module: Any, recipe: Any, owners: dict[int, list[str]], done: dict[int, bool]) -> bool:
+    """Children first, as when it is built. `recipe` is the nearest `_init_weights(module)` above.
+
+    `owners` has the modules that hold a tensor to set, each with its keys that are tied to an earlier module's.
+    """
+    if id(module) not in done:
+        if _takes(getattr(module, "_init_weights", None), module):
+            recipe = module._init_weights
+        below = [_run_initialisers(child, recipe, owners, done) for child in module.children()]
+        done[id(module)] = id(module) in owners or any(below)
+        if done[id(module)]:
+            with _untied(module, owners.get(id(module), [])):
+                # In `transformers`, `init_weights` applies the recipe to all modules again.
+                names = _RESETS if naming.is_transformer(module) else (*_RESETS, "init_weights")
+                for reset in filter(_takes, (getattr(module, name) for name in names if hasattr(module, name))):
+                    reset()
+                if recipe is not None:
+                    recipe(module)
+    return done[id(module)]
+
+
+@contextlib.contextmanager
+def _untied(module: nn.Module, keys: list[str]) -> Iterator[None]:
+    """A head is tied to its embedding after both have values, and then has the embedding's, padding row and all."""
+    tied = [(table := _table(module, key), key, table[key]) for key in keys]
+    for table, key, tensor in tied:
+        table[key] = _marked(shards.blank_like(tensor))
+    yield
+    for table, key, tensor in tied:
+        own, table[key] = table[key], tensor
+        if _is_unset(tensor):
+            _local(tensor).copy_(_local(own))
+
+
+def _takes(function: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _local(tensor: Tensor) -> Tensor:
+    part = shards.part_of(shards.ours(tensor, "a tensor"))
+    return torch.empty(0, device="cpu") if part is None else part.local
+
+
+def _marked(tensor: Tensor) -> Tensor:
+    local = _local(tensor)
+    if local.is_floating_point() or local.is_complex():
+        local.fill_(torch.nan)
+    else:
+        local.new_empty(0, dtype=torch.uint8).set_(local.untyped_storage()).fill_(_MARK)
+    return tensor
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    local = _local(tensor)
+    if local.is_floating_point() or local.is_complex():
+        return bool(local.isnan().any())
+    return local.numel() > 0 and bool((local.reshape(-1).view(torch.uint8) == _MARK).all())

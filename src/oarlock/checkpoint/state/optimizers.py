@@ -1,0 +1,114 @@
+"""What loading must know of optimizers: before its first step one has no state to fill, so the load makes it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from oarlock.checkpoint.format.reader import Stored
+from oarlock.checkpoint.state import shards
+from oarlock.checkpoint.state.owners import Owners
+from oarlock.checkpoint.state.targets import blank
+from oarlock.errors import CheckpointError
+from oarlock.tensor import DistTensor
+from oarlock.tensor.spec import spec_for
+
+ADDED_LATER = ("initial_lr", "param_names")
+"""Keys that a group of parameters may have here, and not have had when it was saved."""
+
+
+def is_optimizer_state(state: Any) -> bool:
+    if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
+        return False
+    groups = state.get("param_groups")
+    return isinstance(groups, list) and all(isinstance(group, Mapping) and "params" in group for group in groups)
+
+
+def require_same_groups(own: list[dict[str, Any]], saved: Any, name: str) -> None:
+    sizes = [[len(group["params"]) for group in groups] for groups in (own, saved)]
+    if sizes[0] != sizes[1]:
+        raise CheckpointError(
+            f"{name} has groups of {sizes[0]} parameters, and was saved with groups of {sizes[1]}. "
+            "Give it the same parameters in the same order."
+        )
+    for number, (group, theirs) in enumerate(zip(own, saved, strict=True)):
+        for key in ("params", "param_names"):
+            if other := next(((a, b) for a, b in zip(group.get(key, ()), theirs.get(key, ())) if a != b), None):  # noqa: B905
+                raise CheckpointError(
+                    f"{name} has the parameter {other[0]!r} where it was saved with {other[1]!r}. "
+                    "Give it the same parameters in the same order."
+                )
+        if missing := [key for key in group if key not in theirs and key not in ADDED_LATER]:
+            raise CheckpointError(
+                f"the checkpoint has no key {name}.param_groups.{number}.{missing[0]}. "
+                "Use the kind of optimizer and scheduler that it was saved with."
+            )
+
+
+def differ(own: list[dict[str, Any]], saved: list[dict[str, Any]]) -> bool:
+    """Whether the groups have other settings. A rate that is a tensor counts as another."""
+    pairs = [(group.get(key), value) for group, theirs in zip(own, saved, strict=True) for key, value in theirs.items()]
+    return any(isinstance(value, Tensor) or repr(mine) != repr(value) for mine, value in pairs)
+
+
+def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, Tensor]:
+    """By the keys that they have in its `state_dict()`."""
+    pairs = zip(state["param_groups"], optimizer.param_groups, strict=True)
+    return {key: p for packed, group in pairs for key, p in zip(packed["params"], group["params"], strict=True)}
+
+
+def fits(parameter: Tensor, stored: Stored) -> bool:
+    """State of as many dimensions as its parameter has its shape, or is a summary that broadcasts to it."""
+    pairs = zip(stored.shape, parameter.shape, strict=False)
+    return len(stored.shape) != parameter.ndim or all(size in (1, wanted) for size, wanted in pairs)
+
+
+def find(
+    owners: Owners,
+    state: Mapping[str, Any],
+    absent: list[tuple[Any, Stored]],
+    is_loaded: Callable[[Tensor], bool],
+    name: str,
+) -> Optimizer | None:
+    """The optimizer that gave `state`, or one that would place the `absent` tensors as it does."""
+    hints: list[Callable[[Optimizer, dict[Any, Tensor]], bool]] = [
+        lambda _, own: all(fits(own[key], stored) for key, stored in absent),
+        lambda one, own: {key for key, p in own.items() if p in one.state} == state["state"].keys(),
+        lambda _, own: any(map(is_loaded, own.values())),
+    ]
+
+    def by_layout() -> list[Optimizer]:
+        found = [(one, parameters_of(one, state)) for one in owners.optimizers(state)]
+        for hint in hints:
+            found = [pair for pair in found if hint(*pair)] or found
+        return list({tuple(_place(one, p) for p in own.values()): one for one, own in found}.values())
+
+    if len(by_layout()) > 1:
+        owners.collect()
+    if len(candidates := by_layout()) <= 1:
+        return next(iter(candidates), None)
+    raise CheckpointError(
+        f"{name} is the state_dict() of an optimizer that has not stepped, and several optimizers with different "
+        "layouts would give the same. Put the optimizer itself in the state, in place of its state_dict()."
+    )
+
+
+def _place(optimizer: Optimizer, parameter: Tensor) -> tuple:
+    tensor = shards.ours(parameter, "a parameter")
+    return type(parameter), tensor.shape, tensor.device, _layout(optimizer, tensor)
+
+
+def _layout(optimizer: Optimizer, parameter: Tensor) -> Any:
+    if not isinstance(parameter, DistTensor):
+        return None
+    return getattr(optimizer, "state_layout", lambda p: p._spec.layout.reduced())(parameter)
+
+
+def blank_state(optimizer: Optimizer, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Memory for state of the parameter's shape, where the optimizer would have put it."""
+    if not isinstance(parameter, DistTensor):
+        return shards.blank_like(parameter, dtype=dtype)
+    device = shards.real_device() if shards.is_meta(parameter) else parameter.device
+    return blank(spec_for(_layout(optimizer, parameter), dtype, device, parameter._spec.strides))

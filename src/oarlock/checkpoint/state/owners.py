@@ -1,0 +1,66 @@
+"""Find the module or the optimizer whose `state_dict()` gave a dict.
+
+The dict alone is not always enough. A meta parameter cannot be given memory through its entry, and an optimizer that
+has not stepped says nothing of its parameters but their number. Torch keeps no link back, so this asks the collector.
+"""
+
+import gc
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oarlock import _torch
+from oarlock.checkpoint.state import shards
+
+
+class Owners:
+    """For one load, which searches the heap once at most, and only if it has to."""
+
+    @cached_property
+    def _live(self) -> list[Any]:
+        # By type, since isinstance would wake lazy modules and proxies.
+        return [found for found in gc.get_objects() if issubclass(type(found), (nn.Module, Optimizer))]
+
+    def collect(self) -> None:
+        """Forget objects that only a cycle kept alive."""
+        vars(self).pop("_live", None)
+        gc.collect()
+
+    def module(self, state: Mapping[Any, Any]) -> nn.Module | None:
+        own = {key: shards.identity(v) for key, v in state.items() if isinstance(v, Tensor) and isinstance(key, str)}
+        own = {key: identity for key, identity in own.items() if not key.endswith("_extra_state")}
+        for module in self._live if own else ():
+            if isinstance(module, nn.Module) and all(_identity_at(module, key) == own[key] for key in own):
+                return module
+        return None
+
+    def optimizers(self, state: Mapping[str, Any]) -> list[Optimizer]:
+        """Those that might have given it: twins cannot be told apart."""
+        return [found for found in self._live if isinstance(found, Optimizer) and _might_give(found, state)]
+
+
+def _identity_at(module: nn.Module, key: str) -> tuple | None:
+    """Through the module's own tables, since `getattr` would run the code of strangers' modules."""
+    found: Any = module
+    for name in key.split("."):
+        if not isinstance(found, nn.Module) or "training" not in vars(found):  # its __init__ may have failed
+            return None
+        tables = (_torch.modules.children_table(found), *_torch.modules.tensor_tables(found))
+        found = next((table[name] for table in tables if name in table), None)
+    return shards.identity(found) if isinstance(found, Tensor) else None
+
+
+def _might_give(optimizer: Optimizer, state: Mapping[str, Any]) -> bool:
+    groups = vars(optimizer).get("param_groups", ())
+    if len(groups) != len(state["param_groups"]):
+        return False
+    for group, packed in zip(groups, state["param_groups"], strict=True):
+        if len(group["params"]) != len(packed["params"]) or group.keys() - packed.keys():
+            return False
+        for key, value in group.items():
+            if key != "params" and value is not packed[key] and repr(value) != repr(packed[key]):
+                return False
+    return True

@@ -1,0 +1,131 @@
+"""Join what each rank says it holds into one state, and choose who writes each piece.
+
+Pure, and the same on every rank. A report has a `state` whose tensor nodes number its own list of `tensors`.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.checkpoint.format import regions, values
+from oarlock.checkpoint.format.values import Keys, Node, name_of, split
+from oarlock.errors import CheckpointError
+
+
+@dataclass
+class Write:
+    """A member's own tensor `number`, which goes into its file as `name`, and is listed in the index as `piece`."""
+
+    name: str
+    number: int
+    piece: dict[str, Any]
+
+
+class Merger:
+    def __init__(self, reports: list[dict[str, Any]], ranks: tuple[int, ...]) -> None:
+        self._reports, self._ranks = reports, ranks
+        self._numbers: dict[tuple, int] = {}
+        self._names = {"__metadata__"}
+        self._choices: list[tuple[int, str, dict[int, int], dict[str, Any]]] = []
+        self.tensors: list[dict[str, Any]] = []
+        self.differing: list[str] = []
+        self.state = self._merge({member: report["state"] for member, report in enumerate(reports)}, ())
+        self.writes = self._assign()
+
+    def _merge(self, nodes: dict[int, Node], keys: Keys) -> Node:
+        tags, contents = zip(*map(split, nodes.values()), strict=True)
+        tag, has_tensor = tags[0], any(map(values.holds_tensor, nodes.values()))
+        if not has_tensor and len({json.dumps(node) for node in nodes.values()}) == 1:
+            return next(iter(nodes.values()))
+        if len(set(tags)) == 1:
+            own = dict(zip(nodes, contents, strict=True))
+            if tag == "tensor":
+                return self._merge_tensor(own, keys)
+            if tag in ("array", "deque") and all(item[:-1] == contents[0][:-1] for item in contents):
+                return {tag: [*contents[0][:-1], self._merge({m: item[-1] for m, item in own.items()}, keys)]}
+            if tag in values.SEQUENCES and has_tensor and len(set(map(len, contents))) == 1:
+                numbers = range(len(contents[0]))
+                return {tag: [self._merge({m: items[i] for m, items in own.items()}, (*keys, i)) for i in numbers]}
+            if tag in values.MAPPINGS:
+                by_key: dict[str, dict[int, Node]] = {}
+                for member, items in own.items():
+                    for key, item in items:
+                        by_key.setdefault(json.dumps(key), {})[member] = item
+                # Ranks may hold different tensors, as a pipeline's stages do. A plain dict comes back whole, though.
+                if has_tensor or not keys or all(len(items) == len(nodes) for items in by_key.values()):
+                    pairs = [(json.loads(key), items) for key, items in by_key.items()]
+                    return {tag: [[k, self._merge(items, (*keys, values.decode(k, ())))] for k, items in pairs]}
+        return self._by_rank([([member], self._merge({member: node}, keys)) for member, node in nodes.items()], keys)
+
+    def _by_rank(self, variants: list[tuple[list[int], Node]], keys: Keys) -> Node:
+        self.differing.append(name_of(keys))
+        return {"by_rank": variants}
+
+    def _merge_tensor(self, numbers: dict[int, int], keys: Keys) -> Node:
+        """Ranks of one mesh hold one value. Each sub-mesh may hold its own, and so may each rank of a plain tensor."""
+        meshes: dict[tuple, dict[int, int]] = {}
+        for member, number in numbers.items():
+            meshes.setdefault(tuple(self._facts(member, number)["mesh"]), {})[member] = number
+        variants: dict[str, dict[int, int]] = {}
+        for own in meshes.values():
+            kind, pieces = self._pieces(own, keys)
+            contents = sorted((region, checksums) for region, (checksums, _) in pieces.items())
+            variants.setdefault(json.dumps([kind, contents]), {}).update(own)
+        nodes = [(sorted(own), {"tensor": self._number(own, keys)}) for own in variants.values()]
+        return nodes[0][1] if len(nodes) == 1 else self._by_rank(nodes, keys)
+
+    def _facts(self, member: int, number: int) -> dict[str, Any]:
+        return self._reports[member]["tensors"][number]
+
+    def _pieces(self, numbers: dict[int, int], keys: Keys) -> tuple[tuple, dict[regions.Region, tuple]]:
+        """The dtype and shape, and for each distinct piece its checksums and the members that hold it."""
+        kinds: dict[tuple, int] = {}
+        pieces: dict[regions.Region, tuple] = {}
+        for member, number in numbers.items():
+            facts = self._facts(member, number)
+            kinds.setdefault((facts["dtype"], tuple(facts["shape"])), member)
+            if facts["checksums"]:
+                checksums, holders = pieces.setdefault(regions.from_json(facts["region"]), (facts["checksums"], {}))
+                holders[member] = number
+                if checksums != facts["checksums"]:
+                    first, other = self._ranks[next(iter(holders))], self._ranks[member]
+                    raise CheckpointError(
+                        f"{name_of(keys)} is replicated, but ranks {first} and {other} hold different values. Write to "
+                        "to_local() alike on all replicas. OARLOCK_CHECK=1 finds where they part."
+                    )
+        kind = next(iter(kinds))
+        if len(kinds) > 1 or sum(map(regions.size_of, pieces)) != math.prod(kind[1]):
+            raise CheckpointError(
+                f"the parts of {name_of(keys)} on ranks {[self._ranks[member] for member in numbers]} do not make up "
+                "one tensor. Every rank of its mesh must save it, under the same key and in the same layout."
+            )
+        return kind, pieces
+
+    def _number(self, numbers: dict[int, int], keys: Keys) -> int:
+        """Its place in the index. A tensor that is tied to an earlier one on every rank gets that one's."""
+        identity = tuple(numbers.items())
+        if identity not in self._numbers:
+            self._numbers[identity] = len(self.tensors)
+            # Sub-meshes with one value have the same pieces, so theirs make up one tensor here too.
+            (dtype, shape), pieces = self._pieces(numbers, keys)
+            name = name_of(keys).encode(errors="replace").decode()
+            name += f"#{len(self.tensors)}" * (name in self._names)
+            while name in self._names:
+                name += "#"
+            self._names.add(name)
+            self.tensors.append({"name": name, "dtype": dtype, "shape": shape, "pieces": []})
+            for region, (checksums, holders) in pieces.items():
+                self.tensors[-1]["pieces"].append(piece := {"region": region, "checksums": checksums})
+                self._choices.append((regions.size_of(region) * values.DTYPES[dtype].itemsize, name, holders, piece))
+        return self._numbers[identity]
+
+    def _assign(self) -> list[list[Write]]:
+        """Pieces with no copy first, and then the others from large to small, each to the holder with least to do."""
+        loads = [0] * len(self._reports)
+        writes: list[list[Write]] = [[] for _ in loads]
+        for size, name, holders, piece in sorted(self._choices, key=lambda choice: (len(choice[2]) > 1, -choice[0])):
+            member = min(holders, key=loads.__getitem__)
+            loads[member] += size
+            writes[member].append(Write(name, holders[member], piece))
+        return writes

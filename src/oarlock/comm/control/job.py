@@ -1,0 +1,184 @@
+"""One rank's membership of a job: finding the other ranks, and telling them how this one ended."""
+
+import atexit
+import contextlib
+import ipaddress
+import json
+import multiprocessing.util
+import os
+import socket
+import sys
+import time
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from oarlock.comm.control.sockets import Wire
+from oarlock.comm.settings import settings
+from oarlock.errors import CommError
+
+if TYPE_CHECKING:
+    from oarlock.comm.control.watchdog import Wait
+
+EXITED = "exited"
+_SIOCGIFADDR = 0x8915
+_UNFINISHED = 30.0  # seconds for which an exiting rank sees its asynchronous calls through
+_LAST_NEWS = 2.0
+
+
+def check_reachable(rank: int, card: dict[str, Any]) -> None:
+    if ipaddress.ip_address(card["address"]).is_loopback and card["host"] != host_identity():
+        raise CommError(
+            f"rank {rank} is on another host, and listens on {card['address']}, which only that host can reach."
+            " Give the master's address as a number, or set GLOO_SOCKET_IFNAME to the network interface to use."
+        )
+
+
+def _route_to(host: str) -> str:
+    family, _, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # chooses a route and sends nothing
+        return probe.getsockname()[0]
+
+
+def own_address(master: str | None, size: int) -> str:
+    """Where the other ranks can reach this one."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        return "127.0.0.1"
+    if sys.platform == "linux" and (interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]):
+        import fcntl
+
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24])
+    with contextlib.suppress(OSError):
+        return _route_to(master or socket.gethostname())
+    return "127.0.0.1"
+
+
+def host_identity() -> str:
+    """Equal for processes that can open each other's memory. Containers and network namespaces count as hosts."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return " ".join([file.read().strip(), *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))])
+    except OSError:
+        return socket.gethostname()
+
+
+class Job:
+    def __init__(self, store: dist.Store, rank: int, size: int, address: str, linger: float = 0.0) -> None:
+        """A rank that the others need in order to meet outlives them, waiting `linger` seconds for any yet to join."""
+        self.store, self.rank, self.size, self.address = store, rank, size, address
+        self.host = host_identity()
+        self.wire = Wire(rank, size, address)
+        self.pid = os.getpid()
+        self.unfinished: set[Any] = set()  # asynchronous calls
+        self.links: weakref.WeakSet[Any] = weakref.WeakSet()  # those with threads to end
+        self.has_failed = False
+        self._linger = linger
+        self._left = False
+        store.set(f"card/{rank}", json.dumps({**self.wire.card, "host": self.host}))
+        atexit.register(self.leave)
+        # A process that multiprocessing forked skips atexit.
+        self._finalizer = multiprocessing.util.Finalize(None, self.leave, exitpriority=0)
+
+    def meet(self, ranks: Iterable[int], wait: "Wait") -> None:
+        """Connect to `ranks`, which need only have started oarlock."""
+        delay = 0.001
+        while missing := [rank for rank in ranks if rank != self.rank and not self.reach(rank)]:
+            wait.check(missing)
+            time.sleep(delay)
+            delay = min(2 * delay, 0.05)
+
+    def reach(self, rank: int) -> bool:
+        """Try once to connect to `rank`, and find out whether it has ended if that fails."""
+        peer = self.wire.peers[rank]
+        if peer.sockets or peer.gone:
+            return bool(peer.sockets)
+        card = self._look_up(f"card/{rank}")
+        if card is not None:
+            check_reachable(rank, card)
+            try:
+                self.wire.dial(rank, card, timeout=2.0)
+                return True
+            except ConnectionError:
+                pass
+            except OSError:
+                return False
+        ending = self._look_up(f"ended/{rank}")
+        if not (card or ending) and _launched_and_gone(rank):
+            ending = "ended before it started oarlock"
+        if (card or ending) and not peer.sockets:
+            peer.facts["ended"], peer.gone = ending, True
+        return bool(peer.sockets)
+
+    def _look_up(self, key: str) -> Any:
+        try:
+            return json.loads(self.store.get(key)) if self.store.check([key]) else None
+        except dist.DistError as error:
+            raise CommError(
+                f"rank {self.rank} lost the store through which ranks find each other, so the process that held it"
+                " (rank 0, or its launcher) has ended or cannot be reached."
+            ) from error
+
+    def ending(self, rank: int) -> str | None:
+        """How `rank` ended, as a predicate; None while it runs."""
+        peer = self.wire.peers[rank]
+        return peer.facts.get("ended") or ("died (killed, crashed or out of memory)" if peer.gone else None)
+
+    def leave(self, at_exit: bool = True) -> None:
+        """Tell the others how this rank ended, and disconnect."""
+        if self._left or os.getpid() != self.pid:
+            return
+        self._left = True
+        atexit.unregister(self.leave)
+        self._finalizer.cancel()
+        # An interactive session keeps its last error there too, and has survived it.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if at_exit and isinstance(sys.exception(), Exception | KeyboardInterrupt):
+            error = sys.exception()  # multiprocessing's exit handlers run while the error is on its way out
+        deadline = time.monotonic() + (_UNFINISHED if error is None else 0)
+        for work in list(self.unfinished):
+            work.settle(max(deadline - time.monotonic(), 0))
+        ending = EXITED if error is None else f"raised {type(error).__name__}: {str(error)[:2000]}"
+        self.wire.announce("ended", ending)
+        with contextlib.suppress(dist.DistError, CommError):
+            # Only a rank without a connection reads this, and a store that has gone complains loudly.
+            if sum(bool(peer.sockets) for peer in self.wire.peers) < self.size - 1 and not self.ending(0):
+                self.store.set(f"ended/{self.rank}", json.dumps(ending))
+            if self._linger and at_exit:
+                self._outlive_the_others(ending)
+        self.wire.close()
+        for link in list(self.links):
+            link.close()
+
+    def _outlive_the_others(self, ending: str) -> None:
+        """They may still need the store to form a group; after a failure, only to learn of it."""
+        start = time.monotonic()
+        running = [rank for rank in range(self.size) if rank != self.rank]
+        told = set()
+        patience = settings.timeout if ending == EXITED and not self.has_failed else _LAST_NEWS
+        while running and time.monotonic() < start + patience:
+            time.sleep(0.02)
+            for rank in running:
+                if rank not in told and self.reach(rank):
+                    self.wire.tell(rank, "ended", ending)
+                    told.add(rank)
+            late = time.monotonic() > start + self._linger
+            running = [rank for rank in running if not self.ending(rank) and (rank in told or not late)]
+
+
+def _launched_and_gone(rank: int) -> bool:
+    """`oarlock run` keeps each rank's process id, which reveals one that ended before it started oarlock."""
+    if "OARLOCK_RUN_ATTEMPT" not in os.environ:
+        return False  # on several hosts, a rank may be elsewhere after a restart
+    try:
+        folder = Path(os.environ["OARLOCK_RUN_FOLDER"])
+        os.kill(int((folder / f"rank-{rank}").read_text()), 0)
+    except ProcessLookupError:
+        return True
+    except (KeyError, OSError, ValueError):
+        pass
+    return False

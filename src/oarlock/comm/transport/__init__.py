@@ -1,0 +1,1 @@
+"""The data plane: the transports that carry collectives and point-to-point messages."""

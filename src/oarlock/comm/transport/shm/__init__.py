@@ -1,0 +1,1 @@
+"""The shared-memory transport, for CPU tensors of ranks on one host."""

@@ -1,0 +1,1 @@
+"""DTensor's API and conventions, on DistTensors."""

@@ -1,0 +1,99 @@
+"""A mesh on which a DistTensor answers as a DTensor would: its placements, its parts, and how it is printed."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch
+from oarlock._util.callsite import user_stacklevel
+from oarlock.comm import world
+from oarlock.errors import LayoutError
+from oarlock.tensor import views
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.interop import read_layout, torch_placements
+from oarlock.tensor.mesh import Dialect
+from oarlock.tensor.ops.autograd_api import take_gradient
+from oarlock.tensor.resharding.resharder import resharder
+from oarlock.tensor.spec import Spec, spec_for
+
+_placements = functools.lru_cache(maxsize=1024)(torch_placements)
+_fanned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""By id, the shards of leaves whose gradient DTensor would leave as a pending sum."""
+
+
+class TorchMesh(Dialect):
+    def placements_of(self, tensor: DistTensor) -> tuple:
+        return _placements(tensor._spec.layout)
+
+    def describe(self, tensor: DistTensor) -> str:
+        local = tensor._local.detach() if tensor._spec.coordinate else tensor.to_local().detach()
+        return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={tensor.placements})"
+
+    def note_fanned(self, tensor: Tensor) -> None:
+        if type(tensor) is DistTensor and (local := tensor._local).is_leaf and local.requires_grad:
+            _fanned[id(local)] = local
+
+    def local_of(self, tensor: DistTensor, grad_placements: Sequence[Any] | None, whole: bool = False) -> Tensor:
+        spec, local = tensor._spec, tensor._local
+        if tensor._exposed and not whole and not local.requires_grad and _is_summed_gradient(local):
+            warnings.warn(
+                "to_local gives this gradient summed over the ranks, where DTensor gives one rank's term of the sum. "
+                "Do not add the ranks' parts up again.",
+                stacklevel=user_stacklevel(),
+            )
+        if not (local.requires_grad and torch.is_grad_enabled()):
+            return local.detach() if local.requires_grad else local
+        grad = None if grad_placements is None else spec.placed(read_layout(self, spec.shape, grad_placements))
+        if grad is not None and grad.layout.has_partial:
+            self.note_fanned(tensor)
+        return _torch.autograd.native_apply(_ToTorchTensor)(local, spec, grad, whole)
+
+    def redistribute(self, tensor: DistTensor, placements: Sequence[Any]) -> DistTensor:
+        spec, how = _move_to(tensor._spec, tuple(placements))
+        local = how(tensor._local)
+        if not how.steps:  # a view, as DTensor's is
+            result = wrap(local.view_as(local), tensor._spec)
+            views.adopt(result, tensor)
+            return result
+        return wrap(local.clone() if _torch.tensors.shares_storage(local, tensor._local) else local, spec)
+
+
+def _is_summed_gradient(local: Tensor) -> bool:
+    return any(leaf.grad is not None and _torch.tensors.shares_storage(leaf.grad, local) for leaf in _fanned.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _move_to(spec: Spec, placements: tuple) -> tuple[Spec, Any]:
+    target = read_layout(spec.layout.mesh, spec.shape, placements)
+    return spec_for(target, spec.dtype, spec.device), resharder(spec.layout, target)
+
+
+world.on_change += [_placements.cache_clear, _move_to.cache_clear]
+
+
+class _ToTorchTensor(torch.autograd.Function):
+    """Named as DTensor's is, since a printed tensor shows the name."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec, grad_spec: Spec | None, is_copy: bool) -> Tensor:
+        ctx.specs = spec, grad_spec
+        ctx.set_materialize_grads(False)
+        # Autograd forbids writes to a view that a Function returns, which is right only if the tensor would miss them.
+        return local.detach() if is_copy else local.view_as(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        spec, grad_spec = ctx.specs
+        if grad is None or grad_spec is None:
+            return grad, None, None, None
+        if grad.shape != grad_spec.local_shape:
+            raise LayoutError(
+                f"to_local: a part of {list(spec.layout.placements)} cannot have a gradient placed as "
+                f"{list(grad_spec.layout.placements)}. Change grad_placements."
+            )
+        return take_gradient(wrap(grad, grad_spec), spec), None, None, None

@@ -1,0 +1,169 @@
+"""Stand-ins for a model's tensors, with which it can run unchanged, with no weights and on any layouts."""
+
+import contextlib
+import copy
+import logging
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from oarlock import _torch, comm
+from oarlock.comm.world import IMAGINARY
+from oarlock.errors import PlanError
+from oarlock.layout import Layout, Mesh
+from oarlock.tensor import DistTensor
+from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.operands import is_dense
+from oarlock.tensor.spec import Spec, spec_for
+
+
+def imagined(mesh: Mesh) -> Mesh:
+    """A mesh of the same shape on which this process is the first rank, and no other exists."""
+    ranks = torch.arange(len(mesh.ranks), device="cpu") + IMAGINARY
+    ranks[0] = comm.rank()
+    return Mesh(ranks.view(mesh.shape), mesh.names)
+
+
+def require_traceable(name: str, model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"{name} takes an nn.Module, not a {type(model).__name__}. Wrap the function in a module.")
+    sparse = sys.modules.get("oarlock.sparse.modules")
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) or _torch.modules.is_compiled(module):
+            raise PlanError(
+                f"{name}: {path or 'the model'} is compiled or scripted, which hides its calls. Pass it as it was "
+                "before. A sharded model is compiled by ol.to_static(model, backend='inductor')."
+            )
+        if sparse and isinstance(module, sparse.Embedding | sparse.EmbeddingBag):
+            raise PlanError(
+                f"{name}: {path or 'the model'} reads a sparse table, which a trial run would change. "
+                "Pass the dense part of the model, with the rows as its input."
+            )
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise PlanError(f"{name}: {path} has no shape yet. Run the model once first.")
+
+
+class Doubles:
+    """Makes the stand-ins. They are fake tensors, or with `concrete` real ones, for code that reads their values."""
+
+    def __init__(self, concrete: bool) -> None:
+        self.concrete = concrete
+        self._mode = _torch.compiler.fake_mode()
+        self._made: dict[int, Any] = {}
+        self._replaces = False
+        """Whether the model's own layouts give way to a plan's."""
+
+    @contextlib.contextmanager
+    def inside(self, model: nn.Module, layouts: Mapping[Tensor, Layout] | None) -> Iterator[None]:
+        """In these layouts, or with None its own. Afterwards the model is as it was, whatever its forward assigned."""
+        self._replaces = layouts is not None
+        before = [(module, dict(vars(module))) for module in model.modules()]
+        parameters, buffers = list(model.parameters()), list(model.buffers())
+        # Torch logs each failure of a fake tensor as well as raising it.
+        log = logging.getLogger(type(self._mode).__module__)
+        was_disabled, log.disabled = log.disabled, True
+        try:
+            with _seeded({t.device for t in (*parameters, *buffers) if t.device.type == "cuda"}):
+                for tensor in (*parameters, *buffers):
+                    if id(tensor) not in self._made and is_dense(tensor):
+                        self._made[id(tensor)] = self._of_state(tensor, (layouts or {}).get(tensor))
+                for module, attributes in before:
+                    vars(module).update({name: self.of(value) for name, value in attributes.items()})
+                yield
+        finally:
+            log.disabled = was_disabled
+            for module, attributes in before:
+                vars(module).clear()
+                vars(module).update(attributes)
+
+    def made(self) -> list[Tensor]:
+        return [value for value in self._made.values() if isinstance(value, Tensor)]
+
+    def of(self, value: Any, objects: int = 0) -> Any:
+        """A container's copy, with stand-ins for its tensors. So too for `objects` levels of objects, as in a cache."""
+        if id(value) in self._made:
+            return self._made[id(value)]
+        if isinstance(value, Tensor):
+            return self._made.setdefault(id(value), self._of_input(value)) if is_dense(value) else value
+        if type(value) is tuple or hasattr(type(value), "_make"):
+            return getattr(value, "_make", tuple)([self.of(item, objects) for item in value])
+        is_object = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType | Enum)
+        holds = is_object and (objects > 0 or any(isinstance(field, Tensor) for field in vars(value).values()))
+        if not (holds or isinstance(value, dict | list | set | deque)):
+            return value
+        try:
+            twin = self._made[id(value)] = copy.copy(value)
+            if isinstance(value, dict | list | deque):
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    if (double := self.of(item, objects)) is not item:
+                        twin[key] = double
+        except TypeError:  # it is frozen, or holds a handle
+            self._made[id(value)] = twin = value
+        if holds and twin is not value:
+            vars(twin).update({name: self.of(field, max(objects - 1, 0)) for name, field in vars(value).items()})
+        return twin
+
+    def _of_state(self, tensor: Tensor, layout: Layout | None) -> Tensor:
+        is_float, is_parameter = tensor.is_floating_point() or tensor.is_complex(), isinstance(tensor, nn.Parameter)
+        # A plan must not depend on weights that ranks may have drawn differently.
+        drawn = self._replaces and is_parameter and is_float
+        double = self._double(tensor, layout, real=not is_float, blank=0, drawn=drawn)
+        if is_parameter:
+            _torch.tensors.mark_parameter(double)
+        return double
+
+    def _of_input(self, tensor: Tensor) -> Tensor:
+        """It keeps its values where it has them, since masks and lengths choose a model's path."""
+        return self._double(tensor, None, real=not (tensor.is_meta and tensor.is_floating_point()), blank=1)
+
+    def _double(self, tensor: Any, layout: Layout | None, real: bool, blank: int, drawn: bool = False) -> Tensor:
+        device, spec, values = _device(tensor), None, tensor
+        if isinstance(tensor, DistTensor):
+            old: Spec = tensor._spec
+            spec = None if self._replaces else spec_for(old.layout, old.dtype, device, old.strides, old.working)
+            values = tensor._local if spec or old.layout.is_whole else None
+        if layout is not None:
+            spec = spec_for(layout, tensor.dtype, device)
+        shape = tensor.shape if spec is None else spec.local_shape
+        has_values = values is not None and not values.is_meta and not drawn
+        if spec is not None and spec.coordinate is None:
+            local = torch.empty(shape, dtype=tensor.dtype, device="meta")
+        elif not self.concrete and not (real and (has_values or not tensor.is_floating_point())):
+            with self._mode:
+                local = torch.empty(shape, dtype=tensor.dtype, device=device)
+        elif has_values:
+            # The first rank's piece, near enough: values only choose a path.
+            local = values.detach()[tuple(map(slice, shape))].clone()
+        elif tensor.is_floating_point():
+            local = torch.randn(shape, device="cpu").mul_(0.02).to(device, tensor.dtype)
+        else:
+            local = torch.full(shape, blank, dtype=tensor.dtype, device=device)
+        local.requires_grad_(tensor.requires_grad)
+        return local if spec is None else wrap(local, spec)
+
+
+@contextlib.contextmanager
+def _seeded(devices: set[torch.device]) -> Iterator[None]:
+    """Every rehearsal, on every rank, draws the same numbers, and leaves the generators as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=list(devices)):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
+
+
+def _device(tensor: Tensor) -> torch.device:
+    return torch.device("cpu") if tensor.is_meta else tensor.device

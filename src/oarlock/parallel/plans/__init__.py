@@ -1,0 +1,1 @@
+"""Sharding plans: their data, their files, and how a model is made to follow one."""

@@ -1,0 +1,190 @@
+"""The hooks by which a model follows a plan: one places its inputs, and the others steer the calls that it names."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor, nn
+
+from oarlock import _torch, comm
+from oarlock.errors import OarlockError, PlanError
+from oarlock.layout import Layout, Mesh, Placement, Shard
+from oarlock.layout.layout import read_placements
+from oarlock.parallel.plans.plan import Plan
+from oarlock.tensor import DistTensor, views
+from oarlock.tensor.creation import reshard_to
+from oarlock.tensor.dispatch import hooks
+from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.operands import is_dense
+from oarlock.tensor.spec import spec_for
+
+Change = Callable[[str, Tensor], Any]
+
+
+def argument_names(model: nn.Module) -> list[str]:
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def map_inputs(
+    change: Change, names: list[str], args: tuple, kwargs: dict[str, Any], copies: list | None = None
+) -> tuple[tuple, dict[str, Any]]:
+    """Change each tensor among a call's arguments, given its name, which is the same by position and by keyword.
+
+    `copies` receives each container that had to be copied for that, with its copy.
+    """
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return change(name, value)
+        if type(value) not in (dict, list, tuple) and not hasattr(type(value), "_make"):
+            return value
+        old = _entries(value)
+        new = {key: visit(f"{name}.{key}", item) for key, item in old.items()}
+        if all(new[key] is old[key] for key in old):
+            return value
+        twin = new if isinstance(value, dict) else getattr(value, "_make", type(value))(list(new.values()))
+        if copies is not None:
+            copies.append((value, twin))
+        return twin
+
+    positional = tuple(visit(names[i] if i < len(names) else str(i), value) for i, value in enumerate(args))
+    return positional, {name: visit(name, value) for name, value in kwargs.items()}
+
+
+def _entries(container: Any) -> dict:
+    return container if isinstance(container, dict) else dict(enumerate(container))
+
+
+def is_placeable(tensor: Tensor) -> bool:
+    """Scalars stay as they are, since models use them as numbers."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter, DistTensor) or _torch.compiler.is_fake(tensor)
+    return ordinary and is_dense(tensor) and tensor.ndim > 0 and not _torch.dispatch.is_transformed(tensor)
+
+
+class _Hook:
+    """Hooks are objects, so that a model which has them can be copied and pickled."""
+
+
+class _PlaceInputs(_Hook):
+    def __init__(self, names: list[str], mesh: Mesh, inputs: dict[str, tuple[Placement, ...]]) -> None:
+        self.names, self.mesh, self.inputs = names, mesh, inputs
+        self.calls: dict[int, list[tuple[list, list]]] = {}
+        """For each thread, and each call that is running: the tensors that were copied, and the containers."""
+
+    def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        placed: dict[tuple, Any] = {}
+        tensors: list[tuple[Tensor, DistTensor, tuple]] = []
+        containers: list[tuple[Any, Any]] = []
+        self.calls.setdefault(get_ident(), []).append((tensors, containers))
+
+        def place(name: str, tensor: Tensor) -> Tensor:
+            if (placements := self.inputs.get(name)) is None or not is_placeable(tensor):
+                return tensor
+            # Attention takes another path if its query is its key.
+            if (key := (id(tensor), placements)) not in placed:
+                twin = placed[key] = self._place(tensor, placements)
+                if twin is not tensor:
+                    tensors.append((tensor, twin, views.stamp_of(twin)))
+            return placed[key]
+
+        return map_inputs(place, self.names, args, kwargs, containers)
+
+    def hand_back(self) -> None:
+        """What the model wrote to the copies of its arguments reaches the caller's."""
+        tensors, containers = (self.calls.get(get_ident()) or [([], [])]).pop()
+        for tensor, twin, stamp in tensors:
+            if twin._local is not tensor and views.stamp_of(twin) != stamp:
+                tensor.copy_(twin)
+        originals = {id(twin): own for own, twin, *_ in (*tensors, *containers)}
+        for container, twin in containers:
+            old, new = _entries(container), {key: originals.get(id(v), v) for key, v in _entries(twin).items()}
+            if old.keys() != new.keys() or any(old[key] is not new[key] for key in old):
+                container.clear()
+                container.update(new) if isinstance(container, dict) else container.extend(new.values())
+
+    def _place(self, tensor: Tensor, placements: tuple[Placement, ...]) -> Any:
+        whole = Layout.replicated(self.mesh, tensor.shape)
+        # A last, short batch, or a single prompt, may have too few rows to go round.
+        target = hooks.fitted(whole, placements) or whole
+        if isinstance(tensor, DistTensor):
+            stays = tensor._spec.layout == target or not tensor.process_mesh.same_grid(self.mesh)
+            return tensor if stays else reshard_to(tensor, target)
+        if not target.is_whole or comm.rank() not in self.mesh.ranks:
+            return reshard_to(tensor, target)
+        # It shares its memory, so that a write to it reaches the caller's tensor.
+        result = wrap(tensor, spec_for(target, tensor.dtype, tensor.device, tensor.stride()))
+        result._exposed = result._partial_view = True
+        return result
+
+
+class _HandBack(_Hook):
+    def __init__(self, placer: _PlaceInputs) -> None:
+        self.placer = placer
+
+    def __call__(self, model: nn.Module, args: tuple, output: Any) -> None:
+        self.placer.hand_back()
+
+
+class _Enter(_Hook):
+    def __init__(self, hints: hooks.Hints) -> None:
+        self.hints = hints
+
+    def __call__(self, module: nn.Module, args: tuple) -> None:
+        hooks.enter(module, self.hints)
+
+
+class _Leave(_Hook):
+    def __call__(self, module: nn.Module, args: tuple, output: Any) -> None:
+        hooks.leave(module)
+
+
+def prepare(model: nn.Module, mesh: Mesh, plan: Plan) -> Callable[[], None]:
+    """Check the plan's inputs and moves, and return the function that makes the model follow them."""
+    inputs = {name: _read(mesh, f"input {name}", placements) for name, placements in plan.inputs.items()}
+    modules = dict(model.named_modules())
+    hints: dict[nn.Module, dict[tuple[str, int], hooks.PlacementHint]] = {}
+    for site, operands in plan.moves.items():
+        hint = hooks.hint_for(tuple(_read(mesh, str(site), placements) for placements in operands))
+        hints.setdefault(modules[site.module], {})[site.op, site.call] = hint
+    for name, placements in inputs.items():
+        if any(isinstance(p, Shard) and p.dim < 0 for p in placements):
+            raise PlanError(f"the plan's entry for input {name} is {list(placements)}. Count its dimensions from 0.")
+
+    def install() -> None:
+        forget(model)
+        if inputs:
+            placer = _PlaceInputs(argument_names(model), mesh, inputs)
+            model.register_forward_pre_hook(placer, with_kwargs=True)
+            model.register_forward_hook(_HandBack(placer), always_call=True)
+        for module in dict.fromkeys(m for overridden in hints for m in (overridden, *_callees(overridden))):
+            module.register_forward_pre_hook(_Enter(hints.get(module, {})), prepend=True)
+            module.register_forward_hook(_Leave(), always_call=True)
+
+    return install
+
+
+def forget(model: nn.Module) -> None:
+    """Undo an earlier plan's hooks."""
+    for module in model.modules():
+        _torch.modules.drop_forward_hooks(module, lambda hook: isinstance(hook, _Hook))
+
+
+def _read(mesh: Mesh, entry: str, placements: Any) -> tuple[Placement, ...]:
+    try:
+        return read_placements(mesh, placements)
+    except OarlockError as error:
+        raise PlanError(f"the plan's entry for {entry}: {error}") from None
+
+
+def _callees(module: nn.Module) -> Iterator[nn.Module]:
+    """The nearest submodules that can be called, which a `ModuleList` cannot."""
+    for child in module.children():
+        if type(child).forward is nn.Module.forward:
+            yield from _callees(child)
+        else:
+            yield child

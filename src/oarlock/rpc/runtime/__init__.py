@@ -1,0 +1,1 @@
+"""A running worker: calls, futures, references and autograd contexts."""

@@ -1,0 +1,1 @@
+"""Turn functions, values and tensors into bytes, and back."""

@@ -1,0 +1,1 @@
+"""Connect workers, and carry messages between them."""

@@ -1,0 +1,205 @@
+"""A stream of messages to and from one worker that has proved itself: framing, and the credit that slows a sender.
+
+A frame is a header and `size` bytes. A message is its parts, a frame each, and then a frame with its pickle.
+Writing never blocks. What bounds memory is credit: a sender waits while a lane's window of its messages has not
+been taken up by the other side.
+"""
+
+import dataclasses
+import struct
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from oarlock.rpc import state
+from oarlock.rpc.errors import WorkerLostError
+from oarlock.rpc.options import WorkerInfo
+from oarlock.rpc.serialize.buffers import SMALL, Part, as_bytes
+from oarlock.rpc.transport.pool import LANES
+
+# kind, flags, two numbers whose meaning the kind gives, size
+HEADER = struct.Struct("<BB6xQQQ")
+
+# Messages. The numbers are the call's id and its autograd context's.
+CALL, RESULT, FAILURE, DROP, RELEASE, REPORT = range(6)
+# Frames that the link deals with itself.
+PART = 6
+BLOCK = 7  # a part in shared memory: offset, size
+FREE = 8  # a block may be used again: offset
+CREDIT = 9  # the flags give the lane: amount
+
+# Flags of a message.
+HAS_HANDLES = 1  # its last part lists the RRefs in it
+IS_NESTED = 2  # other work is waiting for this call
+KEEP = 4  # the result stays with the callee, as the value of the first RRef
+
+WINDOW = 32 << 20
+# What a message is charged beyond its size, so that a window holds a bounded number of small ones too.
+OVERHEAD = 8 << 10
+
+
+@dataclasses.dataclass(slots=True)
+class Message:
+    kind: int
+    flags: int
+    call: int
+    context: int
+    body: Any
+    parts: list
+    nbytes: int
+
+
+class Listener(Protocol):
+    """What a link tells. Neither method may block."""
+
+    def on_message(self, link: "Link", message: Message) -> None: ...
+    def on_lost(self, link: "Link") -> None: ...
+
+
+class Link:
+    listener: Listener
+
+    def __init__(self, peer: WorkerInfo, limit: int) -> None:
+        self.peer = peer
+        self.limit = limit
+        self.lost: str | None = None  # why, once it is
+        self._lock = threading.Lock()
+        self._room = threading.Condition(self._lock)
+        self._owed = [0 for _ in LANES]
+        self._taken = [0 for _ in LANES]
+        self._parts: list = []
+        self._nbytes = 0
+        self._stub = b""  # the start of a header
+        self._header: tuple = ()  # of the frame that is being filled
+        self._frame: Any = None
+        self._unfilled: memoryview | None = None
+
+    def _write(self, chunks: list) -> None:
+        """Send the chunks together, without blocking. Whatever is not sent at once is copied."""
+        raise NotImplementedError
+
+    def _close(self) -> None:
+        raise NotImplementedError
+
+    def _stage(self, part: Part, chunks: list) -> None:
+        chunks += HEADER.pack(PART, 0, 0, 0, part.nbytes), as_bytes(part)
+
+    def _on_block(self, kind: int, start: int, size: int) -> None:
+        raise ValueError("a frame for shared memory, which this link has none of")
+
+    def close(self) -> None:
+        """Close this process's descriptors, and do nothing that a process which shares them would notice."""
+
+    def borrow(self) -> bool:
+        """Try to take over the reading of this link. After True, use `read_until`, then `give_back`."""
+        return False
+
+    def read_until(self, done: threading.Lock, deadline: float) -> None:
+        raise NotImplementedError
+
+    def give_back(self) -> None:
+        raise NotImplementedError
+
+    def send(
+        self, kind: int, flags: int = 0, call: int = 0, context: int = 0, body: bytes = b"", parts: Sequence[Part] = ()
+    ) -> None:
+        """Send a message, or nothing if the link is lost. When this returns, the parts may be changed."""
+        if self.lost:
+            return
+        chunks: list = []
+        for part in parts:
+            self._stage(part, chunks)
+        chunks += HEADER.pack(kind, flags, call, context, len(body)), body
+        self._write(chunks)
+
+    def admit(self, lane: int, nbytes: int, deadline: float) -> bool:
+        """Wait for room in `lane`, and charge a message to it. False if the deadline comes first."""
+        if self._owed[lane] >= WINDOW and (runner := state.thread.runner):
+            runner.hand_over()  # it keeps its place in the pool, or more would pile up behind it
+        with self._lock:
+            while self._owed[lane] >= WINDOW and not self.lost:
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._room.wait(min(left, 3600))
+            self._owed[lane] += nbytes + OVERHEAD
+        return True
+
+    def refund(self, lane: int, amount: int) -> None:
+        with self._lock:
+            self._owed[lane] -= amount
+            self._room.notify_all()
+
+    def credit(self, lane: int, nbytes: int) -> None:
+        """Note that a message has been taken up, and now and then tell its sender."""
+        with self._lock:
+            amount = self._taken[lane] = self._taken[lane] + nbytes + OVERHEAD
+            if amount < WINDOW // 4:
+                return
+            self._taken[lane] = 0
+        self.send(CREDIT, lane, amount)
+
+    def feed(self, data: memoryview) -> None:
+        """Take the next bytes of the stream. One thread at a time."""
+        if self._stub:
+            data, self._stub = memoryview(self._stub + data), b""
+        at, end = 0, len(data)
+        while at < end and not self.lost:
+            if self._unfilled is not None:
+                count = min(len(self._unfilled), end - at)
+                self._unfilled[:count] = data[at : at + count]
+                at += count
+                self._filled(count)
+                continue
+            if end - at < HEADER.size:
+                self._stub = bytes(data[at:])
+                return
+            header = HEADER.unpack_from(data, at)
+            at += HEADER.size
+            size = header[4]
+            if self._nbytes + size > self.limit:
+                self.lose(f"it sent a message of more than max_message_bytes={self.limit}")
+            elif size <= end - at and size < SMALL:
+                self._on_frame(header, bytearray(data[at : at + size]))
+                at += size
+            else:
+                self._header, self._frame = header, np.empty(size, np.uint8)
+                self._unfilled = self._frame.data
+
+    def _filled(self, count: int) -> None:
+        assert self._unfilled is not None
+        self._unfilled = self._unfilled[count:] or None
+        if self._unfilled is None:
+            frame, self._frame = self._frame, None
+            self._on_frame(self._header, frame)
+
+    def _on_frame(self, header: tuple, content: Any) -> None:
+        kind, flags, first, second, size = header
+        if kind < PART:
+            message = Message(kind, flags, first, second, content, self._parts, self._nbytes + size)
+            self._parts, self._nbytes = [], 0
+            self.listener.on_message(self, message)
+        elif kind == PART:
+            self._parts.append(content)
+            self._nbytes += size
+        elif kind == CREDIT:
+            self.refund(flags, first)
+        elif kind in (BLOCK, FREE):
+            self._on_block(kind, first, second)
+        else:
+            raise ValueError(f"a frame of unknown kind {kind}")
+
+    def lose(self, why: str) -> None:
+        """Give the link up. Whatever waits on it fails."""
+        with self._lock:
+            if self.lost:
+                return
+            self.lost = why
+            self._room.notify_all()
+        self._close()
+        self.listener.on_lost(self)
+
+    def lost_error(self, what: str) -> WorkerLostError:
+        return WorkerLostError(f"{what}: worker {self.peer.name!r} (rank {self.peer.rank}) is gone: {self.lost}.")

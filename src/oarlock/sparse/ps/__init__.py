@@ -1,0 +1,1 @@
+"""Parameter servers: tables sharded over RPC workers."""

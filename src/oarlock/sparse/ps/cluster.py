@@ -1,0 +1,119 @@
+"""Which RPC workers hold a table's rows and which train it, and how the ranks of one job take those roles."""
+
+import atexit
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock import comm, rpc
+from oarlock.sparse.engine.spec import check_integer
+from oarlock.sparse.errors import ServerError, TableError
+from oarlock.sparse.optimizers import check_number
+
+_MOST_SERVERS = 2**16 - 1
+
+
+def _names(role: str, workers: Any) -> tuple[str, ...]:
+    workers = [workers] if isinstance(workers, str | rpc.WorkerInfo) else workers
+    names = tuple(rpc.get_worker_info(worker).name for worker in workers)
+    if not 0 < len(set(names)) == len(names) <= _MOST_SERVERS:
+        raise TableError(f"Servers: the {role} are {list(names)}. Name one or more RPC workers, each once.")
+    return names
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Servers:
+    """RPC workers that hold a table between them. They need run no code of their own.
+
+    `trainers` default to all other workers, or to all if there are no others. If `synchronous`, a push waits for every
+    trainer's, and they make one update. A request is sent again after `timeout` seconds, and a server that then ignores
+    a ping for as long is taken to be dead.
+    """
+
+    names: tuple[str, ...]
+    trainers: tuple[str, ...]
+    synchronous: bool
+    timeout: float
+
+    def __init__(
+        self,
+        names: Sequence[Any],
+        trainers: Sequence[Any] | None = None,
+        *,
+        synchronous: bool = True,
+        timeout: float = 5.0,
+    ) -> None:
+        if not rpc.is_initialized():
+            raise ServerError("Servers are RPC workers. Call sparse.start_servers(count) or rpc.init_rpc(name) first.")
+        names = _names("servers", names)
+        if trainers is None:
+            workers = [worker.name for worker in rpc.get_all_worker_infos()]
+            trainers = [name for name in workers if name not in names] or workers
+        timeout = check_number("Servers", "timeout", timeout, least=1e-3)
+        vars(self).update(names=names, trainers=_names("trainers", trainers), synchronous=synchronous, timeout=timeout)
+
+
+_started: tuple[int, list[str], list[str]] | None = None
+
+
+def start_servers(count: int, *, synchronous: bool = True, timeout: float = 5.0) -> Servers:
+    """Make the job's last `count` ranks servers. They stay in this call until the trainers end, and then exit.
+
+    The other ranks are the trainers, and from here on the whole world to `ol.world_size()`, meshes and
+    `torch.distributed`, so call this before any of those. With `count=0` the trainers hold the rows between them.
+    """
+    global _started
+    count = check_integer("start_servers: count", count, 0, _MOST_SERVERS)
+    if _started is None or not rpc.is_initialized():
+        _started = count, *_take_role(count)
+    if _started[0] != count:
+        raise TableError(f"start_servers({count}): this job has started {_started[0]} servers already.")
+    return Servers(*_started[1:], synchronous=synchronous, timeout=timeout)
+
+
+def _take_role(count: int) -> tuple[list[str], list[str]]:
+    size, rank = int(os.environ.get("WORLD_SIZE") or 1), int(os.environ.get("RANK") or 0)
+    if size <= count:
+        raise ServerError(
+            f"start_servers({count}) needs a trainer too, but the job has {size} rank{'s' * (size > 1)}."
+            f" Start the script with `oarlock run -n {count + 1}` or more."
+        )
+    if rpc.is_initialized():
+        raise ServerError("start_servers: RPC is running already. Name the workers instead: servers=['ps0', 'ps1'].")
+    trainers, servers = [f"trainer{n}" for n in range(size - count)], [f"server{n}" for n in range(count)]
+    # Each trainer can keep a few threads of a server waiting for the others.
+    options = rpc.RpcBackendOptions(num_worker_threads=16 + 4 * len(trainers))
+    rpc.init_rpc((trainers + servers)[rank], rank, size, rpc_backend_options=options)
+    if rank >= len(trainers):
+        rpc.shutdown()
+        sys.exit(0)
+    os.environ["WORLD_SIZE"] = str(len(trainers))
+    if {"LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= os.environ.keys():
+        after_this_host = rank - int(os.environ["LOCAL_RANK"]) + int(os.environ["LOCAL_WORLD_SIZE"])
+        local_servers = max(after_this_host - len(trainers), 0)
+        os.environ["LOCAL_WORLD_SIZE"] = str(int(os.environ["LOCAL_WORLD_SIZE"]) - local_servers)
+    # Exit handlers run last first, so ranks stuck in a collective hear that this one ended before it waits for them.
+    atexit.register(_finish, os.getpid())
+    if comm.world_size() != len(trainers):
+        raise ServerError(
+            "start_servers: the ranks have formed a world already, servers included. Call it before ol.init,"
+            " ol.rank, a mesh or torch.distributed.init_process_group."
+        )
+    return servers or trainers, trainers
+
+
+def _finish(process: int) -> None:
+    """See the last pushes through, and go on serving until the others have ended."""
+    from oarlock.sparse.ps.client import close_all
+
+    if os.getpid() == process and rpc.is_initialized() and getattr(sys, "last_value", None) is None:
+        close_all()
+        rpc.shutdown()
+
+
+def as_servers(servers: Any) -> Servers:
+    if isinstance(servers, Servers):
+        return servers
+    return start_servers(servers) if hasattr(servers, "__index__") else Servers(servers)

@@ -1,0 +1,68 @@
+"""Where a table's rows live, as the table sees it. `Local` is this process; `remote.Remote` is a set of servers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.sparse.engine.batch import Keys, Update
+from oarlock.sparse.engine.local_table import Moment, Shard
+
+
+class Home:
+    """Lists of results have an item for each shard. An `Update` among the arguments is split among the shards."""
+
+    shards = 1
+    trainers = 1
+    is_first = True  # among the trainers
+    is_synchronous = True
+
+    def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
+        """A row for each id of the batch if `expand`, and else for each distinct one."""
+        raise NotImplementedError
+
+    def prefetch(self, keys: Keys, create: bool) -> None:
+        """Start the pull of these very keys."""
+
+    def step(self, method: str, *args: Any, together: bool = False, wait: bool = True) -> list[Any] | None:
+        """Change the shards, in order. If `together`, or in synchronous mode, once for all trainers.
+
+        Without `wait`, the result may be that of an earlier push, or None.
+        """
+        raise NotImplementedError
+
+    def refuse(self, reason: str, together: bool = False) -> None:
+        """Take part in a step that this trainer cannot make, so that the others fail too, instead of waiting."""
+
+    def ask(self, method: str, *args: Any, only: int | None = None) -> list[Any]:
+        """Call a method of the shards at once, or of shard `only`."""
+        raise NotImplementedError
+
+    def snapshot(self, name: str, is_save: bool, base: str | None) -> Sequence[Moment]:
+        """Begin a snapshot on every shard, with each push in all of them or in none."""
+        return self.ask("begin_snapshot", name, is_save, base)
+
+    def flush(self) -> None:
+        """Wait until this trainer's steps have been applied."""
+
+    def close(self) -> None:
+        pass
+
+
+class Local(Home):
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self._shard = Shard(spec)
+
+    def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
+        return self._shard.pull(keys.distinct, create, counted, keys.inverse if expand else None)
+
+    def step(self, method: str, *args: Any, together: bool = False, wait: bool = True) -> list[Any]:
+        return self.ask(method, *args)
+
+    def ask(self, method: str, *args: Any, only: int | None = None) -> list[Any]:
+        return [getattr(self._shard, method)(*args)]
+
+
+def for_each_shard(args: tuple, shards: int) -> list[tuple]:
+    columns = [arg.split(shards) if isinstance(arg, Update) else [arg] * shards for arg in args]
+    return [tuple(column[shard] for column in columns) for shard in range(shards)]

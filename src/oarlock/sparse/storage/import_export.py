@@ -1,0 +1,184 @@
+"""Move all of a table's rows out of its home or into it, a block at a time: to and from files, or tensors."""
+
+import contextlib
+import itertools
+import json
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.errors import OarlockError
+from oarlock.sparse.engine.batch import Keys, Update
+from oarlock.sparse.engine.spec import Spec
+from oarlock.sparse.errors import TableError, TableFileError
+from oarlock.sparse.storage import files
+from oarlock.sparse.storage.backend import Home
+
+BLOCK_BYTES = 16 << 20
+STATE_KEYS = ("ids", "rows", "settings")
+Block = tuple[np.ndarray, np.ndarray | None]  # ids with their stored rows, or with None if they were removed
+
+
+class Contents(NamedTuple):
+    spec: Spec
+    steps: int
+    count: int  # type: ignore[assignment]
+    blocks: Iterable[Block]
+    name: str | None = None  # of the save that a later one may add to
+    is_whole: bool = True
+
+
+def _rows_a_block(spec: Spec) -> int:
+    return max(BLOCK_BYTES // (4 * spec.width + 8), 1)
+
+
+@contextlib.contextmanager
+def snapshot(table: Any, is_save: bool = False, base: str | None = None) -> Iterator[Contents]:
+    """The table as it is now, or what has changed since the save `base`. Training may go on meanwhile."""
+    home, name = table.home, secrets.token_hex(8)
+
+    def blocks() -> Iterator[Block]:
+        for shard in range(home.shards):
+            while update := home.ask("read_snapshot", name, _rows_a_block(spec), only=shard)[0]:
+                yield update.ids, update.values
+
+    try:
+        with table.lock:
+            table.flush()
+            spec = Spec.from_json(table.spec.to_json())
+            moments = home.snapshot(name, is_save, base)
+            if len({moment.removed is None for moment in moments}) > 1:  # only some shards remember `base`
+                moments = home.snapshot(name, is_save, None)
+        removed = [(m.removed, None) for m in moments if m.removed is not None and len(m.removed)]
+        count, is_whole = sum(moment.count for moment in moments), moments[0].removed is None
+        yield Contents(spec, moments[0].steps, count, itertools.chain(removed, blocks()), name, is_whole)
+    finally:
+        with contextlib.suppress(OarlockError):
+            home.ask("end_snapshot", name)
+
+
+def replace(home: Home, contents: Contents, source: str) -> None:
+    """Replace every row, or none if anything fails."""
+    stage(home, contents, source)
+    commit(home, contents)
+
+
+def stage(home: Home, contents: Contents, source: str) -> None:
+    """The first trainer does the reading for all."""
+    if home.is_first:
+        try:
+            home.ask("begin_load", contents.spec.to_json())
+            for ids, rows in contents.blocks:
+                if len(Keys.of(ids).distinct) < len(ids):
+                    raise TableFileError(f"{source} is damaged: it holds an id twice.")
+                if rows is None:
+                    home.ask("load_removals", Update(ids, np.empty((len(ids), 0), np.float32)))
+                else:
+                    home.ask("load_rows", Update(ids, rows))
+            if (count := sum(home.ask("loaded"))) != contents.count:
+                raise TableFileError(f"{source} is damaged: it holds {count:,} rows, not {contents.count:,}.")
+        except Exception as error:
+            home.refuse(str(error), together=True)
+            with contextlib.suppress(OarlockError):
+                home.ask("begin_load", None)
+            raise
+
+
+def commit(home: Home, contents: Contents) -> None:
+    """Waits for every trainer, so it must not run under a folder's lock, which one that is still saving needs."""
+    home.step("finish_load", contents.steps, contents.name, together=True)
+
+
+def save(table: Any, folder: Path, incremental: bool) -> None:
+    with files.locked(folder, writing=True):
+        earlier = []
+        if incremental:
+            with contextlib.suppress(TableFileError):  # there is nothing sound to add to
+                index = files.read_index(folder)
+                files.check_sizes(folder, index)
+                earlier = index["saves"]
+        with snapshot(table, True, earlier[-1]["name"] if earlier else None) as now:
+            index = {"table_id": table.table_id, "settings": now.spec.to_json(), "rows": now.count, "steps": now.steps}
+            blocks = ({"ids": ids} if rows is None else {"ids": ids, "rows": rows} for ids, rows in now.blocks)
+            files.write(folder, {**index, "saves": [] if now.is_whole else earlier}, str(now.name), blocks)
+
+
+def _read_spec(settings: Any, source: object) -> Spec:
+    try:
+        return Spec.from_json(settings)
+    except (LookupError, TypeError, ValueError) as error:
+        raise TableFileError(f"{source} is damaged: its settings are not those of a table ({error}).") from None
+
+
+@contextlib.contextmanager
+def opened(folder: Path) -> Iterator[tuple[Contents, files.Index]]:
+    with files.locked(folder, writing=False):
+        index = files.read_index(folder)
+        spec = _read_spec(index["settings"], folder / files.INDEX)
+
+        def blocks() -> Iterator[Block]:
+            files.check_sizes(folder, index)
+            for part in files.parts_of(index):
+                yield files.read_part(folder, part, spec.width)
+
+        yield Contents(spec, index["steps"], index["rows"], blocks(), index["saves"][-1]["name"]), index
+
+
+def describe(path: str | Path) -> dict[str, str]:
+    """Facts about a saved table, for people, after checking every file of it."""
+    folder = Path(path).parent if Path(path).name == files.INDEX else Path(path)
+    with opened(folder) as (contents, index):
+        for _ in contents.blocks:
+            pass
+    spec, parts = contents.spec, files.parts_of(index)
+    return {
+        "Sparse table": f"format version {index['version']}",
+        "Table id": repr(index["table_id"]),
+        "Rows": f"{contents.count:,}",
+        "Dimension": str(spec.dim),
+        "Optimizer": repr(spec.optimizer),
+        "Accessor": repr(spec.accessor),
+        "Seed": str(spec.seed),
+        "Steps": f"{contents.steps:,}",
+        "Columns": ", ".join(f"{name}[{part.stop - part.start}]" for name, part in spec.layout.columns.items()),
+        "Saves": f"1 whole, {len(index['saves']) - 1} incremental",
+        "Files": f"{len(parts)}, {sum(part['bytes'] for part in parts):,} bytes, checksums correct",
+    }
+
+
+def to_tensors(table: Any) -> dict[str, Tensor]:
+    """Ids in ascending order, their stored rows, and the settings as the bytes of JSON."""
+    with snapshot(table) as now:
+        ids, rows, start = np.empty(now.count, np.int64), np.empty((now.count, now.spec.width), np.float32), 0
+        for block_ids, block_rows in now.blocks:
+            ids[start : start + len(block_ids)], rows[start : start + len(block_ids)] = block_ids, block_rows
+            start += len(block_ids)
+    order = np.argsort(ids)
+    text = json.dumps({"version": files.VERSION, "steps": now.steps, "settings": now.spec.to_json()})
+    arrays = ids[order], rows[order], np.frombuffer(text.encode(), np.uint8).copy()
+    return {key: torch.from_numpy(array) for key, array in zip(STATE_KEYS, arrays, strict=True)}
+
+
+def from_tensors(state: Mapping[str, Tensor]) -> Contents:
+    try:
+        ids, rows, text = (state[key].numpy(force=True) for key in STATE_KEYS)
+        header = json.loads(text.tobytes())
+        version, steps, settings = header["version"], int(header["steps"]), header["settings"]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise TableError("The table's state is damaged: its entries are not those that state_dict() made.") from None
+    if version != files.VERSION:
+        raise TableError(f"The table's state has version {version!r}, and this oarlock reads {files.VERSION}.")
+    spec = _read_spec(settings, "The table's state")
+    if (ids.dtype, ids.ndim, rows.dtype, rows.shape) != (np.int64, 1, np.float32, (ids.size, spec.width)):
+        raise TableError(
+            f"The table's state has ids of {ids.dtype}{list(ids.shape)} and rows of {rows.dtype}{list(rows.shape)},"
+            f" not int64[n] and float32[n, {spec.width}]. Do not cast or edit these entries."
+        )
+    size = _rows_a_block(spec)
+    blocks = ((ids[start : start + size].copy(), rows[start : start + size]) for start in range(0, len(ids), size))
+    return Contents(spec, steps, len(ids), blocks)

@@ -1,0 +1,1 @@
+"""The intermediate representation: a `torch.fx` graph, its types, its verifier and its printer."""

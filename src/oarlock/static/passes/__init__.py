@@ -1,0 +1,1 @@
+"""Passes that optimise a graph, or check it against other ranks' graphs."""

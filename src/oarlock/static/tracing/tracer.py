@@ -1,0 +1,347 @@
+"""Trace one call of a function: record it, and work out what it took from Python and what it left there."""
+
+import contextlib
+import functools
+import gc
+import inspect
+import operator
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from oarlock import _torch
+from oarlock._torch.tree import Structure
+from oarlock.static.errors import TraceError
+from oarlock.static.ir.graph import placeholders
+from oarlock.static.tracing.arguments import BY_VALUE, Call, flatten, shard_of
+from oarlock.static.tracing.backward import Backward, record_backward
+from oarlock.static.tracing.collectives import capturing
+from oarlock.static.tracing.data_reads import Reads
+from oarlock.static.tracing.escaped import Kept, fill_leftovers
+from oarlock.static.tracing.guards import Watch, is_setting, numpy_state
+from oarlock.static.tracing.recorder import Recorder
+from oarlock.static.tracing.scalars import Formula, Number, Numbers
+from oarlock.tensor import DistTensor
+from oarlock.tensor.spec import Spec
+
+Source = Callable[[Call], Any]
+"""Finds, at each call, the value of an input."""
+
+
+@dataclass
+class Returned:
+    """One leaf of the result: an output of the graph, an argument handed back, or else a fixed object."""
+
+    output: fx.Node | None = None
+    spec: Spec | None = None
+    argument: int | None = None
+    value: Any = None
+    root: int | None = None
+    """Its place among the results that carry a gradient."""
+
+
+@dataclass
+class Recording:
+    graph: fx.Graph
+    watch: Watch
+    sources: dict[fx.Node, Source]
+    returned: list[Returned]
+    structure: Structure
+    gradients: list[tuple[Source, fx.Node | None]]
+    """The leaves whose `.grad` the function replaces, and by what."""
+    conditions: list[tuple[Formula, Any]]
+    uses_offsets: bool
+    backward: Backward | None
+    kept: Kept = field(default_factory=list)
+    """Hollow memory that Python still holds, such as an optimizer's new state. The first run fills it."""
+    once: str | None = None
+    """Why the recording holds for this call alone."""
+
+    def abandon(self, call: Call) -> None:
+        """It will not run, so put Python's state back."""
+        self.watch.restore()
+        inputs = {node: self.sources[node](call) for node in placeholders(self.graph)}
+        fill_leftovers(self.graph, inputs, self.kept)
+
+
+class _SettingsKept(Exception):
+    """The function stored an optimizer's settings, or changed them, as a scheduler does."""
+
+
+def is_tracing() -> bool:
+    return any(isinstance(mode, Recorder) for mode in _torch.dispatch.dispatch_modes())
+
+
+def record(function: Callable[..., Any], call: Call) -> Recording:
+    """If this raises, no tensor has changed, and Python's state is put back."""
+    try:
+        return _Tracer(function, call, follow_settings=True).record()
+    except _SettingsKept:
+        pass
+    recording = _Tracer(function, call, follow_settings=False).record()
+    recording.once = "it changes or stores an optimizer's settings (step the scheduler outside it)"
+    return recording
+
+
+def _argument_labels(function: Callable[..., Any], call: Call) -> list[str]:
+    """A name for each leaf."""
+    args, kwargs = call.rebuild(list(range(len(call.leaves))))
+    try:
+        named = inspect.signature(getattr(function, "forward", function)).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        named = {"args": args, **kwargs}
+    labels: dict[int, str] = {}
+    for name, value in named.items():
+        numbers = flatten(value)[0]
+        labels |= {number: name if len(numbers) == 1 else f"{name}.{i}" for i, number in enumerate(numbers)}
+    return [labels[number] for number in range(len(call.leaves))]
+
+
+def _python_random_state() -> Any:
+    return random.getstate(), numpy_state(np.random)
+
+
+class _Tracer:
+    def __init__(self, function: Callable[..., Any], call: Call, follow_settings: bool) -> None:
+        self.function, self.call, self.follow_settings = function, call, follow_settings
+        self.labels = _argument_labels(function, call)
+        objects = [(name, x) for name, x in zip(self.labels, call.leaves, strict=True) if not isinstance(x, Tensor)]
+        self.watch = Watch([("self", function), *objects])
+        self.recorder = Recorder(self._meet)
+        self.numbers = Numbers(self.recorder)
+        self.reads = Reads(self.numbers)
+        self.sources: dict[fx.Node, Source] = {}
+        self.leaves: dict[int, tuple[Tensor, Tensor | None, Source]] = {}
+        """Each tensor that might get a gradient, with the one that it has now."""
+        self.stand_ins: list[Tensor] = []
+        self.settings: list[tuple[dict, str, Any, Any]] = []
+        self.once: str | None = self.watch.unwatchable
+
+    def _meet(self, tensor: Tensor) -> str:
+        if tensor not in self.watch:
+            self.watch.add_tensor(tensor)
+            self._add_leaf(tensor, lambda call: tensor, "tensor")
+        return self.watch.labels.get(id(tensor), "").removeprefix("self.")
+
+    def _add_leaf(self, tensor: Tensor, source: Source, label: str) -> None:
+        if tensor.is_leaf and id(tensor) not in self.leaves:
+            self.leaves[id(tensor)] = tensor, tensor.grad, source
+            if tensor.grad is not None and tensor.grad.layout is torch.strided:
+                self.sources[self.recorder.add_input(tensor.grad, f"{label}.grad")] = lambda call: source(call).grad
+
+    def _argument(self, position: int, tensor: Tensor, label: str) -> Tensor:
+        """What the function is given. It must be unlike any other input, or the two could not be told apart."""
+        shard = shard_of(tensor)
+        repeated = any(shard is value for value in self.recorder.inputs.values())
+        if shard.requires_grad and shard.is_leaf and not repeated:
+            if shard in self.watch or _torch.autograd.saved_hooks(shard):
+                self.watch.pinned[position] = shard
+        elif shard.requires_grad or repeated or shard in self.watch:
+            tensor = tensor.detach().requires_grad_(shard.requires_grad)
+            self.stand_ins.append(shard := shard_of(tensor))
+        node = self.recorder.add_input(shard, label)
+        node.meta["layout"] = tensor._spec.layout if isinstance(tensor, DistTensor) else None
+        self.sources[node] = lambda call: call.shards[position]
+        return tensor
+
+    def _enter(self) -> list[Any]:
+        """Make the graph's inputs, arguments first, and return the leaves to call the function with."""
+        leaves, positions = list(self.call.leaves), [i for i, x in enumerate(self.call.leaves) if isinstance(x, Tensor)]
+        for position, i in enumerate(positions):
+            leaves[i] = self._argument(position, leaves[i], self.labels[i])
+        for node, shard in list(self.recorder.inputs.items()):
+            self._add_leaf(shard, self.sources[node], node.meta["label"])
+        for tensor in self.watch.tensors:
+            self._add_leaf(tensor, functools.partial(lambda t, call: t, tensor), self.watch.labels[id(tensor)])
+        for optimizer in self.watch.optimizers if self.follow_settings else ():
+            for group in optimizer.param_groups:
+                for key, value in group.items():
+                    if is_setting(value):
+                        self._follow(group, key)
+        return leaves
+
+    def _follow(self, group: dict, key: str) -> None:
+        def number(index: int | None) -> Number:
+            def formula(call: Call | None = None) -> float:
+                present = group[key] if index is None else group[key][index]
+                return float(present if isinstance(present, float) else value if index is None else value[index])
+
+            node = self.recorder.add_input(formula(), key if index is None else f"{key}.{index}")
+            self.sources[node] = formula
+            return self.numbers.make(node, formula)
+
+        value = group[key]
+        traced = number(None) if isinstance(value, float) else type(value)(map(number, range(len(value))))
+        self.settings.append((group, key, value, traced))
+
+    @contextlib.contextmanager
+    def _recording(self, spread: list[DistTensor]) -> Iterator[None]:
+        # A remembered move would enter the trace as a constant, and one made in it would stay hollow.
+        remembered = [(tensor, tensor._moved) for tensor in spread]
+        hook = _torch.patches.before_every_step(self._before_step)
+        try:
+            for tensor in spread:
+                tensor._moved = None
+            for group, key, _, traced in self.settings:
+                group[key] = traced
+            torch.clear_autocast_cache()
+            self.recorder.randomness.start(self.watch.generators)
+            yield
+        finally:
+            hook.remove()
+            self.recorder.randomness.stop()
+            torch.clear_autocast_cache()
+            for tensor, moved in remembered:
+                tensor._moved, tensor._grad_shell = moved, None
+            for leaf, grad, _ in self.leaves.values():
+                leaf.grad = grad
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if self.recorder in _torch.dispatch.dispatch_modes():
+            if optimizer not in self.watch:
+                self.once = "it steps an optimizer that is neither an argument nor in a variable that it names"
+            for group in optimizer.param_groups:
+                # `alpha=-lr` would read a tensor's value.
+                if isinstance(rate := group.get("lr"), Tensor) and self.follow_settings:
+                    self.settings.append((group, "lr", rate, number := self.numbers.read(rate)))
+                    group["lr"] = number
+
+    def _restore_settings(self) -> bool:
+        """Whether the function left them as they were."""
+        settings, self.settings = self.settings, []
+        untouched = all(group.get(key) is traced for group, key, _, traced in settings)
+        for group, key, value, _ in settings:
+            group[key] = value
+        return untouched
+
+    def record(self) -> Recording:
+        try:
+            python_random = _python_random_state()
+            recording = self._record()
+            if python_random != _python_random_state():
+                self.once = "it draws from Python's or NumPy's random generator"
+            self._settle(recording)
+        except BaseException:
+            self._restore_settings()
+            self.watch.restore()
+            fill_leftovers(self.recorder.graph, self.recorder.inputs, self.recorder.survivors())
+            raise
+        return recording
+
+    def _record(self) -> Recording:
+        leaves = self._enter()
+        spread = [x for x in (*self.watch.spread, *leaves) if isinstance(x, DistTensor)]
+        with self._recording(spread):
+            with self.modes():
+                result = self._run(leaves)
+            self.recorder.randomness.before_draw()
+            self.recorder.enter_batch(None)
+            items, structure = flatten(result)
+            returned = [self._returned(item, leaves) for item in items]
+            gradients = self._new_gradients()
+            backward = self._backward(items, returned)
+        sources = {node: self.sources.get(node) or _fixed(value) for node, value in self.recorder.inputs.items()}
+        conditions, offsets = list(self.numbers.conditions.values()), self.recorder.uses_offsets
+        return Recording(
+            self.recorder.graph, self.watch, sources, returned, structure, gradients, conditions, offsets, backward
+        )
+
+    def _backward(self, items: list[Any], returned: list[Returned]) -> Backward | None:
+        if self.reads.ran_backward or not torch.is_grad_enabled():
+            return None
+        roots: dict[int, Tensor] = {}
+        for item, found in zip(items, returned, strict=True):
+            is_new = isinstance(item, Tensor) and found.argument is None and found.value is None
+            if is_new and (shard := shard_of(item)).grad_fn is not None:
+                roots[id(shard)] = shard
+                found.root = list(roots).index(id(shard))
+        return record_backward(self.recorder, list(roots.values()), self.modes) if roots else None
+
+    @contextlib.contextmanager
+    def modes(self) -> Iterator[None]:
+        with capturing(self.recorder), self.recorder, self.reads:
+            yield
+
+    def _run(self, leaves: list[Any]) -> Any:
+        args, kwargs = self.call.rebuild(leaves)
+        spread = [x for x in leaves if isinstance(x, DistTensor)]
+        before = list(map(_identity, spread))
+        try:
+            result = self.function(*args, **kwargs)
+        except RuntimeError as error:
+            if self.stand_ins and "leaf Variable" in str(error):
+                error.add_note("A static function cannot write to an argument that has a gradient graph. Clone it.")
+            raise
+        if self.recorder.error:
+            raise self.recorder.error
+        now, structure = flatten((args, kwargs))
+        if structure != self.call.structure or not all(map(operator.is_, now, leaves)):
+            raise TraceError("the static function changes a list or dict that it was passed. Copy it there first.")
+        if before != list(map(_identity, spread)):
+            raise TraceError(
+                "the static function writes to a DistTensor argument that is Partial, or is a view that needed a move."
+                " Clone it there first."
+            )
+        return result
+
+    def _returned(self, item: Any, leaves: list[Any]) -> Returned:
+        if isinstance(item, Number):
+            return Returned(item.node)
+        if not isinstance(item, Tensor):
+            if not isinstance(item, BY_VALUE) and item not in self.watch:
+                self.once = f"it returns a {type(item).__name__}, which is no tensor, number or container of them"
+            return Returned(value=item)
+        with self.modes():
+            shard = shard_of(item)
+        found = Returned(self.recorder.node_of(shard), item._spec if isinstance(item, DistTensor) else None)
+        found.argument = next((i for i, leaf in enumerate(leaves) if leaf is item), None)
+        found.value = item if item in self.watch else None
+        return found
+
+    def _new_gradients(self) -> list[tuple[Source, fx.Node | None]]:
+        if any(tensor.grad is not None for tensor in self.stand_ins):
+            raise TraceError(
+                "backward() in the static function reached an argument that was computed outside it, or is given twice."
+                " Pass x.detach(), or move that computation into the function."
+            )
+        changed = [(leaf.grad, source) for leaf, grad, source in self.leaves.values() if leaf.grad is not grad]
+        return [(source, None if grad is None else self.recorder.node_of(grad)) for grad, source in changed]
+
+    def _settle(self, recording: Recording) -> None:
+        """See what the function left behind, now that its results have been dropped."""
+        untouched = self._restore_settings()
+        if self.recorder.survivors() or self.numbers.kept():
+            gc.collect(1)  # the collector is paused, so what the function made is still young
+        if not untouched or (self.follow_settings and any(number.formula for number in self.numbers.kept())):
+            raise _SettingsKept
+        if numbers := self.numbers.kept():
+            raise TraceError(
+                f"{numbers[0].node.meta.get('site')}: this number depends on data, and the static function stores it in"
+                " a Python object, which its program cannot do. Return it instead."
+            )
+        changed = self.watch.difference() or self.watch.tally_with_tensors()
+        recording.kept = self.recorder.survivors()
+        recording.once = self.once or (changed and f"it changes {changed}")
+        if recording.kept:
+            recording.once = recording.once or "it stores a tensor in a Python object (return it instead)"
+            for tensor in self.recorder.live_tensors():
+                if tensor.grad_fn is not None and recording.backward:
+                    tensor.register_hook(_refuse_gradient)
+
+
+def _identity(tensor: DistTensor) -> tuple:
+    """Changes if a write to the tensor went anywhere but into its shard."""
+    return tensor._spec, tensor._family.writes if tensor._link and tensor._family else id(tensor._local)
+
+
+def _fixed(value: Any) -> Source:
+    return lambda call: value
+
+
+def _refuse_gradient(grad: Tensor) -> None:
+    raise TraceError("backward reached a tensor that a static function stored in a Python object. Return it instead.")

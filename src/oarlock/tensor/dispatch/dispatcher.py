@@ -1,0 +1,301 @@
+"""Where every call on a DistTensor arrives: find its plan, move the operands, call the function on the shards, wrap.
+
+This runs once for each operation of a model, so the usual cases are written out in one function.
+"""
+
+import operator
+import types
+from collections.abc import Callable
+from math import inf
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from oarlock import _torch
+from oarlock._torch.tree import map_tensors, tensors_in
+from oarlock.comm import world
+from oarlock.comm.settings import settings
+from oarlock.errors import UnsupportedError
+from oarlock.tensor import views
+from oarlock.tensor.dispatch.fallback import fallback, run_whole
+from oarlock.tensor.dispatch.hooks import PlacementHint, overridden
+from oarlock.tensor.dispatch.op import HANDLERS, Handler, Op
+from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
+from oarlock.tensor.dispatch.reshard_cache import moved
+from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.interop import is_dtensor, with_dist_tensors
+from oarlock.tensor.operands import check_agreement, refuse_transformed
+
+MAX_PLANS = 4096
+"""A plan is a pure function of its key, so ranks need not agree on which they still hold."""
+
+adapters: list[Callable[[Op], None]] = []
+"""Each may replace the `run` of an operation when it is first met."""
+
+_plans: dict[tuple, Any] = {}
+_ops: dict[Any, Op] = {}
+_make_shell, _shares_storage = _torch.tensors.make_subclass, _torch.tensors.shares_storage
+_BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_NO_KEYWORDS: dict[str, Any] = {}
+_UNPLANNED, _UNASKED = object(), object()
+
+
+class _Opaque(Exception):
+    """An argument that cannot be part of a key."""
+
+
+def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
+    """Add what matters of an argument to the key, and return it with shards in place of DistTensors."""
+    kind = type(value)
+    if kind is DistTensor:
+        key.append(value._spec)
+        operands.append(value)
+        return value._local
+    if kind is float or kind is int:
+        if op.ignores_numbers and 0 < abs(value) < inf:
+            key.append(kind)
+        else:
+            key.append(value if kind is int else value.hex())  # 1 == 1.0, and nan != nan
+    elif kind in _BY_VALUE:
+        key.append(value)
+    elif isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+            raise _Opaque
+        if kind is not Tensor and is_dtensor(value):
+            raise _Opaque
+        refuse_transformed(op.name, value)
+        key.append((value.shape, value.stride(), value.dtype))
+        operands.append(value)
+    elif isinstance(value, list | tuple):
+        key.append((kind, len(value)))
+        items = [_scan(item, key, operands, op) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    elif kind is slice:
+        bounds = [b if b is None else operator.index(b) for b in (value.start, value.stop, value.step)]
+        key.append((slice, *bounds))
+    elif isinstance(value, bool | complex | np.generic):
+        key.append((kind, repr(value)))
+    else:
+        raise _Opaque
+    return value
+
+
+def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _UNASKED) -> Any:
+    """Run an operation by its rule."""
+    if hint is _UNASKED:
+        if overridden and (steering := overridden.get(get_ident())) is not None:
+            return steering.run(dispatch, op, args, kwargs)
+        hint = None
+    key: list[Any] = [op, hint]
+    operands: list[Any] = []
+    local_args, local_kwargs = [], _NO_KEYWORDS
+    try:
+        for value in args:
+            kind = type(value)
+            if kind is DistTensor:
+                key.append(value._spec)
+                operands.append(value)
+                local_args.append(value._local)
+            elif kind is int and not op.ignores_numbers:
+                key.append(value)
+                local_args.append(value)
+            else:
+                local_args.append(_scan(value, key, operands, op))
+        if kwargs:
+            if "out" in kwargs:
+                return _into_out(op, args, kwargs)
+            local_kwargs = {}
+            for name, value in kwargs.items():
+                key.append((name,))
+                local_kwargs[name] = _scan(value, key, operands, op)
+    except _Opaque:
+        if any(map(is_dtensor, tensors_in((args, kwargs)))):
+            return dispatch(op, *with_dist_tensors(args, kwargs))
+        # Such as a traced learning rate, which calls again with a float in its place.
+        for value in (*args, *kwargs.values()):
+            if not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__"):
+                return value.__torch_function__(op.func, (type(value),), args, kwargs)
+        return fallback(op, args, kwargs)
+
+    plan = _plans.get(tuple(key), _UNPLANNED)
+    if type(plan) is not OpPlan:
+        if plan is _UNPLANNED:
+            plan = _remember(tuple(key), op, args, kwargs, operands, hint)
+        if type(plan) is not OpPlan:
+            return plan(operands) if plan else _without_plan(op, args, kwargs)
+    if op.inplace and operands[0]._link is not None:
+        return fallback(op, args, kwargs)
+    if settings.checking:
+        check_agreement(op.name, args, kwargs)
+    if not plan.simple:
+        return plan.run(args, kwargs, operands)
+    for position, slot, how in plan.moves:
+        local_args[slot] = moved(operands[position], local_args[slot], how)
+    result = plan.func(*local_args, **local_kwargs)
+
+    if (spec := plan.fresh) is not None and result.dtype is spec.dtype:
+        tensor = _make_shell(DistTensor, spec.template)
+        tensor._local = result
+        tensor._spec = spec
+        return tensor
+    base = operands[0]
+    if op.inplace:
+        views.note_write(base)
+        return result if result is None else base
+    if (spec := plan.view) is not None and base._link is None and _shares_storage(result, base._local):
+        tensor = _make_shell(DistTensor, spec.template)
+        tensor._local = result
+        tensor._spec = spec
+        views.adopt(tensor, base)
+        return tensor
+    return plan.finish(result, args, kwargs, operands)
+
+
+def _remember(
+    key: tuple, op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], hint: PlacementHint | None
+) -> Any:
+    spread = any(isinstance(t, DistTensor) for t in operands)
+    if not spread or (op.inplace and not (args and isinstance(args[0], DistTensor))):
+        return None
+    plan = make_plan(op, args, kwargs, operands, hint)
+    # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
+    if plan is not None or len({t.dtype for t in operands if t.is_floating_point()}) < 2:
+        if len(_plans) >= MAX_PLANS:
+            del _plans[next(iter(_plans))]
+        _plans[key] = plan
+    return plan
+
+
+def _without_plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if op.name in ("__getitem__", "__setitem__") and not settings.checking:
+        # Torch reads a scalar tensor as a number, and with a number there may be a plan.
+        items = args[1] if type(args[1]) is tuple else (args[1],)
+        scalars = [isinstance(i, Tensor) and i.ndim == 0 and i.dtype in (torch.int32, torch.int64) for i in items]
+        if any(scalars):
+            index = tuple(int(item) if scalar else item for item, scalar in zip(items, scalars, strict=True))
+            return dispatch(op, (args[0], index, *args[2:]), kwargs)
+    for name in ("alpha", "value") if op.name.startswith(("add", "sub")) and not settings.checking else ():
+        # So it reads these too. An optimizer whose rate is a tensor gives one for each parameter.
+        if type(number := kwargs.get(name)) is Tensor and number.ndim == 0 and not number.requires_grad:
+            return dispatch(op, args, {**kwargs, name: number.item()})
+    # A plain tensor is whole, so writing into one needs the whole value: no rule could do better.
+    into_plain = op.inplace and args and not isinstance(args[0], DistTensor)
+    return (run_whole if into_plain else fallback)(op, args, kwargs)
+
+
+def _into_out(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Compute the result as usual and copy it, if `out` has its shape and dtype. Otherwise they affect the result."""
+    out, rest = kwargs["out"], {name: value for name, value in kwargs.items() if name != "out"}
+    operands, targets = tensors_in((args, rest)), tensors_in([out])
+    if out is None:
+        return dispatch(op, args, rest)
+    tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (*operands, *targets))
+    if tracked or not any(isinstance(t, DistTensor) for t in operands):
+        return fallback(op, args, kwargs)
+    result = dispatch(op, args, rest)
+    values = tensors_in([result])
+    if [(t.shape, t.dtype) for t in values] != [(t.shape, t.dtype) for t in targets]:
+        return fallback(op, args, kwargs)
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+    return out if isinstance(result, Tensor) else type(result)(targets)
+
+
+def decompose(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return torch.overrides.redispatch_function(op.func, (DistTensor,), args, kwargs)
+
+
+def _refuse_collective(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
+    raise UnsupportedError(
+        f"torch.distributed.{op.name} works on each rank's own tensor, and a DistTensor is one value for all. "
+        "Pass x.to_local(), or use ol.reshard. A reduction such as a loss is global already."
+    )
+
+
+def by_rule(op: Op) -> Handler:
+    """What runs the operation if no handler does."""
+    return decompose if op.composite else dispatch if op.rule else fallback
+
+
+def op_for(func: Any) -> Op:
+    op = _ops.get(func)
+    if op is None:
+        op = Op(func)
+        named = None if op.composite or op.user_rule else HANDLERS.get(op.name)
+        if op.composite and func.__module__ == "torch.distributed.distributed_c10d":
+            named = _refuse_collective
+        op.run = HANDLERS.get(func) or named or by_rule(op)
+        for adapt in adapters:
+            adapt(op)
+        _ops[func] = op
+    return op
+
+
+def forget_plans() -> None:
+    _ops.clear()
+    _plans.clear()
+
+
+world.on_change.append(forget_plans)
+
+
+@_torch.compiler.never_compiled
+def _refuse_compile() -> None:
+    raise UnsupportedError(
+        "torch.compile cannot trace a DistTensor. Use ol.to_static(fn, backend='inductor') instead."
+        + " A converted program can set OARLOCK_KEEP_DTENSOR=1, and keep PyTorch's tensors." * bool(adapters)
+    )
+
+
+def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+    if is_dynamo_compiling():
+        _refuse_compile()
+    op = _ops.get(func) or op_for(func)
+    return op.run(op, args, kwargs or _NO_KEYWORDS)
+
+
+def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+    """The safety net, for calls that skip `__torch_function__`: they get the full value, never a bare shard."""
+    op = op_for(func)
+    if op.name == "set":
+        return op.run(op, args, {})
+    with _torch.dispatch.above_autograd():
+        result = run_whole(op, args, kwargs or {}, plain_results=True)
+        if not func.is_view:
+            return result
+        # The layer above will declare the result a view of the shell, which it can do only to a tensor with no history.
+        if any(t.requires_grad for t in tensors_in([result])):
+            raise UnsupportedError(
+                f"{op.name}: this call hides a DistTensor's gradient from us. Pass its full_tensor()."
+            )
+        return map_tensors(Tensor.clone, result)
+
+
+def _method(func: Any) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            _refuse_compile()
+        op = _ops.get(func) or op_for(func)
+        return op.run(op, args, kwargs)
+
+    method.__name__, method.__doc__ = func.__name__, func.__doc__
+    return method
+
+
+def _install() -> None:
+    DistTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+    DistTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]
+    # Methods go straight to dispatch, which saves torch's search for an override.
+    # With item methods of its own the class would count as a sequence, and `torch.tensor([loss])` would fail.
+    for name in vars(_torch.tensors.TensorBase).keys() - {"__getitem__", "__setitem__", "__delitem__"}:
+        func = getattr(Tensor, name)
+        is_method = isinstance(func, types.MethodDescriptorType | types.WrapperDescriptorType)
+        if is_method and name not in vars(DistTensor) and name.startswith("_") == name.endswith("__"):
+            setattr(DistTensor, name, _method(func))
+
+
+_install()

@@ -1,0 +1,213 @@
+"""Work out once, from what every rank knows, how a call runs: which operands move, what is called, and what results."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch, comm, rules
+from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
+from oarlock.errors import LayoutError
+from oarlock.layout import Layout
+from oarlock.tensor import gathering, views
+from oarlock.tensor.dispatch.fallback import retake
+from oarlock.tensor.dispatch.hooks import PlacementHint
+from oarlock.tensor.dispatch.local_kernels import Site, build_kernel
+from oarlock.tensor.dispatch.op import Op
+from oarlock.tensor.dispatch.reshard_cache import moved
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.operands import common_mesh, placeholder
+from oarlock.tensor.resharding.resharder import Resharder, resharder
+from oarlock.tensor.spec import Spec, spec_for
+
+
+class OpPlan:
+    """Dispatch runs the usual cases itself, from `moves`, `func` and one of the last three attributes."""
+
+    def __init__(
+        self, op: Op, site: Site, layouts: list[Layout], device: torch.device, working: gathering.Working
+    ) -> None:
+        call, choice = site.call, site.choice
+        self.op, self.outside = op, site.coordinate is None
+        self.func: Callable[..., Any] = op.func if self.outside else build_kernel(site) or op.func
+        moves = [resharder(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
+        slots = {id(value): slot for slot, value in enumerate(call.args)}
+        self.moves = [
+            (i, slots.get(id(call.operands[i]), -1), how) for i, how in enumerate(moves) if not how.is_identity
+        ]
+        """Each operand that moves: its place among the operands, among the arguments (or -1), and its move."""
+        if gatherer := gathering.gathering_for(site, self.func, layouts, working.operands, op.inplace):
+            self.func, self.moves = gatherer, [entry for entry in self.moves if entry[0] not in gatherer.gathers]
+        self.settles = op.inplace and layouts[0] != choice.inputs[0]
+        self.simple = not (self.outside or self.settles) and all(slot >= 0 for _, slot, _ in self.moves)
+
+        self._sums: list[Resharder | None] = []
+        self._specs: list[Spec] = []
+        for meta, layout in zip(call.outputs, choice.outputs, strict=True):
+            # A scalar is summed at once, so that one rank alone can read a loss.
+            final = layout.reduced() if meta.ndim == 0 and not op.inplace else layout
+            self._sums.append(None if final == layout else resharder(layout, final))
+            self._specs.append(
+                spec_for(final, meta.dtype, device, meta.stride(), working.results.get(len(self._specs)))
+            )
+        self.layouts = [spec.layout for spec in self._specs]
+        self._bases = [
+            next((i for i, t in enumerate(call.operands) if _torch.tensors.shares_storage(meta, t)), None)
+            for meta in call.outputs
+        ]
+        self._copies = any(how.steps for how in (*moves, *self._sums) if how)
+        self._single = isinstance(site.result, Tensor) and self._sums == [None] and not op.inplace
+        self.fresh: Spec | None = None
+        """Once a first run has confirmed it: the spec of the only result, if that is no view."""
+        self.view: Spec | None = None
+        """Likewise, if it is a view of the first operand that needs no move."""
+
+    def run(self, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
+        """The general case."""
+        inputs = [t._local if isinstance(t, DistTensor) else placeholder(t) if self.outside else t for t in operands]
+        for i, _, how in self.moves:
+            # The target of a write must not be a remembered move, which others may still read.
+            inputs[i] = how(inputs[i]) if self.settles and i == 0 else moved(operands[i], inputs[i], how)
+        local_args, local_kwargs = replace_tensors((args, kwargs), inputs)
+        if self.outside and "device" in kwargs:
+            local_kwargs["device"] = "meta"
+        result = self.func(*local_args, **local_kwargs)
+        if not self.op.inplace:
+            return self.finish(result, args, kwargs, operands)
+        if self.settles:
+            self._settle(operands[0], inputs[0])
+        views.note_write(operands[0])
+        return result if result is None else operands[0]
+
+    def _settle(self, target: DistTensor, summed: Tensor) -> None:
+        """A pending sum was added up in order to be written to."""
+        spec, local = target._spec, target._local
+        if summed is local:
+            return
+        in_graph = local.requires_grad and (local.is_leaf or local.retains_grad or not torch.is_grad_enabled())
+        if target._family is None and not in_graph:
+            views.rebind(target, wrap(summed, spec.placed(spec.layout.reduced())))
+        else:
+            local.copy_(resharder(spec.layout.reduced(), spec.layout)(summed))
+
+    def finish(self, result: Any, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
+        tensors = []
+        for position, local in enumerate([result] if isinstance(result, Tensor) else tensors_in([result])):
+            spec, total, viewed = self._confirm(position, local), self._sums[position], self._bases[position]
+            tensor = wrap(local if total is None else total(local), spec)
+            if viewed is not None and isinstance(base := operands[viewed], DistTensor):
+                views.adopt(tensor, base)
+                copied = self._copies or base._link is not None
+                # Strides can make a copy on some ranks alone, and those must not then communicate alone.
+                if copied or not _torch.tensors.shares_storage(local, base._local):
+                    others = [None if t is base else t for t in operands]
+                    views.link(tensor, base, retake(self.op, args, kwargs, others, position), writable=copied)
+            tensors.append(tensor)
+        if self._single and self._bases == [None]:
+            self.fresh = spec
+        elif self._single and self._bases == [0] and not self._copies and isinstance(operands[0], DistTensor):
+            self.view = spec
+        return tensors[0] if isinstance(result, Tensor) else replace_tensors(result, tensors)
+
+    def _confirm(self, position: int, local: Tensor) -> Spec:
+        spec = self._specs[position]
+        if local.shape != spec.local_shape:
+            raise LayoutError(
+                f"{self.op.name}: by its sharding rule, result {position} has the local shape {list(spec.local_shape)}"
+                f" on rank {comm.rank()}, but it has {list(local.shape)}. Correct the rule, and run ol.check_rule."
+            )
+        device = spec.device if self.outside else local.device
+        if local.dtype is not spec.dtype or device != spec.device:  # autocast, or a change of device
+            spec = self._specs[position] = spec_for(spec.layout, local.dtype, device, spec.strides, spec.working)
+        return spec
+
+
+Shortcut = Callable[[list[Any]], Any]
+"""Gives the result of a call that computes nothing, from its operands."""
+
+
+class Reading(NamedTuple):
+    """A call on meta tensors of the global shapes, and what its rule says of it."""
+
+    call: rules.Call
+    result: Any
+    factors: rules.Factors
+
+
+def make_plan(
+    op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], hint: PlacementHint | None = None
+) -> OpPlan | Shortcut | None:
+    """None if the call must take the fallback, which also raises whatever one process would."""
+    mesh = common_mesh(op.name, operands)
+    if not isinstance(reading := read_call(op, args, kwargs, operands), Reading):
+        return reading
+    call, result, factors = reading
+    layouts = [
+        Layout(mesh, at.shape, at.placements, at.order)
+        for at in (t._spec.layout if isinstance(t, DistTensor) else Layout.replicated(mesh, t.shape) for t in operands)
+    ]
+
+    def solve(given: Sequence[Layout]) -> rules.Choice | None:
+        return rules.solve(call, factors, given, op.inplace, None if hint is None else hint.layouts(given))
+
+    choice, working = gathering.choose(call, operands, layouts, op.inplace, solve)
+    if choice is None:
+        return None
+    site = Site(op.func, call, result, factors.kernel, choice, mesh.coordinate(comm.rank()))
+    return OpPlan(op, site, layouts, next(t.device for t in operands if isinstance(t, DistTensor)), working)
+
+
+def read_call(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Reading | Shortcut | None:
+    with _torch.dispatch.unobserved(), torch.inference_mode(False), torch.no_grad():
+        metas = [t._spec.meta() if isinstance(t, DistTensor) else _meta(t) for t in operands]
+        meta_args, meta_kwargs = replace_tensors((args, kwargs), metas)
+        call = rules.Call(op.name, op.schemas, meta_args, meta_kwargs, metas)
+        shape = metas[0].shape
+        result = _infer(op, call)
+        if result is NotImplemented:
+            return lambda _: NotImplemented
+        if not op.inplace and (same := [i for i, meta in enumerate(metas) if meta is result]):
+            return lambda operands: operands[same[0]]
+        call.outputs = tensors_in([result])
+        if not call.outputs or metas[0].shape != shape or op.rule is None:
+            return None
+        try:
+            factors = op.rule(call)
+        except rules.Unbound:
+            return None
+    return None if factors is None else Reading(call, result, factors)
+
+
+def _meta(plain: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_strided(plain.shape, plain.stride(), dtype=dtype or plain.dtype, device="meta")
+
+
+def _infer(op: Op, call: rules.Call) -> Any:
+    """The call's result on meta tensors of the global shapes, or None."""
+    if op.user_rule and isinstance(op.rule, rules.Notation) and (shapes := op.rule.result_shapes(call)):
+        results = [torch.empty(shape, dtype=call.x.dtype, device="meta") for shape in shapes]
+        return results[0] if len(results) == 1 else tuple(results)
+    kwargs = {**call.kwargs, "device": "meta"} if "device" in call.kwargs else call.kwargs
+    attempts: list[tuple] = [(op.func, call.args, kwargs)]
+    if op.name == "view":
+        # Meta kernels do not always give a real kernel's strides, so they may refuse a view that one process allows.
+        attempts.append((lambda x, *rest, **named: _view_anyway(op, x, rest, named), call.args, kwargs))
+    if any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")) and not op.inplace:
+        # Autocast passes meta tensors by, so operands of mixed precision reach the kernel.
+        uniform = map_tensors(lambda t: _meta(t, torch.float32) if t.is_floating_point() else t, (call.args, kwargs))
+        attempts.append((op.func, *uniform))
+    for func, args, named in attempts:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                result = func(*args, **named)
+        except Exception:
+            continue
+        return call.operands[0] if op.inplace and result is not NotImplemented else result
+    return None
+
+
+def _view_anyway(op: Op, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    view = op.func(x.contiguous(), *args, **kwargs)
+    return view.new_empty(0).set_(x.untyped_storage(), 0, view.shape, view.stride())

@@ -1,0 +1,1 @@
+"""The calls that need code of their own, beyond a sharding rule."""

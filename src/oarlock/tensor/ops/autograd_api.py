@@ -1,0 +1,218 @@
+"""Autograd's public calls. The graph lives on the shards, so gradients are wrapped going out and moved coming in."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch
+from oarlock.errors import LayoutError, UnsupportedError
+from oarlock.layout import Layout
+from oarlock.tensor import views
+from oarlock.tensor.creation import reshard_to
+from oarlock.tensor.dispatch.dispatcher import dispatch, op_for
+from oarlock.tensor.dispatch.op import Op, handles
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.operands import common_mesh, placeholder
+from oarlock.tensor.resharding import grad_buckets
+from oarlock.tensor.resharding.resharder import resharder
+from oarlock.tensor.spec import Spec, spec_for
+
+
+def spec_or_none(value: Any) -> Spec | None:
+    return value._spec if isinstance(value, DistTensor) else None
+
+
+def local_of(value: Any) -> Any:
+    return value._local if isinstance(value, DistTensor) else value
+
+
+def show_gradient(local: Tensor | None, of: Spec | None) -> Any:
+    """The gradient that autograd holds for a value, as the user sees it. `of` is None for a plain value."""
+    if local is None or of is None:
+        return local
+    spec = of.gradient
+    if local.is_sparse:
+        local = local.to_dense()
+    if local.dtype is not spec.dtype:
+        spec = spec_for(spec.layout, local.dtype, spec.device, spec.strides)
+    return wrap(resharder(of.layout.dual(), spec.layout)(local) if of.layout.has_partial else local, spec)
+
+
+def take_gradient(grad: Any, of: Spec | None) -> Any:
+    """A user's gradient for a value, plain or in any layout, as autograd must hold it."""
+    if not isinstance(grad, Tensor):
+        return grad
+    if of is None:
+        return grad.full_tensor() if isinstance(grad, DistTensor) else grad
+    if grad.shape != of.shape:
+        raise LayoutError(f"a gradient of shape {list(grad.shape)} was given for a value of shape {list(of.shape)}.")
+    mesh = of.layout.mesh
+    if isinstance(grad, DistTensor):
+        common_mesh("a value and its gradient", [wrap(grad._local, of), grad])
+        at = grad._spec.layout
+        return resharder(Layout(mesh, at.shape, at.placements, at.order), of.layout.dual())(grad._local)
+    return (
+        placeholder(grad)
+        if of.coordinate is None
+        else resharder(Layout.replicated(mesh, of.shape), of.layout.dual())(grad)
+    )
+
+
+def _sequence(value: Any) -> list[Any]:
+    return (
+        list(value.values()) if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else [value]
+    )
+
+
+def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
+    outputs = _sequence(outputs)
+    grads = [None] * len(outputs) if grads is None else _sequence(grads)
+    if len(grads) != len(outputs):
+        raise LayoutError(f"got {len(grads)} gradients for {len(outputs)} outputs. Give one for each.")
+    for i, output in enumerate(outputs):
+        # A shard's shape says nothing about whether the value is a scalar.
+        if grads[i] is None and isinstance(output, DistTensor) and output.requires_grad:
+            if output.shape.numel() != 1 or output.dtype.is_complex:
+                raise RuntimeError("grad can be implicitly created only for real scalar outputs")
+            grads[i] = torch.ones(output.shape, dtype=output.dtype, device=output.device)
+    return [local_of(t) for t in outputs], [take_gradient(g, spec_or_none(t)) for g, t in zip(grads, outputs)]  # noqa: B905
+
+
+@handles(torch.autograd.backward)
+def _backward(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
+    rest = dict(kwargs)
+    outputs, grads = _roots(args[0], rest.pop("grad_tensors", None))
+    if rest.get("inputs") is not None:
+        rest["inputs"] = [local_of(t) for t in _sequence(rest["inputs"])]
+    torch.autograd.backward(outputs, grads, **rest)
+
+
+@handles(torch.autograd.grad)
+def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    rest, inputs = dict(kwargs), _sequence(args[1])
+    if rest.get("is_grads_batched"):
+        raise UnsupportedError("autograd.grad: is_grads_batched does not work on DistTensors. Loop over the batch.")
+    outputs, grads = _roots(args[0], rest.pop("grad_outputs", None))
+    found = torch.autograd.grad(outputs, [local_of(t) for t in inputs], grads, **rest)
+    shown = tuple(show_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
+    return dict(zip(args[1], shown, strict=True)) if isinstance(args[1], dict) else shown
+
+
+def _get_grad(self: DistTensor) -> DistTensor | None:
+    if _torch.autograd.backward_id() >= 0:
+        grad_buckets.settle(self._local)
+    if (split := self._split_grad) is not None:
+        split(self._local)  # a static program sets `.grad` without running hooks
+        return split.grad
+    local, shell = self._local.grad, self._grad_shell
+    if shell is not None and shell._local is local:
+        return shell
+    if local is not None and local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
+        local = self._local.grad = local.to_dense()
+    shell = self._grad_shell = show_gradient(local, self._spec)
+    if shell is not None:
+        shell._exposed = True
+    return shell
+
+
+def _set_grad(self: DistTensor, grad: Any) -> None:
+    split = self._split_grad
+    if split is not None:
+        self._local.grad = split.grad = None
+    if grad is None:
+        self._local.grad = self._grad_shell = None
+        return
+    local = take_gradient(grad, self._spec if split is None else split.spec)
+    as_it_is = isinstance(grad, DistTensor) and local is grad._local and grad._link is None
+    if split is not None:
+        split.grad = grad if as_it_is else wrap(split.spec.compact_copy(local), split.spec)
+    elif as_it_is:
+        self._local.grad, self._grad_shell = local, grad
+    else:
+        # A moved gradient may be a slice of the user's, with strides that fused optimizers would misread.
+        self._local.grad = torch.empty_like(self._local, dtype=local.dtype).copy_(local)
+        self._grad_shell = None
+
+
+def _get_data(self: DistTensor) -> DistTensor:
+    return dispatch(op_for(_DATA.__get__), (self,), {})
+
+
+def _set_data(self: DistTensor, value: Any) -> None:
+    """A plain value takes this tensor's placements, and a distributed one brings its own, unless this one rests."""
+    spec, split = self._spec, self._split_grad
+    rests = spec.working is not None and value.shape == spec.shape
+    if not isinstance(value, DistTensor):
+        layout = Layout.parse(spec.layout.mesh, value.shape, spec.layout.placements)
+        value = reshard_to(value.detach(), replace(layout, order=spec.layout.order))
+    elif rests and value._spec.layout != spec.layout:
+        value = reshard_to(value.detach(), spec.layout)
+    local, grad = self._local, self.grad if self.is_leaf else None
+    moves = value._spec.layout != spec.layout
+    if value._link is not None:
+        value = value.clone()
+    if split is not None:
+        split.detach(self)
+    if local.is_meta == value._local.is_meta:
+        local.data = value._local
+    else:  # `to_empty`: torch cannot give a meta tensor real data
+        local = value._local.detach().requires_grad_(local.requires_grad)
+    new = value._spec
+    updated = wrap(local, spec_for(new.layout, new.dtype, new.device, new.strides, spec.working) if rests else new)
+    views.adopt(updated, value)
+    views.rebind(self, updated)
+    if split is not None and not moves:
+        split.attach(self)
+    if moves and grad is not None:
+        self.grad = grad if grad.shape == self.shape else None
+
+
+def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
+    self._local.requires_grad_(requires_grad)
+    return self
+
+
+def _detach_(self: DistTensor) -> DistTensor:
+    self._local.detach_()
+    self._moved = self._standing = None
+    return self
+
+
+def _register_hook(self: DistTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    # A leaf keeps its hooks when it is placed anew.
+    shell, first = weakref.ref(self) if self._local.is_leaf else lambda: None, self._spec
+
+    def call(grad: Tensor) -> Any:
+        spec = first if (tensor := shell()) is None else tensor._spec
+        return take_gradient(hook(show_gradient(grad, spec)), spec)
+
+    return self._local.register_hook(call)
+
+
+def _register_post_accumulate_grad_hook(self: DistTensor, hook: Callable[[Tensor], None]) -> Any:
+    # The shard holds its hooks, so a strong reference back to the shell would never be freed.
+    shell, spec = weakref.ref(self), self._spec
+
+    def call(local: Tensor) -> None:
+        tensor = shell()
+        return hook(wrap(local, spec) if tensor is None else tensor)
+
+    return self._local.register_post_accumulate_grad_hook(call)
+
+
+_DATA = vars(_torch.tensors.TensorBase)["data"]
+for _name, _member in {
+    "grad": property(_get_grad, _set_grad, lambda self: _set_grad(self, None)),
+    "_grad": property(_get_grad, _set_grad),
+    "data": property(_get_data, _set_data),
+    "requires_grad": property(lambda self: self._local.requires_grad, _set_requires_grad),
+    "requires_grad_": _set_requires_grad,
+    "detach_": _detach_,
+    "register_hook": _register_hook,
+    "register_post_accumulate_grad_hook": _register_post_accumulate_grad_hook,
+}.items():
+    setattr(DistTensor, _name, _member)

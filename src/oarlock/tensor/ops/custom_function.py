@@ -1,0 +1,206 @@
+"""Custom `torch.autograd.Function`s, which `__torch_function__` does not see and which would lose their gradient.
+
+This is the one place where oarlock patches torch. A Function that is given a DistTensor runs inside a twin, so that
+autograd sees the shards while the user's forward and backward see DistTensors.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch, rules
+from oarlock.errors import UnsupportedError
+from oarlock.tensor import views
+from oarlock.tensor.dispatch.dispatcher import op_for
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.ops.autograd_api import local_of, show_gradient, spec_or_none, take_gradient
+from oarlock.tensor.spec import Spec
+
+Specs = Sequence[Spec | None]
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(type(value) is DistTensor for value in (*args, *kwargs.values())):
+        if kwargs:
+            context = () if _torch.autograd.has_setup_context(cls) else (None,)
+            bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
+            bound.apply_defaults()
+            args = bound.args[len(context) :]
+        return op_for(cls).run(op_for(cls), args, {}) if rules.has_user_rule(cls) else _apply_twin(cls, args)
+    result = _torch.autograd.native_apply(cls)(*args, **kwargs)
+    if type(result) is tuple and any(type(value) is DistTensor for value in result):
+        return tuple(map(_bridge, result))
+    return _bridge(result)
+
+
+class _Context:
+    """The user's `ctx`: the twin's own, except that tensors go in and come out as DistTensors."""
+
+    def __init__(self, ctx: Any) -> None:
+        vars(self)["_ctx"] = ctx
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._ctx, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ctx, name)
+
+    @property
+    def needs_input_grad(self) -> tuple[bool, ...]:
+        return self._ctx.needs_input_grad[:-1]
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        pairs = zip(self._ctx.saved_tensors, self._ctx.oarlock_saved, strict=True)
+        return tuple(local if twin is None else _with_shard(twin, local) for local, twin in pairs)
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self._ctx.oarlock_saved = [_with_shard(t, None) if isinstance(t, DistTensor) else None for t in tensors]
+        self._ctx.save_for_backward(*map(local_of, tensors))
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._ctx.mark_non_differentiable(*map(local_of, tensors))
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        if any(isinstance(t, DistTensor) and t._link is not None for t in tensors):
+            raise UnsupportedError(
+                "mark_dirty: this view needed a move, so its base would miss the gradient. Clone it."
+            )
+        self._ctx.mark_dirty(*map(local_of, tensors))
+
+
+def _with_shard(tensor: DistTensor, local: Any) -> DistTensor:
+    """Another shell for the same memory. It is kept empty in `ctx`, since autograd must hold the shard itself."""
+    twin = wrap(local, tensor._spec)
+    views.adopt(twin, tensor)
+    return twin
+
+
+def _tuple(value: Any) -> tuple:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _make_twin(function: Any) -> Any:
+    user = weakref.ref(function)
+
+    def forward(ctx: Any, *locals_and_call: Any) -> tuple:
+        call, function = locals_and_call[-1], user()
+        assert function is not None
+        ctx.oarlock_saved, ctx.oarlock_function = [], function
+        ctx.oarlock_inputs = [spec_or_none(value) for value in call.args]
+        ctx.oarlock_edges = [spec_or_none(value) for value in call.args if isinstance(value, Tensor)]
+        if _torch.autograd.has_setup_context(function):
+            call.result = function.forward(*call.args)
+            function.setup_context(_Context(ctx), call.args, call.result)
+        else:
+            call.result = function.forward(_Context(ctx), *call.args)
+        ctx.oarlock_outputs = [spec_or_none(value) for value in _tuple(call.result)]
+        return tuple(map(local_of, _tuple(call.result)))
+
+    def backward(ctx: Any, *grads: Any) -> tuple:
+        function = ctx.oarlock_function
+        run = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
+        given = _tuple(run(_Context(ctx), *_shown(grads, ctx.oarlock_outputs)))
+        count = len(ctx.oarlock_inputs)
+        if len(given) < count or any(grad is not None for grad in given[count:]):
+            raise RuntimeError(f"{function.__name__}.backward returned {len(given)} gradients for {count} inputs")
+        # Autograd sums a gradient that was broadcast, but would do so by the shard's shape.
+        given = tuple(
+            grad.sum_to_size(spec.shape) if spec and isinstance(grad, Tensor) and grad.shape != spec.shape else grad
+            for grad, spec in zip(given, ctx.oarlock_inputs, strict=False)
+        )
+        return (*_taken(given, ctx.oarlock_inputs), None)
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    twin = type(function.__name__, (torch.autograd.Function,), members)
+    # Modules' backward hooks find the node by this name and hang themselves on it.
+    node = _torch.autograd.node_class(twin)
+    node.register_hook = _translated_hook(node.register_hook)
+    node.register_prehook = _translated_prehook(node.register_prehook)
+    return twin
+
+
+def _shown(grads: Sequence[Any], specs: Specs) -> tuple:
+    return tuple(map(show_gradient, grads, specs))
+
+
+def _taken(grads: Sequence[Any] | None, specs: Specs) -> Any:
+    return None if grads is None else tuple(map(take_gradient, grads, specs))
+
+
+def _translated_hook(register: Callable[..., Any]) -> Callable[..., Any]:
+    def register_hook(node: Any, hook: Callable[..., Any]) -> Any:
+        ins, outs = node.oarlock_edges, node.oarlock_outputs
+        return register(node, lambda given, got: _taken(hook(_shown(given, ins), _shown(got, outs)), ins))
+
+    return register_hook
+
+
+def _translated_prehook(register: Callable[..., Any]) -> Callable[..., Any]:
+    def register_prehook(node: Any, hook: Callable[..., Any]) -> Any:
+        outs = node.oarlock_outputs
+        return register(node, lambda got: _taken(hook(_shown(got, outs)), outs))
+
+    return register_prehook
+
+
+class _Call:
+    """Carries the DistTensors past autograd, which must see only the shards."""
+
+    result: Any
+
+    def __init__(self, args: tuple) -> None:
+        self.args = args
+
+
+_twins: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+
+
+def _apply_twin(function: type, args: tuple) -> Any:
+    twin = _twins.get(function) or _twins.setdefault(function, _make_twin(function))
+    call = _Call(args)
+    locals_ = _torch.autograd.native_apply(twin)(*map(local_of, args), call)
+    results = []
+    for inner, local in zip(_tuple(call.result), locals_, strict=True):
+        if not isinstance(inner, DistTensor):
+            results.append(local)
+        elif local is inner._local and any(inner is value for value in args):
+            results.append(inner)  # marked dirty
+        else:
+            results.append(wrap(local, inner._spec))
+            if inner._link is None and (inner._family is not None or local is not inner._local):
+                views.adopt(results[-1], inner)
+    return tuple(results) if isinstance(call.result, tuple) else results[0]
+
+
+class _FromShell(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shell: DistTensor) -> Tensor:
+        ctx.spec = shell._spec
+        return shell._local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return show_gradient(grad, ctx.spec)
+
+
+def _bridge(value: Any) -> Any:
+    """A Function that was given plain tensors returned a DistTensor, so autograd hung its node on the shell."""
+    if type(value) is not DistTensor:
+        return value
+    with _torch.dispatch.no_dispatch():
+        node = vars(_torch.tensors.TensorBase)["grad_fn"].__get__(value)
+    if node is None:
+        return value
+    node.register_hook(lambda given, _: tuple(take_gradient(grad, None) for grad in given))
+    return wrap(_torch.autograd.native_apply(_FromShell)(value), value._spec)
+
+
+_torch.patches.intercept_apply(_apply)

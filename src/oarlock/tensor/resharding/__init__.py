@@ -1,0 +1,1 @@
+"""Change a tensor's layout or mesh, and keep its value."""

@@ -1,0 +1,146 @@
+"""Sum parameters' gradients in a few large collectives that overlap with backward, then add them to `.grad`."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch, comm
+from oarlock.layout import Layout
+from oarlock.tensor.resharding.steps import Cut
+
+BUCKET_BYTES = 25 << 20
+SMALL_BYTES = 32 << 10
+"""ZeRO's tensors up to this size travel together. Larger ones go alone and at once, so that none waits whole."""
+SCATTER_BYTES = 256 << 10
+
+
+class Receiver:
+    """Among a leaf's hooks, one that keeps its gradient in `layout`, in the leaf's stead."""
+
+    layout: Layout
+
+    def add(self, piece: Tensor, shared: bool = False) -> None:
+        """With `shared`, the piece's memory is not the receiver's to keep."""
+        raise NotImplementedError
+
+
+def receiver_of(leaf: Tensor) -> Receiver | None:
+    return next((hook for hook in _torch.autograd.gradient_hooks(leaf) if isinstance(hook, Receiver)), None)
+
+
+@dataclass
+class _Bucket:
+    group: comm.Group
+    leaves: list[Tensor] = field(default_factory=list)
+    grads: dict[int, Tensor] = field(default_factory=dict)
+    """By the leaf's id, since a tensor's own hash is a Python call."""
+    nbytes: int = 0
+
+
+@dataclass
+class _Scatter:
+    """Small gradients of which each rank is to keep a piece."""
+
+    entries: list[tuple[Tensor, Tensor, Cut]] = field(default_factory=list)
+    nbytes: int = 0
+
+    def run(self) -> None:
+        group, rows = self.entries[0][2].group, [cut.pieces(grad) for _, grad, cut in self.entries]
+        flats = [torch.cat([piece.reshape(-1) for piece in pieces]) for pieces in zip(*rows, strict=True)]
+        total = torch.empty_like(flats[group.index])
+        group.reduce_scatter_into(total, flats)
+        pieces = total.split([row[group.index].numel() for row in rows])
+        for (leaf, _, cut), piece in zip(self.entries, pieces, strict=True):
+            if receiver := receiver_of(leaf):
+                receiver.add(piece.view(cut.shape), shared=True)
+            elif leaf.grad is None:
+                leaf.grad = torch.empty_like(leaf).copy_(piece.view(cut.shape))
+            else:
+                leaf.grad.add_(piece.view(cut.shape))
+
+
+class _Backward:
+    """The sums that one backward pass owes. Only its final callback holds it, so a pass that raises drops them."""
+
+    def __init__(self) -> None:
+        self.open: dict[tuple, _Bucket] = {}
+        self.started: list[tuple[Any, Tensor, list[Tensor]]] = []
+        self.scatters: dict[tuple, _Scatter] = {}
+
+    def scatter(self, leaf: Tensor, grad: Tensor, cut: Cut) -> None:
+        key = (cut.group, grad.dtype, grad.is_cpu)
+        bucket = self.scatters.setdefault(key, _Scatter())
+        bucket.entries.append((leaf, grad, cut))
+        bucket.nbytes += cut.elements * grad.itemsize
+        if bucket.nbytes >= SCATTER_BYTES:
+            self.scatters.pop(key).run()
+
+    def add(self, leaf: Tensor, grad: Tensor, group: comm.Group, elements: int) -> None:
+        """`elements` is that of the largest shard, so that all ranks close their buckets at the same parameter."""
+        dtype = grad.dtype
+        key = (group, dtype, grad.is_cpu)
+        bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(group))
+        if id(leaf) in bucket.grads:
+            bucket.grads[id(leaf)] = bucket.grads[id(leaf)] + grad
+            return
+        bucket.leaves.append(leaf)
+        bucket.grads[id(leaf)] = grad
+        bucket.nbytes += elements * dtype.itemsize
+        if bucket.nbytes >= BUCKET_BYTES:
+            self._start(self.open.pop(key), overlap=True)
+
+    def _start(self, bucket: _Bucket, overlap: bool) -> None:
+        # Autograd may have handed the same gradient to other nodes, so the sum needs memory of its own.
+        grads = list(bucket.grads.values())
+        flat = _torch.tensors.flatten(grads) if len(grads) > 1 else grads[0].flatten().clone()
+        self.started.append((bucket.group.all_reduce_(flat, async_op=overlap), flat, bucket.leaves))
+
+    def owes(self, leaf: Tensor) -> bool:
+        lists = [bucket.leaves for bucket in self.open.values()] + [leaves for _, _, leaves in self.started]
+        lists += [[entry[0] for entry in bucket.entries] for bucket in self.scatters.values()]
+        return any(other is leaf for leaves in lists for other in leaves)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        for key in list(self.scatters):
+            self.scatters.pop(key).run()
+        for bucket in self.open.values():
+            self._start(bucket, overlap=False)
+        for work, flat, leaves in self.started:
+            if work is not None:
+                work.wait()
+            for leaf, total in zip(leaves, _torch.tensors.unflatten(flat, leaves), strict=True):
+                total = total if total.numel() else total.view(leaf.shape)  # an empty piece loses its shape
+                if leaf.grad is not None:
+                    leaf.grad.add_(total)
+                else:
+                    # Fused optimizers assume that a gradient has its parameter's strides.
+                    leaf.grad = total.data if leaf.is_contiguous() else torch.empty_like(leaf).copy_(total)
+        self.open, self.started = {}, []
+
+
+_running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+
+
+def can_wait(leaf: Tensor, node: Any) -> bool:
+    """Whether nothing needs this leaf's summed gradient while backward still runs."""
+    if torch.is_grad_enabled() or not leaf.requires_grad or not _torch.autograd.accumulates(node):
+        return False
+    return all(isinstance(hook, Receiver) for hook in _torch.autograd.gradient_hooks(leaf))
+
+
+def running() -> _Backward:
+    if (backward := _running.get(_torch.autograd.backward_id())) is None:
+        backward = _running[_torch.autograd.backward_id()] = _Backward()
+        _torch.autograd.after_backward(backward.finish)
+    return backward
+
+
+def settle(leaf: Tensor) -> None:
+    """A hook wants this gradient before backward has ended."""
+    for backward in list(_running.values()):
+        if backward.owes(leaf):
+            backward.finish()

@@ -1,0 +1,116 @@
+"""Differentiable changes of layout. A move keeps the global value, and its backward is the move between the duals."""
+
+import functools
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch, comm
+from oarlock.comm import world
+from oarlock.layout import Layout, find_route
+from oarlock.tensor.resharding import grad_buckets
+from oarlock.tensor.resharding.steps import Cut, bind_step
+
+
+class Resharder:
+    """The result may share memory with the input."""
+
+    def __init__(self, source: Layout, target: Layout, rank: int, pools: bool = False) -> None:
+        """With `pools`, a small leaf's gradient may wait for others, to share a reduce-scatter."""
+        self.source, self.target, self.rank, self.pools = source, target, rank, pools
+        coordinate = source.mesh.coordinate(rank)
+        self.steps = find_route(source, target).steps
+        self._actions = [] if coordinate is None else [bind_step(step, coordinate) for step in self.steps]
+        backward = find_route(target.dual(), source.dual()).steps
+        self.is_identity = coordinate is None or not (self.steps or backward)
+        self.key = f"{target.placements} {target.order}"
+        """Tells one operand's moves apart. Unlike a Layout, a string hashes without a Python call."""
+        self.keeps_memory = all(step.kind == "keep_term" for step in self.steps)
+        """Whether the result is the input's own memory, or zeros."""
+        self.sum_group: comm.Group | None = None
+        """Set if backward is nothing but a sum, over these ranks."""
+        if coordinate is not None and backward and all(step.kind == "all_reduce" for step in backward):
+            self.sum_group = comm.group_of(source.mesh.submesh(sorted(s.axis for s in backward), rank).ranks)
+
+    def __call__(self, local: Tensor) -> Tensor:
+        if self.is_identity:
+            return local
+        if (local.requires_grad and torch.is_grad_enabled()) or _torch.autograd.tracks_tangents():
+            return _differentiable(local, self)
+        return self.run(local)
+
+    def run(self, local: Tensor) -> Tensor:
+        for action in self._actions:
+            local = action(local)
+        return local
+
+    @cached_property
+    def transposed(self) -> "Resharder":
+        return Resharder(self.target.dual(), self.source.dual(), self.rank)
+
+    @cached_property
+    def scatter(self) -> Cut | None:
+        """Set if the move is nothing but a sum that each rank keeps a piece of."""
+        coordinate = self.source.mesh.coordinate(self.rank)
+        if coordinate is None or [step.kind for step in self.steps] != ["reduce_scatter"]:
+            return None
+        return Cut(self.steps[0], coordinate)
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, resharder: Resharder) -> Tensor:
+        ctx.resharder, ctx.leaf = (
+            resharder,
+            local if (resharder.sum_group or resharder.pools) and local.is_leaf else None,
+        )
+        ctx.set_materialize_grads(False)
+        # Were the result a view, autograd would forbid later writes to its base.
+        return resharder.run(local).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        resharder, grad = ctx.resharder, grad.to_dense() if grad.is_sparse else grad
+        leaf = ctx.leaf
+        if (
+            leaf is not None
+            and grad_buckets.can_wait(leaf, ctx.next_functions[0][0])
+            and _take_over(leaf, grad, resharder)
+        ):
+            return None, None
+        back = resharder.transposed
+        # A slice that became a `.grad` would keep the whole gradient alive.
+        slices = resharder.pools and back.steps and back.steps[-1].kind == "keep_shard"
+        return back(grad).clone() if slices else back(grad), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return ctx.resharder.run(tangent).clone()
+
+
+def _take_over(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
+    """Bring a leaf's unsummed gradient to where it is kept, behind autograd's back, if that saves anything."""
+    receiver = grad_buckets.receiver_of(leaf)
+    if receiver is None and how.sum_group:
+        grad_buckets.running().add(leaf, grad, how.sum_group, how.source.largest)
+        return True
+    back = how.transposed if receiver is None else resharder(how.target.dual(), receiver.layout)
+    if back.scatter and back.scatter.elements * grad.itemsize <= grad_buckets.SMALL_BYTES:
+        grad_buckets.running().scatter(leaf, grad, back.scatter)
+        return True
+    if receiver is not None:
+        receiver.add(back(grad))
+    return receiver is not None
+
+
+_differentiable = _torch.autograd.native_apply(_Moved)
+_cached_move = functools.lru_cache(maxsize=2048)(Resharder)
+world.on_change.append(_cached_move.cache_clear)
+
+
+def resharder(source: Layout, target: Layout) -> Resharder:
+    return _cached_move(source, target, comm.rank())
