@@ -19,6 +19,22 @@ from oarlock.compat import flat
 from oarlock.compat.sharded import as_dist_tensor
 from oarlock.errors import CheckpointError, UnsupportedError
 
+__all__ = [
+    "CheckpointException",
+    "DefaultLoadPlanner",
+    "DefaultSavePlanner",
+    "FileSystemReader",
+    "FileSystemWriter",
+    "Stateful",
+    "async_save",
+    "dcp_to_torch_save",
+    "load",
+    "load_state_dict",
+    "save",
+    "save_state_dict",
+    "torch_save_to_dcp",
+]
+
 CheckpointException = CheckpointError
 Place = str | os.PathLike
 _MARKER = ".metadata"
