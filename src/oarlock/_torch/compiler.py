@@ -12,6 +12,10 @@ _C: Any = torch._C
 FakeTensorMode = fake_tensor.FakeTensorMode
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NO_SHAPE_FUNCTION = fake_tensor.UnsupportedOperatorException
+holds_fake = fake_tensor.is_fake
+"""Unlike `is_fake`, it looks through the wrappers that export puts around a fake tensor."""
+assert_async = torch._assert_async
+"""An assertion on a tensor that a traced graph keeps, and checks when it runs."""
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
