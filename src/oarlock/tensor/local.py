@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from oarlock import _torch
 from oarlock.layout import Layout
 from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.interop import is_dtensor
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec
 
@@ -14,13 +17,64 @@ def spec_of(tensor: Any) -> Spec:
     return tensor._spec
 
 
+def spec_or_none(value: Any) -> Spec | None:
+    return value._spec if isinstance(value, DistTensor) else None
+
+
 def layout_of(tensor: Any) -> Layout:
     return tensor._spec.layout
 
 
-def shard_of(tensor: Tensor) -> Tensor:
-    """The plain tensor that holds this rank's data and the autograd graph. A plain tensor is its own."""
-    return tensor._local if isinstance(tensor, DistTensor) else tensor
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    """Those that it has in one process."""
+    return tensor._spec.strides if isinstance(tensor, DistTensor) else tensor.stride()
+
+
+def shard_of(value: Any) -> Any:
+    """The plain tensor that holds this rank's data and the autograd graph. Any other value is its own."""
+    return value._local if isinstance(value, DistTensor) else value
+
+
+def is_linked(tensor: Any) -> bool:
+    """Whether it is a view that needed a reshard, and so holds a copy of its base's data: see `views.Link`."""
+    return tensor._link is not None
+
+
+def write_counter(tensor: Any) -> Any:
+    """The `views.WriteCounter` that it shares with its views, or None if it has none."""
+    return tensor._family
+
+
+def is_exposed(tensor: Any) -> bool:
+    """Whether its shard may be written to without dispatch seeing it, as a user's own tensor or a gradient may."""
+    return tensor._exposed
+
+
+def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
+    """`wrap`, for such a shard. Writes through dispatch are counted in `counter`."""
+    tensor = wrap(shard, spec)
+    tensor._family, tensor._exposed = counter, True
+    return tensor
+
+
+def swap_reshard_cache(tensor: Any, cache: dict | None = None) -> dict | None:
+    """Returns the cache that it had. A trace sets that aside, so as neither to use real entries nor leave fake ones."""
+    cache, tensor._moved = tensor._moved, cache
+    return cache
+
+
+def forget_grad_wrapper(tensor: Any) -> None:
+    """Drop the DistTensor that `.grad` last returned, which keeps its shard alive."""
+    tensor._grad_shell = None
+
+
+def grad_store(tensor: Any) -> Any:
+    """The `grad_buckets.GradStore` that keeps its gradient, or None if the shard's own `.grad` does."""
+    return tensor._split_grad
+
+
+def set_grad_store(tensor: Any, store: Any) -> None:
+    tensor._split_grad = store
 
 
 def reduced(tensor: Any) -> Any:
@@ -28,3 +82,30 @@ def reduced(tensor: Any) -> Any:
     if not isinstance(tensor, DistTensor) or not (layout := tensor._spec.layout).has_partial:
         return tensor
     return wrap(resharder(layout, layout.reduced())(tensor._local), tensor._spec.gradient)
+
+
+def become(tensor: Any, value: Any) -> None:
+    """Give a leaf `value`'s contents in place, so that ties, and an optimizer made earlier, see them.
+
+    This shards a parameter, or gives memory to a meta tensor of any kind. `value` must not be used afterwards.
+    """
+    if isinstance(tensor, DistTensor) and tensor.device.type == "meta" != value.device.type:
+        tensor.data = value  # which keeps its layout and where its gradient is stored
+        return
+    is_sharded, is_parameter = isinstance(value, DistTensor), isinstance(tensor, torch.nn.Parameter)
+    value = (value if is_sharded else value.detach()).requires_grad_(tensor.requires_grad)
+    if is_sharded:
+        value.grad = tensor.grad
+    hooks, accumulate_hooks = _torch.autograd.hooks_of(tensor)
+    _torch.tensors.swap_contents(tensor, value)
+    if is_sharded:
+        attributes = tensor._attributes() if isinstance(tensor, DistTensor) else vars(tensor)
+        tensor.__class__, tensor.__dict__ = DistTensor, {**attributes, **vars(value)}
+        if is_parameter:
+            _torch.tensors.mark_parameter(tensor)
+    elif is_dtensor(tensor):
+        _torch.dtensor.take_dtensor_fields(tensor, value)
+    for hook in hooks:
+        tensor.register_hook(hook)
+    for hook in accumulate_hooks:
+        tensor.register_post_accumulate_grad_hook(hook)
