@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,17 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _draft_prefix(target: Path) -> str:
+    return f"{DRAFT_PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}"
+
+
+def remove_drafts(target: Path) -> None:
+    """Remove what killed writers of `target` left. Other files' drafts stay, since their writers may hold no lock."""
+    for draft in target.parent.glob(_draft_prefix(target) + "*"):
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
 @contextlib.contextmanager
 def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a new path beside `target`. The file that the block writes there then takes the target's place.
@@ -32,7 +44,7 @@ def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
     Whatever interrupts it, the target is the old file or the new one, whole. With `durable` that includes a loss of
     power, and the files written to the folder before it are listed there first, so the target may be their index.
     """
-    draft = target.with_name(DRAFT_PREFIX + secrets.token_hex(8))
+    draft = target.parent / (_draft_prefix(target) + secrets.token_hex(8))
     try:
         yield draft
         if durable:
