@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+TABLE_NAMES = ("_modules", "_parameters", "_buffers")
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
+"""What torch's modules call the method that initialises them. Attention and Transformer use the second."""
+
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The module's own parameters and buffers, by name. Unlike `setattr`, writing here runs no hook."""
@@ -43,5 +47,5 @@ def global_hooks() -> list[dict]:
 
 def module_contents(module: torch.nn.Module) -> dict[str, Any]:
     """The attributes that make up a module's parameters, buffers, children and `state_dict`."""
-    parts = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+    parts = (*TABLE_NAMES, "_non_persistent_buffers_set")
     return {name: value for name, value in vars(module).items() if name in parts or "state_dict" in name}
