@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-default test-gloo lint test-slow conformance bench test-paddle paddle-environments
+.PHONY: demo test test-default test-gloo test-released lint test-slow conformance bench test-paddle paddle-environments
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -24,7 +24,7 @@ lint: .venv/installed-test
 	$(BIN)/lint-imports
 
 # Side by side, since ranks on Gloo spend most of their time waiting.
-test: lint
+test: lint test-released
 	$(MAKE) --no-print-directory --jobs=2 --output-sync test-default test-gloo
 
 test-default: .venv/installed-test
@@ -34,6 +34,11 @@ test-default: .venv/installed-test
 test-gloo: .venv/installed-test
 	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m 'ranks and not slow' -p no:cacheprovider \
 		-k 'not (operator_suite and 2ranks)' --ignore tests/parallel/planner
+
+# Released names still take their arguments, and released files still open.
+RELEASED ?= ../shared/released/check.py
+test-released: .venv/installed-test
+	$(if $(wildcard $(RELEASED)),$(BIN)/oarlock run -n 2 $(RELEASED),@echo "Skipped: $(RELEASED) is absent.")
 
 test-slow: .venv/installed-test
 	$(BIN)/pytest -q -m slow
