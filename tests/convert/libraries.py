@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from oarlock.convert.loading import read_table
+from oarlock.convert.rules.loading import read_table
 
 RULES = Path(__file__).parent / "rules.yaml"
 TABLE = read_table(RULES)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from oarlock.convert.check import check
-from oarlock.convert.loading import load_table
+from oarlock.convert.rules.loading import load_table
 from tests.convert import sweep
 from tests.convert.running import command
 

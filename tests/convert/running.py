@@ -7,9 +7,9 @@ from pathlib import PurePath
 from typer.testing import CliRunner
 
 from oarlock.cli import app
-from oarlock.convert.engine import Context
-from oarlock.convert.files import convert_file
-from oarlock.convert.loading import load_table
+from oarlock.convert.rewriting.engine import Context
+from oarlock.convert.rewriting.files import convert_file
+from oarlock.convert.rules.loading import load_table
 
 table = cache(load_table)
 

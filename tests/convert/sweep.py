@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from oarlock.convert.loading import load_table
+from oarlock.convert.rules.loading import load_table
 
 # x and y are real matrices, s a square one, n an integer one, b a boolean one, v a vector and i some indices.
 ARGUMENTS = [

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from oarlock.convert import files, project, tree
-from oarlock.convert.source import MAX_SOURCE_BYTES
+from oarlock.convert import project
+from oarlock.convert.reading.source import MAX_SOURCE_BYTES
+from oarlock.convert.rewriting import files
 from tests.convert.libraries import TABLE, write
 from tests.convert.running import command, convert_bytes, table
 
@@ -127,7 +128,7 @@ def test_in_place_keeps_the_mode_and_survives_a_full_disk(tmp_path, monkeypatch)
 
     (write(tmp_path, {"a.py": GOOD}) / "a.py").chmod(0o751)
     with monkeypatch.context() as patch:
-        patch.setattr(tree.os, "fsync", full)
+        patch.setattr(os, "fsync", full)
         done = command(tmp_path, "--in-place")
     assert done.exit_code == 2 and "No space" in done.output and contents(tmp_path) == {"a.py": GOOD}
     assert command(tmp_path, "--in-place").exit_code == 0
@@ -150,12 +151,12 @@ def test_the_diff_is_a_patch_that_gives_the_output(tmp_path):
     assert contents(tmp_path / "in") == contents(tmp_path / "out")
 
 
-@pytest.mark.parametrize("giver", ["util", "passes"])
-def test_a_name_that_another_file_takes_stays_importable(tmp_path, giver):
+@pytest.mark.parametrize("exporter", ["util", "passes"])
+def test_a_name_that_another_file_takes_stays_importable(tmp_path, exporter):
     given = {
         "util.py": "import torch.distributed as dist\n",
         "passes.py": "from util import *\n",
-        "main.py": f"from {giver} import dist\ndist.get_rank()\n",
+        "main.py": f"from {exporter} import dist\ndist.get_rank()\n",
     }
     done = command(write(tmp_path / "in", given), "-o", tmp_path / "out", "--to", "paddle")
     assert done.exit_code == 1 and "other files take it" in done.output
@@ -172,8 +173,8 @@ def test_the_support_package_is_where_each_file_finds_it(tmp_path):
     }
     write(tmp_path / "in", given)
     assert command(tmp_path / "in", "-o", tmp_path / "all", "--to", "paddle").exit_code == 0
-    homes = {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("paddle_support")}
-    assert homes == {"all", "all/tools"}
+    folders = {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("paddle_support")}
+    assert folders == {"all", "all/tools"}
     assert command(tmp_path / "in/lib", "-o", tmp_path / "lib", "--to", "paddle").exit_code == 0
     assert "from ..paddle_support import distributed as dist" in (tmp_path / "lib/deep/a.py").read_text()
     assert command(tmp_path / "lib", "--diff", "--to", "paddle").stdout == ""

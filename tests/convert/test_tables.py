@@ -6,7 +6,7 @@ import pytest
 
 from oarlock.convert import coverage
 from oarlock.convert.check import check
-from oarlock.convert.loading import read_table
+from oarlock.convert.rules.loading import read_table
 from tests.convert import libraries
 from tests.convert.running import command, convert_text, table
 

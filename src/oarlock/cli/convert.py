@@ -27,10 +27,11 @@ def convert(
         str | None, typer.Option(metavar="EXE", help="The Python that has the target, to check --rules with.")
     ] = None,
 ) -> None:
-    from oarlock.convert import report as reports
-    from oarlock.convert import tree
-    from oarlock.convert.loading import ConvertError, load_table
+    from oarlock.convert.output import write
     from oarlock.convert.project import Project
+    from oarlock.convert.reporting import terminal
+    from oarlock.convert.reporting.report import EXIT_STATUS, as_json, check_path, status
+    from oarlock.convert.rules.loading import ConvertError, load_table
 
     try:
         if output and in_place:
@@ -41,22 +42,22 @@ def convert(
         destination = project.destination(output) if output else project.source if in_place else None
         if report:
             report = Path(os.path.realpath(report))
-            reports.check_path(report, project, destination, rules)
+            check_path(report, project, destination, rules)
         if rules:
             from oarlock.convert.check import check_rules
 
             check_rules(project.table, rules, python or sys.executable)
         project.convert()
-        changes = b"".join(reports.diff(project)) if diff else b""
+        changes = b"".join(terminal.diff(project)) if diff else b""
         if destination:
             project.write(destination)
         if report:
             report.parent.mkdir(parents=True, exist_ok=True)
-            tree.write(report, reports.as_json(project))
+            write(report, as_json(project))
     except (OarlockError, OSError) as error:
         typer.echo(f"oarlock convert: {error}", err=True)
         raise typer.Exit(2) from None
     typer.echo(changes, nl=False)
     # With --diff, standard output is a patch and nothing else.
-    typer.echo("\n".join(reports.summary(project)), err=diff)
-    raise typer.Exit(reports.EXIT_STATUS[reports.status(project)])
+    typer.echo("\n".join(terminal.summary(project)), err=diff)
+    raise typer.Exit(EXIT_STATUS[status(project)])

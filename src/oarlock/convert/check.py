@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from oarlock.convert.loading import SUPPORT, ConvertError, load_table, read_table
-from oarlock.convert.rules import Rule, Table
-from oarlock.convert.signature import Signature
+from oarlock.convert.rules.loading import SUPPORT, ConvertError, load_table, read_table
+from oarlock.convert.rules.signature import Signature
+from oarlock.convert.rules.table import Rule, Table
 
 _SECONDS = 300
 
@@ -103,16 +103,16 @@ def _accepts(rule: Rule, source: Signature, target: Signature, name: str) -> Ite
         yield f"{name} needs {new}, which the rule does not supply"
 
 
-def _names(table: Table, rule: Rule) -> tuple[list[str], list[str]]:
+def _names(rule: Rule) -> tuple[list[str], list[str]]:
     source, members = rule.source.removesuffix(".*"), ["", *(f".{member}" for member in rule.members or ())]
     targets = [rule.to + member for member in members] if rule.to else []
     return [source + member for member in members], [*targets, *filter(None, [rule.as_value])]
 
 
-def _rule(table: Table, rule: Rule, sources: dict[str, dict], targets: dict[str, dict]) -> Iterator[str]:
-    ours, theirs = _names(table, rule)
-    asked = [(name, sources[name]) for name in ours] + [(name, targets[name]) for name in theirs]
-    if missing := [f"{name} does not exist ({found['error']})" for name, found in asked if "error" in found]:
+def _rule(rule: Rule, sources: dict[str, dict], targets: dict[str, dict]) -> Iterator[str]:
+    source_names, target_names = _names(rule)
+    probed = [(name, sources[name]) for name in source_names] + [(name, targets[name]) for name in target_names]
+    if missing := [f"{name} does not exist ({found['error']})" for name, found in probed if "error" in found]:
         yield from missing
         return
     if rule.keep or rule.unsupported:
@@ -143,26 +143,28 @@ def check(
 ) -> list[str]:
     """What is wrong with the table, or with its part `only`. The target's libraries are those of `python`."""
     only = only or table
-    names = [_names(table, rule) for rule in only.rules.values()]
+    names = [_names(rule) for rule in only.rules.values()]
     aliases = {name for pair in only.aliases.items() for name in pair}
     methods = {f"torch.Tensor.{name}" for name in only.methods if name[0] != "_"}
-    ours = [(name, None) for name in sorted({*only.sources, *aliases}) + [n for found, _ in names for n in found]]
-    ours += [(name.replace("torch.", "torch.distributed.tensor.D"), None) for name in methods]
-    theirs = [(name, table.module_of(name)) for name in [*only.modules, *(n for _, found in names for n in found)]]
+    source_names = [
+        (name, None) for name in sorted({*only.sources, *aliases}) + [n for found, _ in names for n in found]
+    ]
+    source_names += [(name.replace("torch.", "torch.distributed.tensor.D"), None) for name in methods]
+    target_names = [
+        (name, table.module_of(name)) for name in [*only.modules, *(n for _, found in names for n in found)]
+    ]
     if python == sys.executable:
-        sources = targets = probe([*theirs, *ours], python, path)
+        sources = targets = probe([*target_names, *source_names], python, path)
     else:
-        sources, targets = probe(ours, sys.executable, path), probe(theirs, python, path)
-    if absent := [name for name, _ in theirs if targets[name].get("absent")]:
+        sources, targets = probe(source_names, sys.executable, path), probe(target_names, python, path)
+    if absent := [name for name, _ in target_names if targets[name].get("absent")]:
         package = absent[0].partition(".")[0]
         return [
             f"{absent[0]} does not exist: there is no package {package}. If another environment has it, pass --python"
         ]
-    problems = [
-        f"{rule.source}: {text}" for rule in only.rules.values() for text in _rule(table, rule, sources, targets)
-    ]
+    problems = [f"{rule.source}: {text}" for rule in only.rules.values() for text in _rule(rule, sources, targets)]
     ruled = {name for found, _ in names for name in found}
-    problems += [f"{name} does not exist" for name, _ in ours if name not in ruled and "error" in sources[name]]
+    problems += [f"{name} does not exist" for name, _ in source_names if name not in ruled and "error" in sources[name]]
     return problems + [f"modules: {name} is not a module" for name in only.modules if not targets[name].get("module")]
 
 

@@ -4,8 +4,8 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from oarlock.convert.loading import TARGETS, load_table
-from oarlock.convert.rules import Rule, Table
+from oarlock.convert.rules.loading import TARGETS, load_table
+from oarlock.convert.rules.table import Rule, Table
 
 _OPENING = """\
 # What the converter covers

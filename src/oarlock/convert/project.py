@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path, PurePath
 
-from oarlock.convert import tree
-from oarlock.convert.engine import Context
-from oarlock.convert.files import Result, convert_file, failure, mentions
-from oarlock.convert.loading import SUPPORT, ConvertError
-from oarlock.convert.marks import Finding
-from oarlock.convert.notebooks import MAX_NOTEBOOK_BYTES
-from oarlock.convert.rules import Table
-from oarlock.convert.siblings import Exports
-from oarlock.convert.source import MAX_SOURCE_BYTES
+from oarlock.convert import output
+from oarlock.convert.reading import folders
+from oarlock.convert.reading.exports import Exports
+from oarlock.convert.reading.source import MAX_SOURCE_BYTES
+from oarlock.convert.rewriting.engine import Context
+from oarlock.convert.rewriting.files import Result, convert_file, failure, mentions
+from oarlock.convert.rewriting.marks import Finding
+from oarlock.convert.rewriting.notebooks import MAX_NOTEBOOK_BYTES
+from oarlock.convert.rules.loading import SUPPORT, ConvertError
+from oarlock.convert.rules.table import Table
 
 # Below this much source, starting workers costs more than it saves.
 PARALLEL_BYTES = 200_000
@@ -67,12 +68,14 @@ class Project:
             )
         self.single = self.source.is_file()
         self.root = self.source.parent if self.single else self.source
-        if self.single and not tree.is_source(self.source):
+        if self.single and not folders.is_source(self.source):
             raise ConvertError(f"{path} is not Python source or a notebook; its name must end in .py or .ipynb")
-        self.entries = [tree.Entry(PurePath(self.source.name), "source")] if self.single else list(tree.walk(self.root))
+        self.entries = (
+            [folders.Entry(PurePath(self.source.name), "source")] if self.single else list(folders.walk(self.root))
+        )
         self.results: dict[PurePath, Result] = {}
         self.support: dict[PurePath, bytes] = {}
-        self._homes: dict[PurePath, set[PurePath]] = {}
+        self._support_folders: dict[PurePath, set[PurePath]] = {}
 
     def _read(self, path: PurePath) -> bytes | None:
         limit = MAX_NOTEBOOK_BYTES if path.suffix.lower() == ".ipynb" else MAX_SOURCE_BYTES
@@ -100,13 +103,12 @@ class Project:
         searched = [] if self._is_package(top) else [top, PurePath()]
         # Only torch: a user's own rules may well be about a module of the project.
         shadowed = any((self.root / at / "torch.py").is_file() or self._is_package(at / "torch") for at in searched)
-        hidden = ["torch"] * shadowed
         # A script finds a support module in its own folder. A package's module finds it beside the package, or, if
         # the package is all that we write, inside it. A script in a package may be run either way.
         script = (b"__main__" in data and not _RELATIVE.search(data)) or path.suffix != ".py"
-        self._homes[path] = {path.parent, top} if script else {top}
+        self._support_folders[path] = {path.parent, top} if script else {top}
         level = len(path.parts) if in_package and not script else 0
-        return Context(frozenset(exports), frozenset(hidden), path.stem == "__init__", level)
+        return Context(frozenset(exports), frozenset(["torch"] * shadowed), path.stem == "__init__", level)
 
     def convert(self) -> None:
         sources = {path: data for path, kind in self.entries if kind == "source" and (data := self._read(path))}
@@ -122,23 +124,27 @@ class Project:
         ]
         self.results.update((result.path, result) for result in _run(jobs, self.table))
         for path, _, context in jobs:
-            for package in context.hidden:
+            for package in context.shadowed:
                 self._note(path, "note", f"{package} is a module of this project here, so its names were left alone")
             for module in self.results[path].support:
                 self._add_support(self.results[path], module)
         for path, kind in self.entries:
-            if kind == "link" and tree.inner_link(self.root, path) is None:
+            if kind == "link" and folders.inner_link(self.root, path) is None:
                 self._note(path, "skipped", "it is a link that leaves the input, and was not followed")
             elif kind == "special":
                 self._note(path, "skipped", "it is a pipe, a socket or a device")
             elif kind == "unreadable":
-                self._note(path, "failed", f"the folder cannot be listed, or lies over {tree.MAX_FOLDER_DEPTH} deep")
+                self._note(path, "failed", f"the folder cannot be listed, or lies over {folders.MAX_FOLDER_DEPTH} deep")
 
     def _note(self, path: PurePath, kind: str, reason: str) -> None:
         self.results.setdefault(path, Result(path)).findings.append(Finding(kind, None, "", reason))
 
     def _add_support(self, result: Result, module: str) -> None:
-        files = {home / module / name: data for home in self._homes[result.path] for name, data in _support(module)}
+        files = {
+            folder / module / name: data
+            for folder in self._support_folders[result.path]
+            for name, data in _support(module)
+        }
         taken = [path for path, data in files.items() if not self.single and _differs(self.root / path, data)]
         if taken:
             self._note(result.path, "failed", f"it needs the support file {taken[0]}, but another file has that name")
@@ -146,11 +152,11 @@ class Project:
         else:
             self.support.update(files)
 
-    def destination(self, output: Path) -> Path:
-        """Where the input goes: a file goes into `output` unless that is a file's name."""
-        resolved = Path(os.path.realpath(output))
-        tree.check_output(self.source, resolved)
-        named = output.suffix.lower() in tree.SUFFIXES and not resolved.is_dir()
+    def destination(self, path: Path) -> Path:
+        """Where the input goes: a file goes into `path` unless that is a file's name."""
+        resolved = Path(os.path.realpath(path))
+        output.check_path(self.source, resolved)
+        named = path.suffix.lower() in folders.SUFFIXES and not resolved.is_dir()
         return resolved / self.source.name if self.single and not named else resolved
 
     def write(self, destination: Path) -> None:
@@ -164,25 +170,25 @@ class Project:
         for path, data in self.support.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             if not (folder / path).exists():
-                tree.write(folder / path, data)
+                output.write(folder / path, data)
         for entry in self.entries:
             source, target = self.root / entry.path, destination if self.single else folder / entry.path
             result = self.results.get(entry.path)
             try:
                 if result and result.data is not None:
-                    tree.write(target, result.data, source)
+                    output.write(target, result.data, source)
                 elif not in_place:
                     self._copy(entry, source, target)
             except OSError as error:
                 self._note(entry.path, "failed", f"it cannot be written to {target}: {error.strerror}")
 
-    def _copy(self, entry: tree.Entry, source: Path, target: Path) -> None:
+    def _copy(self, entry: folders.Entry, source: Path, target: Path) -> None:
         if entry.kind == "folder":
             target.mkdir(exist_ok=True)
             target.chmod(stat.S_IMODE(source.stat().st_mode) | stat.S_IRWXU)
         elif entry.kind in ("source", "file"):
-            tree.copy(source, target)
-        elif entry.kind == "link" and (text := tree.inner_link(self.root, entry.path)):
+            output.copy(source, target)
+        elif entry.kind == "link" and (text := folders.inner_link(self.root, entry.path)):
             target.symlink_to(text)
 
 

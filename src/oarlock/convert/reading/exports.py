@@ -1,4 +1,4 @@
-"""Which names the files of a project take from each other.
+"""Which names the files of a project import from each other.
 
 Most files are never parsed, so this searches their text. It may find too much, which only keeps an import alive.
 """
@@ -51,19 +51,23 @@ class Exports:
             data = data.replace(b"\\n", b"\n")
         imports = list(self._imports(path, data))
         for module, name, local in imports:
-            for giver in self._by_ending.get(module, ()):
+            for exporter in self._by_ending.get(module, ()):
                 if name != "*":
-                    self.names[giver].add(name)
-                elif giver != path:
-                    self._stars.append((giver, path))
+                    self.names[exporter].add(name)
+                elif exporter != path:
+                    self._stars.append((exporter, path))
                     own = {local.partition(b".")[0] for _, _, local in imports}
-                    self.names[giver].update(word.decode() for word in set(_WORD.findall(data)) - own)
-            for giver in self._by_ending.get((*module, name), ()):
+                    self.names[exporter].update(word.decode() for word in set(_WORD.findall(data)) - own)
+            for exporter in self._by_ending.get((*module, name), ()):
                 used = re.findall(re.escape(local) + rb"\.(\w+)", data)
-                self.names[giver].update(word.decode() for word in used)
+                self.names[exporter].update(word.decode() for word in used)
 
     def follow_stars(self) -> None:
         """What is taken from a file may have come to it by a star import, through any number of files."""
-        while passed := [(giver, taker) for giver, taker in self._stars if not self.names[taker] <= self.names[giver]]:
-            for giver, taker in passed:
-                self.names[giver] |= self.names[taker]
+        while passed := [
+            (exporter, importer)
+            for exporter, importer in self._stars
+            if not self.names[importer] <= self.names[exporter]
+        ]:
+            for exporter, importer in passed:
+                self.names[exporter] |= self.names[importer]

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.convert.source import Edit, Source, comments_in
+from oarlock.convert.reading.source import Edit, Source, comments_in
 
 # Between two items there are no strings: only brackets, commas, comments and space.
 _PUNCTUATION = re.compile(r"#[^\r\n]*|[(),]")

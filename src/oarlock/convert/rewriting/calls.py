@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.convert import lists
-from oarlock.convert.rules import Literal, Rule
-from oarlock.convert.scopes import ancestors
-from oarlock.convert.signature import Signature
-from oarlock.convert.source import Edit, Source
+from oarlock.convert.reading.scopes import ancestors
+from oarlock.convert.reading.source import Edit, Source
+from oarlock.convert.rewriting import lists
+from oarlock.convert.rules.signature import Signature
+from oarlock.convert.rules.table import Literal, Rule
 
 _ATOMS = (ast.Name, ast.Constant, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.Dict)
 
@@ -36,7 +36,7 @@ def _literal(source: Source, value: Literal, at: Any) -> str:
     return text if single or '"' in text or "'" in value else f'"{text[1:-1]}"'
 
 
-def harmless(node: ast.AST, pure: Callable[[ast.expr], bool]) -> bool:
+def _has_no_effects(node: ast.AST, pure: Callable[[ast.expr], bool]) -> bool:
     """Whether an expression can go unevaluated."""
     return all(
         pure(inner.func) if isinstance(inner, ast.Call) else not isinstance(inner, _EFFECTS) for inner in ast.walk(node)
@@ -88,7 +88,7 @@ def _removes(rule: Rule, name: str, value: ast.expr, pure: Callable[[ast.expr], 
         return True
     if name in rule.refuse:
         raise Unconvertible(f"{name} has no equivalent: {rule.refuse[name]}")
-    if not harmless(value, pure):
+    if not _has_no_effects(value, pure):
         raise Unconvertible(f"{name} has no equivalent, and computing it may have side effects; remove it by hand")
     rewrite.notes.append(f"{name} has no equivalent, and was dropped")
     return True

@@ -4,25 +4,26 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.convert import dynamic, marks, strings
-from oarlock.convert.imports import rewrite_imports
-from oarlock.convert.marks import Finding
-from oarlock.convert.naming import Namer
-from oarlock.convert.references import Finder, Reference, bind_stars, concerns
-from oarlock.convert.rules import Table
-from oarlock.convert.scopes import Binding, Scopes, ancestors, begins, is_plain_import
-from oarlock.convert.source import Source, Unreadable, apply, parse
+from oarlock.convert.reading import strings
+from oarlock.convert.reading.scopes import Binding, Scopes, ancestors, begins, is_plain_import
+from oarlock.convert.reading.source import Source, Unreadable, apply, parse
+from oarlock.convert.rewriting import dynamic, marks
+from oarlock.convert.rewriting.imports import rewrite_imports
+from oarlock.convert.rewriting.marks import Finding
+from oarlock.convert.rewriting.naming import Namer
+from oarlock.convert.rewriting.references import Finder, Reference, bind_stars, concerns
+from oarlock.convert.rules.table import Table
 
 
 @dataclass(frozen=True)
 class Context:
     """What the files around this one mean for it.
 
-    `exports` are names that they take from it, and `hidden` the packages that a local module stands in for.
+    `exports` are names that they import from it, and `shadowed` the packages that a local module hides.
     """
 
     exports: frozenset[str] = frozenset()
-    hidden: frozenset[str] = frozenset()
+    shadowed: frozenset[str] = frozenset()
     is_package: bool = False
     support_level: int = 0
 
@@ -58,17 +59,17 @@ def _references(scopes: Scopes, table: Table, imports: list[Binding], context: C
     return references
 
 
-def _idle_imports(
+def _unused_imports(
     table: Table, namer: Namer, imports: list[Binding], stars: list[Any], references: list[Reference]
 ) -> list:
     """Imports that nothing here uses. They go only if the result has to run without the source package."""
     marked = []
     used = {binding.node for reference in references for binding in reference.bindings}
-    idle = [binding for binding in imports if binding.node not in used and binding.node.name != "*"]
-    idle += [Binding("*", star, star.scope, (0, 0), star.parent.module) for star in stars if star not in used]
+    unused = [binding for binding in imports if binding.node not in used and binding.node.name != "*"]
+    unused += [Binding("*", star, star.scope, (0, 0), star.parent.module) for star in stars if star not in used]
     dropped = [span for reference in references for span in reference.rewrite.dropped]
     source = namer.scopes.source
-    for binding in idle:
+    for binding in unused:
         name = binding.node.name if is_plain_import(binding) else binding.meaning or ""
         known = table.canonical(name) in table.namespaces or name in table.sources
         found, uses = table.find(name), namer.scopes.uses.get(binding.name, ())
@@ -87,36 +88,36 @@ def _idle_imports(
 def convert(source: Source, table: Table, context: Context) -> Outcome:
     """Add the edits to `source.edits`."""
     scopes = Scopes(source)
-    stars = [star for star in bind_stars(scopes, table) if star.parent.module.partition(".")[0] not in context.hidden]
+    stars = [star for star in bind_stars(scopes, table) if star.parent.module.partition(".")[0] not in context.shadowed]
     imports = [
         b
         for b in scopes.bindings
-        if concerns(table, b.meaning) and (b.meaning or "").partition(".")[0] not in context.hidden
+        if concerns(table, b.meaning) and (b.meaning or "").partition(".")[0] not in context.shadowed
     ]
     imports.sort(key=lambda binding: begins(binding.node))
     references = _references(scopes, table, imports, context)
     namer = Namer(scopes, table, set(context.exports), context.support_level)
-    staying = namer.settle(references)
+    staying = namer.assign(references)
 
     marked = [(reference.node, reference.name, reference.marked) for reference in references if reference.marked]
-    marked += _idle_imports(table, namer, imports, stars, references)
+    marked += _unused_imports(table, namer, imports, stars, references)
     for reference in references:
-        if reference.probes and table.standalone and reference.bindings[0] in staying:
+        if reference.tests_import and table.standalone and reference.bindings[0] in staying:
             marked.append((reference.node, reference.name, "this asks whether the source package is installed"))
-    if not context.hidden:
+    if not context.shadowed:
         marked += [*dynamic.named_in_strings(scopes, table), *dynamic.reached_by_assignment(scopes, table)]
     if imports or marks.MARK in source.text:
         marked += [(node, f"Tensor.{m.name}", m.unsupported) for node, m in dynamic.tensor_methods(scopes, table)]
     # Importing a support package is what gives the target's tensors their operators, so converted code always does.
     if first := next((reference for reference in references if reference.target), None):
         for package in set(table.support) - namer.packages:
-            namer.reach(package, first.bindings, first.node)
+            namer.name_for(package, first.bindings, first.node)
 
     marked.sort(key=lambda mark: begins(mark[0]))
     source.edits += marks.comments(source, marked)
     source.edits += [edit for reference in references for edit in reference.rewrite.edits]
     source.edits += namer.edits + rewrite_imports(source, namer.changes)
-    strings.keep_labels(source, scopes.echoes)
+    strings.keep_labels(source, scopes.debug_fields)
     findings = [Finding("marked", node.lineno, name, reason) for node, name, reason in marked]
     findings += [Finding("note", r.node.lineno, r.name, note) for r in references for note in r.rewrite.notes]
     converted = sum(bool(reference.target or reference.rewrite.edits) for reference in references)

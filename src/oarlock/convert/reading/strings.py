@@ -8,14 +8,14 @@ import tokenize
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from oarlock.convert.source import NEWLINE, Edit, Source, Unreadable
+from oarlock.convert.reading.source import NEWLINE, Edit, Source, Unreadable
 
 _OPENING = re.compile(r"([A-Za-z]*)('''|\"\"\"|'|\")")
-_ECHO = re.compile(r"[\s)]*?(\s*=\s*)(?=[!:}])")
+_DEBUG_EQUALS = re.compile(r"[\s)]*?(\s*=\s*)(?=[!:}])")
 
 
-class Field(NamedTuple):
-    """A field such as `{x=}`, which prints its own text."""
+class DebugField(NamedTuple):
+    """A self-documenting field such as `{x=}`, which prints its own text."""
 
     brace: int
     equals: int
@@ -75,19 +75,19 @@ def _relocate(source: Source, node: ast.JoinedStr) -> None:
             raise Unreadable("cannot tell where the fields of an f-string lie; assign them to names first", node.lineno)
 
 
-def place_fields(source: Source, node: ast.JoinedStr) -> list[Field]:
+def place_fields(source: Source, node: ast.JoinedStr) -> list[DebugField]:
     """Give the fields their true places, and list those that print their own text."""
     if sys.version_info < (3, 12):
         _relocate(source, node)
-    echoes = [(field, _ECHO.match(source.code, source.end(field.value))) for field in _fields(node)]
+    matches = [(field, _DEBUG_EQUALS.match(source.code, source.end(field.value))) for field in _fields(node)]
     return [
-        Field(source.code.rindex("{", 0, source.start(field.value)), echo.start(1), echo.end())
-        for field, echo in echoes
-        if echo
+        DebugField(source.code.rindex("{", 0, source.start(field.value)), equals.start(1), equals.end())
+        for field, equals in matches
+        if equals
     ]
 
 
-def keep_labels(source: Source, fields: list[Field]) -> None:
+def keep_labels(source: Source, fields: list[DebugField]) -> None:
     """Spell out the label of each `{x=}` whose code changes, so that it prints what it printed."""
     for brace, equals, end in fields:
         if any(brace < edit.start <= equals for edit in source.edits):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.convert.calls import Rewrite, Unconvertible, bind, rewrite_call
-from oarlock.convert.rules import Rule, Table
-from oarlock.convert.scopes import Binding, Scopes, ancestors, begins, ends
+from oarlock.convert.reading.scopes import Binding, Scopes, ancestors, begins, ends
+from oarlock.convert.rewriting.calls import Rewrite, Unconvertible, bind, rewrite_call
+from oarlock.convert.rules.table import Rule, Table
 
 _PARTIALS = ("functools.partial",)
 _PURE = ("datetime.timedelta", "builtins.int", "builtins.float", "builtins.str")
@@ -31,7 +31,7 @@ class Reference:
     target: str | None = None
     marked: str | None = None
     fixed: str | None = None
-    probes: bool = False
+    tests_import: bool = False
     rewrite: Rewrite = field(default_factory=Rewrite)
 
     def mark(self, reason: str) -> None:
@@ -76,13 +76,13 @@ def _is_none(binding: Binding) -> bool:
     return isinstance(value, ast.Constant) and value.value is None
 
 
-def _probes(node: Any) -> bool:
+def _tests_import(node: Any) -> bool:
     """Whether the code only asks if the import worked."""
     match parent := node.parent:
         case ast.Compare(comparators=[ast.Constant(value=None)]) | ast.UnaryOp(op=ast.Not()) | ast.Delete():
             return True
         case ast.BoolOp():
-            return _probes(parent) or (isinstance(parent.op, ast.And) and node is not parent.values[-1])
+            return _tests_import(parent) or (isinstance(parent.op, ast.And) and node is not parent.values[-1])
     return node.slot == "test"
 
 
@@ -113,12 +113,12 @@ class Finder:
         reference = Reference(node, bindings, names[-1])
         if (
             len(chain) == 1
-            and _probes(node)
+            and _tests_import(node)
             and (len(self.scopes.resolve(node.id, node)) > 1 or node.slot == "targets")
         ):
-            reference.probes = True
+            reference.tests_import = True
             return reference
-        if not self.table.standalone and self._is_asked_about(chain[-1]) and self._is_namespace(reference.name):
+        if not self.table.standalone and self._is_hasattr_argument(chain[-1]) and self._is_namespace(reference.name):
             return reference
         self._decide(reference, chain)
         if reference.target and self._is_compiled(node):
@@ -135,7 +135,7 @@ class Finder:
             reference.fixed = f"{node.id} is imported in another function; import it at the top of the file"
         return reference
 
-    def _is_asked_about(self, node: Any) -> bool:
+    def _is_hasattr_argument(self, node: Any) -> bool:
         """`hasattr(dist, "name")` tests PyTorch's version, and PyTorch is still there to answer."""
         return node.slot == "args" and self.scopes.meaning(getattr(node.parent, "func", None)) == "builtins.hasattr"
 

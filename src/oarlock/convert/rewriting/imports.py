@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from oarlock.convert import lists
-from oarlock.convert.source import Edit, Source, comments_in
+from oarlock.convert.reading.source import Edit, Source, comments_in
+from oarlock.convert.rewriting import lists
 
 _MODULE = re.compile(r"from[\s\\]+(.+?)[\s\\]+import\b", re.DOTALL)
 

@@ -1,12 +1,12 @@
-"""What is reported about a file, and the comments that mark what was not converted."""
+"""Findings, and the TODO comments that mark what was not converted."""
 
 import ast
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.convert.scopes import ancestors
-from oarlock.convert.source import Edit, Source
+from oarlock.convert.reading.scopes import ancestors
+from oarlock.convert.reading.source import Edit, Source
 
 MARK = "# TODO(oarlock): "
 
@@ -27,7 +27,7 @@ def _first_offset(source: Source, statement: Any) -> int:
     return source.code.rindex("@", 0, source.start(decorators[0])) if decorators else source.start(statement)
 
 
-def anchor(source: Source, node: Any) -> int:
+def _logical_line(source: Source, node: Any) -> int:
     """The start of the logical line that holds the node: a comment can stand above that, and not always nearer."""
     step = next(step for step in ancestors(node) if isinstance(step, ast.stmt | ast.ExceptHandler))
     while True:
@@ -61,7 +61,9 @@ def _comment(name: str, reason: str) -> str:
 def comments(source: Source, marked: list[tuple[Any, str, str]]) -> list[Edit]:
     """A comment for each (node, name, reason), unless an earlier run left the same one."""
     edits = []
-    for line, text in dict.fromkeys((anchor(source, node), _comment(name, reason)) for node, name, reason in marked):
+    for line, text in dict.fromkeys(
+        (_logical_line(source, node), _comment(name, reason)) for node, name, reason in marked
+    ):
         above, present = line, False
         while above and not present:
             above, end = source.line_start(above - 1), above

@@ -1,14 +1,9 @@
-"""List an input tree without following its links, and write files so that none is ever left half written."""
+"""List an input folder without following its links."""
 
 import os
-import shutil
-import stat
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
-
-from oarlock.convert.loading import ConvertError
 
 SUFFIXES = (".py", ".pyi", ".pyw", ".ipynb")
 MAX_FOLDER_DEPTH = 200
@@ -64,38 +59,3 @@ def inner_link(root: Path, path: PurePath) -> str | None:
         return None
     stays_inside = not os.path.isabs(text) and os.path.normpath(path.parent / text).split(os.sep)[0] != ".."
     return text if stays_inside else os.path.relpath(target, (root / path).parent)
-
-
-def write(path: Path, data: bytes, like: Path | None = None) -> None:
-    """Replace `path` in one step, with the mode of `like`."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".oarlock-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            if like == path:
-                file.flush()
-                os.fsync(descriptor)
-                if os.geteuid() == 0:
-                    os.fchown(descriptor, path.stat().st_uid, path.stat().st_gid)
-            os.fchmod(descriptor, stat.S_IMODE(like.stat().st_mode) if like else 0o644)
-        os.replace(name, path)
-    except BaseException:
-        Path(name).unlink(missing_ok=True)
-        raise
-
-
-def copy(source: Path, target: Path) -> None:
-    shutil.copyfile(source, target)
-    shutil.copymode(source, target)
-
-
-def check_output(source: Path, output: Path) -> None:
-    """Both paths are resolved, so a link cannot hide that they overlap."""
-    if output == source or (output.is_file() and output.samefile(source)):
-        raise ConvertError(f"the output {output} is the input; pass --in-place to overwrite it")
-    if output.is_relative_to(source):
-        raise ConvertError(f"the output {output} is inside the input; choose a folder outside {source}")
-    if output.is_dir() and any(output.iterdir()):
-        raise ConvertError(f"the output folder {output} is not empty; remove it, or choose a new one")
-    if output.exists() and not output.is_dir():
-        raise ConvertError(f"the output {output} exists already; remove it, or choose a new name")

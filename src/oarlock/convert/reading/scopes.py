@@ -1,4 +1,4 @@
-"""Tell which bindings a name can refer to, by Python's scope rules and the order of statements.
+"""Name resolution: which bindings a name can refer to, by Python's scope rules and the order of statements.
 
 Where the order leaves a doubt, every possible binding is given: the caller must then not guess.
 """
@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.convert import strings
-from oarlock.convert.source import MAX_DEPTH, TOO_DEEP, Source, Unreadable
+from oarlock.convert.reading import strings
+from oarlock.convert.reading.source import MAX_DEPTH, TOO_DEEP, Source, Unreadable
 
-Place = tuple[int, int]
+Position = tuple[int, int]
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -29,21 +29,24 @@ class Scope:
 
 @dataclass(eq=False)
 class Binding:
-    """`meaning` is the dotted name that an absolute import gives to `name`. `scope` is where the statement stands."""
+    """`meaning` is the qualified name that an absolute import gives to `name`. `scope` is where the statement stands.
+
+    It `escapes` if `global` or `nonlocal` binds it in another scope.
+    """
 
     name: str
     node: Any
     scope: Scope
-    place: Place
+    position: Position
     meaning: str | None = None
     escapes: bool = False
 
 
-def begins(node: Any) -> Place:
+def begins(node: Any) -> Position:
     return node.lineno, node.col_offset
 
 
-def ends(node: Any) -> Place:
+def ends(node: Any) -> Position:
     return node.end_lineno, node.end_col_offset
 
 
@@ -58,7 +61,7 @@ class Scopes:
         self.attributes: dict[str, list[Any]] = defaultdict(list)
         self.stars: list[Any] = []
         self.texts: list[Any] = []
-        self.echoes: list[strings.Field] = []
+        self.debug_fields: list[strings.Field] = []
         # Placing the fields of an f-string is slow, so it is done only for those that hold an imported name.
         self._formatted: list[Any] = []
         tree: Any = source.tree
@@ -68,18 +71,18 @@ class Scopes:
         while self._formatted:
             node = self._formatted.pop()
             if self.stars or any(isinstance(inner, ast.Name) and inner.id in imported for inner in ast.walk(node)):
-                self.echoes += strings.place_fields(source, node)
+                self.debug_fields += strings.place_fields(source, node)
             self._walk(node, node.scope, 0)
         # A `nonlocal` looks for the scope that owns its name, so owners are filed first.
         for binding in sorted(self.bindings, key=lambda binding: binding.name in binding.scope.declared):
             self.add(binding)
 
     def add(self, binding: Binding) -> None:
-        home = binding.scope
-        if binding.name in home.declared:
-            home = self._owner(binding.name, home) or self.module
-        binding.escapes = home is not binding.scope
-        home.bindings.setdefault(binding.name, []).append(binding)
+        owner = binding.scope
+        if binding.name in owner.declared:
+            owner = self._owner(binding.name, owner) or self.module
+        binding.escapes = owner is not binding.scope
+        owner.bindings.setdefault(binding.name, []).append(binding)
 
     def _walk(self, root: Any, scope: Scope, depth: int) -> None:
         stack = [(root, scope, depth, False)]
@@ -229,9 +232,9 @@ def _inside(node: Any, parent: Any, slot: str) -> bool:
     return any(step.parent is parent and step.slot == slot for step in ancestors(node))
 
 
-def certain(binding: Binding, node: Any, place: Place | None = None) -> bool:
-    """Whether the binding has been made on every path to the node."""
-    if binding.escapes or binding.place > (place or begins(node)):
+def certain(binding: Binding, node: Any, position: Position | None = None) -> bool:
+    """Whether the binding dominates the node: it has been made on every path there."""
+    if binding.escapes or binding.position > (position or begins(node)):
         return False
     if isinstance(binding.node, ast.arg):
         return True
@@ -261,26 +264,28 @@ def is_plain_import(binding: Binding) -> bool:
 
 
 def _reaching(owner: Scope, name: str, node: Any) -> list[Binding]:
-    bindings = sorted(owner.bindings.get(name, ()), key=lambda binding: binding.place)
+    bindings = sorted(owner.bindings.get(name, ()), key=lambda binding: binding.position)
     if isinstance(owner.node, _COMPREHENSIONS) or (len(bindings) == 1 and not isinstance(owner.node, ast.ClassDef)):
         return bindings
-    place, later, scope = begins(node), False, node.scope
+    position, later, scope = begins(node), False, node.scope
     while scope is not owner and scope is not None:
         if isinstance(scope.node, _FUNCTIONS):
-            place, later = ends(scope.node), True
+            position, later = ends(scope.node), True
         scope = scope.parent
     later = later or any(
         step.slot == "annotation" and isinstance(step.parent, ast.Constant) for step in ancestors(node)
     )
-    last = next((binding for binding in reversed(bindings) if certain(binding, node, place)), None)
-    loops = [step for step in ancestors(node) if isinstance(step, _LOOPS) and (not last or last.place < begins(step))]
+    last = next((binding for binding in reversed(bindings) if certain(binding, node, position)), None)
+    loops = [
+        step for step in ancestors(node) if isinstance(step, _LOOPS) and (not last or last.position < begins(step))
+    ]
 
     def reaches(binding: Binding) -> bool:
-        if binding.escapes or any(begins(loop) <= binding.place <= ends(loop) for loop in loops):
+        if binding.escapes or any(begins(loop) <= binding.position <= ends(loop) for loop in loops):
             return True
-        if last and binding.place < last.place:
+        if last and binding.position < last.position:
             # `import a.b` adds to an earlier `import a`, and does not replace it.
             return is_plain_import(binding) and is_plain_import(last)
-        return (later or binding.place <= place) and not _excluded(binding, node)
+        return (later or binding.position <= position) and not _excluded(binding, node)
 
     return [binding for binding in bindings if reaches(binding)]

@@ -9,15 +9,15 @@ import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
-from oarlock.convert.imports import Change, Import
-from oarlock.convert.references import Reference
-from oarlock.convert.rules import Table, within
-from oarlock.convert.scopes import Binding, Scopes, begins, certain, is_plain_import
-from oarlock.convert.source import Edit
+from oarlock.convert.reading.scopes import Binding, Scopes, begins, certain, is_plain_import
+from oarlock.convert.reading.source import Edit
+from oarlock.convert.rewriting.imports import Change, Import
+from oarlock.convert.rewriting.references import Reference
+from oarlock.convert.rules.table import Table, within
 
 
 def _groups(references: list[Reference]) -> list[tuple[list[Binding], list[Reference]]]:
-    """Imports that can reach the same use must share one fate."""
+    """Imports that can reach the same use are kept, changed or removed together."""
     groups: dict[Binding, list[Binding]] = {}
     for reference in references:
         merged = list(dict.fromkeys(b for binding in reference.bindings for b in groups.get(binding, [binding])))
@@ -25,7 +25,7 @@ def _groups(references: list[Reference]) -> list[tuple[list[Binding], list[Refer
     members = defaultdict(list)
     for reference in references:
         members[groups[reference.bindings[0]][0]].append(reference)
-    return [(sorted(groups[first], key=lambda binding: binding.place), found) for first, found in members.items()]
+    return [(sorted(groups[first], key=lambda binding: binding.position), found) for first, found in members.items()]
 
 
 class Namer:
@@ -47,12 +47,12 @@ class Namer:
         """A support module is known by its name, wherever in the package it lies."""
         return binding.node.name if binding.node.name in self.table.support else binding.meaning
 
-    def _home(self, reference: Reference) -> str | None:
+    def _import_target(self, reference: Reference) -> str | None:
         """What the imported name would have to mean for this use to need no change."""
         target, suffix = reference.target or "", reference.suffix
-        home, module = target.removesuffix(suffix), self.table.module_of(target)
-        importable = module in (home, home.rpartition(".")[0])
-        return home if target and target.endswith(suffix) and importable else None
+        imported, module = target.removesuffix(suffix), self.table.module_of(target)
+        importable = module in (imported, imported.rpartition(".")[0])
+        return imported if target and target.endswith(suffix) and importable else None
 
     def _import(self, name: str, local: str, plain: bool) -> Import:
         self.packages.add(name.partition(".")[0])
@@ -68,30 +68,32 @@ class Namer:
         if binding.node not in removed:
             removed.append(binding.node)
 
-    def settle(self, references: list[Reference]) -> list[Binding]:
+    def assign(self, references: list[Reference]) -> list[Binding]:
         """Spell every converted reference, and return the imports that must stay."""
         staying: list[Binding] = []
         going: list[Binding] = []
         spelled = []
         for bindings, group in _groups(references):
-            home = self._retarget(bindings, group)
+            imported = self._retarget(bindings, group)
             for reference in group:
-                if reference.target and (not home or self._home(reference) != home):
+                if reference.target and (not imported or self._import_target(reference) != imported):
                     if reference.fixed:
                         reference.mark(reference.fixed)
                     else:
                         spelled.append(reference)
             left = [reference for reference in group if not reference.target]
             for binding in bindings:
-                needed = not home and self._needed(binding, bindings, left, group)
+                needed = not imported and self._needed(binding, bindings, left, group)
                 (staying if needed else going).append(binding)
         for binding in going:
             if all(binding.node is not other.node for other in staying):
                 self.remove(binding)
-        for reference in sorted(spelled, key=lambda reference: (reference.bindings[0].place, begins(reference.node))):
+        for reference in sorted(
+            spelled, key=lambda reference: (reference.bindings[0].position, begins(reference.node))
+        ):
             assert reference.target
             module = self.table.module_of(reference.target)
-            text = self.reach(module, reference.bindings, reference.node) + reference.target[len(module) :]
+            text = self.name_for(module, reference.bindings, reference.node) + reference.target[len(module) :]
             self.edits += self._respell(reference.node, text)
         return staying
 
@@ -120,35 +122,35 @@ class Namer:
 
     def _retarget(self, bindings: list[Binding], group: list[Reference]) -> str | None:
         """Point the imports at the target under the names that they have, if no use needs the source."""
-        if any(map(is_plain_import, bindings)) or not all(r.target or r.probes for r in group):
+        if any(map(is_plain_import, bindings)) or not all(r.target or r.tests_import for r in group):
             return None
-        fixed = {self._home(reference) for reference in group if reference.fixed and reference.target}
-        homes = Counter(home for reference in group if (home := self._home(reference)))
-        if not homes or len(fixed) > 1 or None in fixed:
+        fixed = {self._import_target(reference) for reference in group if reference.fixed and reference.target}
+        candidates = Counter(imported for reference in group if (imported := self._import_target(reference)))
+        if not candidates or len(fixed) > 1 or None in fixed:
             return None
-        home = (fixed.pop() if fixed else None) or homes.most_common(1)[0][0]
+        imported = (fixed.pop() if fixed else None) or candidates.most_common(1)[0][0]
         for binding in bindings:
             statement = binding.node.parent
-            new = self._import(home, binding.name, isinstance(statement, ast.Import))
+            new = self._import(imported, binding.name, isinstance(statement, ast.Import))
             if binding.node.name == "*":
                 self.changes[statement].added.append(new)
             else:
                 self.changes[statement].replaced[binding.node] = new
-            self._meanings[binding] = home
-        return home
+            self._meanings[binding] = imported
+        return imported
 
-    def reach(self, module: str, bindings: list[Binding], node: Any) -> str:
+    def name_for(self, module: str, bindings: list[Binding], node: Any) -> str:
         """A name for a module of the target at `node`, importing it beside `bindings` if there is none."""
         self.packages.add(module.partition(".")[0])
         for binding, meaning in self._meanings.items():
-            usable = meaning == module and all(certain(binding, other.node, other.place) for other in bindings)
+            usable = meaning == module and all(certain(binding, other.node, other.position) for other in bindings)
             if usable and self.scopes.resolve(binding.name, node) == [binding]:
                 return binding.name
         local = self._fresh.get(module) or self._fresh.setdefault(module, self._new_name(module))
         for binding in bindings:
             visible = (self.scopes.module, binding.scope)
             if not any(
-                b is binding or (b.scope in visible and certain(b, binding.node, binding.place))
+                b is binding or (b.scope in visible and certain(b, binding.node, binding.position))
                 for b in self._added[module]
             ):
                 self._added[module].append(binding)

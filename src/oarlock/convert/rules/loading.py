@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
-from oarlock.convert.rules import Method, Rule, Table
-from oarlock.convert.signature import Signature
+from oarlock.convert.rules.signature import Signature
+from oarlock.convert.rules.table import Method, Rule, Table
 from oarlock.errors import OarlockError
 
-TABLES = Path(__file__).parent / "tables"
-SUPPORT = Path(__file__).parent / "support"
+TABLES = Path(__file__).parents[1] / "tables"
+SUPPORT = Path(__file__).parents[1] / "support"
 TARGETS = ("oarlock", "paddle")
 MAX_TABLE_BYTES = 1 << 20
 MAX_TABLE_DEPTH = 20

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from oarlock.convert.signature import Signature
+from oarlock.convert.rules.signature import Signature
 
 Literal = str | int | float | bool | None
 
@@ -59,7 +59,7 @@ class Rule:
 
     @cached_property
     def changed_values(self) -> frozenset[str]:
-        # A mapping whose other values pass as they are is a nicety: the target takes the originals too.
+        # With `wrap: "{}"` the target takes the source's values too, so mapping them is optional.
         return frozenset(name for name in {*self.values, *self.wrap} if self.wrap.get(name) != "{}")
 
     @cached_property

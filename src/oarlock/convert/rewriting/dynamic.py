@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from oarlock.convert.rules import Method, Table
-from oarlock.convert.scopes import Scopes
+from oarlock.convert.reading.scopes import Scopes
+from oarlock.convert.rules.table import Method, Table
 
 _LOOKUPS = ("import_module", "__import__", "patch", "resolve_name", "importorskip")
 _RUNNERS = ("builtins.exec", "builtins.eval")

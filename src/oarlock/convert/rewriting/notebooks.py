@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from oarlock.convert.engine import Context, Outcome, convert
-from oarlock.convert.marks import Finding
-from oarlock.convert.rules import Table
-from oarlock.convert.source import MAX_SOURCE_BYTES, NEWLINE, Edit, Source, Unreadable, apply, parse
+from oarlock.convert.reading.source import MAX_SOURCE_BYTES, NEWLINE, Edit, Source, Unreadable, apply, parse
+from oarlock.convert.rewriting.engine import Context, Outcome, convert
+from oarlock.convert.rewriting.marks import Finding
+from oarlock.convert.rules.table import Table
 
 MAX_NOTEBOOK_BYTES = 128 << 20
 MAX_MAGICS = 200

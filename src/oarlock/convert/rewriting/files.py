@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from oarlock.convert.engine import Context, convert
-from oarlock.convert.marks import MARK, Finding
-from oarlock.convert.notebooks import convert_notebook
-from oarlock.convert.rules import Table
-from oarlock.convert.source import Source, Unreadable, apply, decode
+from oarlock.convert.reading.source import Source, Unreadable, apply, decode
+from oarlock.convert.rewriting.engine import Context, convert
+from oarlock.convert.rewriting.marks import MARK, Finding
+from oarlock.convert.rewriting.notebooks import convert_notebook
+from oarlock.convert.rules.table import Table
 
 
 @dataclass

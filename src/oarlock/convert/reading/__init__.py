@@ -1,0 +1,1 @@
+"""The first stage: list the input, parse each file, and resolve its names."""

@@ -1,0 +1,1 @@
+"""The last stage: the JSON report, the summary and the diff."""

@@ -1,0 +1,1 @@
+"""The second stage: match names with rules, and turn the matches into edits of the text."""
