@@ -50,6 +50,20 @@ def test_fine_tuning_follows_plain_pytorch(tmp_path, make):
     assert model.double()(X.double())[0].dtype == torch.float64
 
 
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("module", "Model Layer _LastCall"),
+        ("translation", "Translation"),
+        ("description", "Description Variable Op Block"),
+        ("program", "Outline"),
+    ],
+)
+def test_the_classes_that_a_pickled_model_names_are_found(module, names):
+    for name in names.split():
+        assert pickle.loads(f"coarlock.paddle.{module}\n{name}\n.".encode()).__name__ == name
+
+
 @pytest.mark.ranks(2)
 def test_a_sharded_model_trains_as_one_process_does(tmp_path):
     model, mesh = ol.paddle.load(build.legacy_mlp(tmp_path / f"rank{ol.rank()}")), ol.init_mesh(tp=2)

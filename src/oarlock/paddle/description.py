@@ -35,6 +35,11 @@ def shown(value: object) -> str:
     return text if len(text) <= 120 else text[:117] + "..."
 
 
+def offsets_name(variable: str) -> str:
+    """The name under which a variable's sequence offsets (LoD) are kept."""
+    return f"{variable}@offsets"
+
+
 @dataclass
 class Variable:
     name: str

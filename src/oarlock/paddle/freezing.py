@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from oarlock.paddle import table
-from oarlock.paddle.steps import Call, Operand, Scope, Step, release_early
-from oarlock.paddle.values import Run, kind_of
+from oarlock.paddle.interpreter.steps import Call, Operand, Scope, Step, release_early
+from oarlock.paddle.interpreter.values import Run, kind_of
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "swish": "swish", "silu": "swish", "hardswish": "hardswish"}
 _PACKED_SHAPES = 4

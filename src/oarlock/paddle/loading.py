@@ -12,10 +12,10 @@ from torch import Tensor
 from oarlock.paddle.description import PaddleFileError, shown
 from oarlock.paddle.files import find_program, parameter_file, read_program
 from oarlock.paddle.files.parameters import fits, read_parameters
+from oarlock.paddle.interpreter.steps import execute
+from oarlock.paddle.interpreter.values import Run, tensor
 from oarlock.paddle.module import Model
-from oarlock.paddle.steps import execute
 from oarlock.paddle.translation import Translation
-from oarlock.paddle.values import Run, tensor
 
 
 def _startup_file(translation: Translation) -> Path | None:
@@ -82,10 +82,24 @@ def load(
     state: Mapping[str, Any] | None = None,
     rings: Mapping[int, Sequence[int]] | None = None,
 ) -> Model:
-    """Load a Paddle model as an `nn.Module`. `path` is its prefix, its program, its parameter file, or its folder.
+    """Load a Paddle model as an `nn.Module`. Each rank that needs it loads it on its own.
 
-    `fetch` names the variables to return in place of the program's outputs. `state` gives weights by name in place of
-    the parameter file. `rings` gives the global ranks behind each `ring_id`; ring 0 defaults to the whole job.
+    Args:
+        path: The model's prefix, its program (.pdmodel or .json), its parameter file, or their folder.
+        fetch: The variables to return in place of the program's outputs.
+        state: Weights by name, in place of the parameter file.
+        rings: The global ranks behind each `ring_id`. Ring 0 defaults to the whole job.
+
+    Raises:
+        PaddleFileError: A file is missing or damaged, or does not go with the others.
+        UnsupportedError: Some operators or attribute values are not implemented. It lists them all.
+
+    Example:
+        A model saved as inference/model.pdmodel runs with `(logits,) = ol.paddle.load("inference/model")(image)`.
+
+        >>> ol.paddle.load("absent/model")
+        Traceback (most recent call last):
+        oarlock.paddle.description.PaddleFileError: There is no file absent/model.pdmodel or absent/model.json. ...
     """
     description = read_program(find_program(Path(path).expanduser()))
     translation = Translation(description, [fetch] if isinstance(fetch, str) else fetch, rings)

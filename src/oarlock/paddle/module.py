@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.paddle.description import shown
-from oarlock.paddle.feeds import bind_feeds
 from oarlock.paddle.freezing import freeze
-from oarlock.paddle.steps import Scope, execute
-from oarlock.paddle.training import GRADIENT
+from oarlock.paddle.interpreter.feeds import bind_feeds
+from oarlock.paddle.interpreter.steps import Scope, execute
+from oarlock.paddle.interpreter.values import Run, tensor
 from oarlock.paddle.translation import Translation
-from oarlock.paddle.values import Run, tensor
+from oarlock.paddle.translation.training import GRADIENT
 
 if TYPE_CHECKING:
     from oarlock.static import Program
@@ -67,7 +68,19 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    """A Paddle program. Call it with its inputs, by position or by name, for the list of its outputs."""
+    """A Paddle program as a module, made by `ol.paddle.load`.
+
+    Call it with its inputs, by position or by name, for the list of its outputs. It runs in one process, unless it has
+    collectives or sharded parameters: then every rank that takes part must call it.
+
+    Args:
+        translation: The translated program.
+        state: Its weights, by their names in the program.
+
+    Attributes:
+        feed_names: The names of the inputs, in order.
+        fetch_names: The names of the outputs, in order.
+    """
 
     def __init__(self, translation: Translation, state: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -83,13 +96,13 @@ class Model(nn.Module):
         prefixes = {".".join(name.split(".", n)[:-1]) for name in state for n in range(1, _MAX_NESTING + 1)}
         for variable in variables:
             name, value = variable.name, state[variable.name]
-            home, key = self._homes[name] = self._place(f"{name}_" if name in prefixes else name)
+            owner, key = self._homes[name] = self._place(f"{name}_" if name in prefixes else name)
             changes = name in translation.updated or name in translation.rewritten
             learned = (variable.is_parameter or not marked) and not _NOT_PARAMETER.search(name)
             if value.is_floating_point() and learned and not changes:
-                home.register_parameter(key, nn.Parameter(value, not (some_train and variable.stop_gradient)))
+                owner.register_parameter(key, nn.Parameter(value, not (some_train and variable.stop_gradient)))
             else:
-                home.register_buffer(key, value)
+                owner.register_buffer(key, value)
         self.train(not translation.saved_for_inference)
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
@@ -97,21 +110,22 @@ class Model(nn.Module):
         # Attribute names end up in the code that torch.fx and torch.export generate, so they keep only plain letters.
         parts = [re.sub(r"[^A-Za-z0-9_]", "_", part) or "_" for part in name.split(".", _MAX_NESTING)]
         *path, last = [f"{part}_" if keyword.iskeyword(part) else part for part in parts]
-        home: nn.Module = self
+        owner: nn.Module = self
         for part in path:
-            while part not in home._modules and (hasattr(type(home), part) or hasattr(home, part)):
+            children = _torch.modules.children_table(owner)
+            while part not in children and (hasattr(type(owner), part) or hasattr(owner, part)):
                 part += "_"
-            if part not in home._modules:
-                home.add_module(part, Layer())
-            home = home.get_submodule(part)
-        while hasattr(type(home), last) or hasattr(home, last):
+            if part not in children:
+                owner.add_module(part, Layer())
+            owner = owner.get_submodule(part)
+        while hasattr(type(owner), last) or hasattr(owner, last):
             last += "_"
-        return home, last
+        return owner, last
 
     @property
     def variables(self) -> dict[str, Tensor]:
         """The parameters and buffers, by their exact names in the program."""
-        return {name: getattr(home, key) for name, (home, key) in self._homes.items()}
+        return {name: getattr(owner, key) for name, (owner, key) in self._homes.items()}
 
     @property
     def program(self) -> "Program":
@@ -151,7 +165,13 @@ class Model(nn.Module):
         return _outputs(self._translation.fetches, *self._run(args, kwargs, stepping=False))
 
     def step(self, /, *args: Any, **kwargs: Any) -> list[Tensor]:
-        """Run a training program once as Paddle would: forward, backward and its own optimizer. Returns the outputs."""
+        """Run a training program once as Paddle would: forward, backward and its own optimizer.
+
+        It takes the inputs and returns the outputs of a call.
+
+        Raises:
+            UnsupportedError: The program has no backward pass, or its optimizer updates a frozen parameter.
+        """
         translation = self._translation
         loss, trained = translation.parts.loss, translation.parts.trained
         if loss is None:

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from oarlock import static
-from oarlock.paddle.binding import offsets_name
-from oarlock.paddle.control import Branch, Loop
-from oarlock.paddle.description import shown
-from oarlock.paddle.steps import Call, Step
+from oarlock.paddle.description import offsets_name, shown
+from oarlock.paddle.interpreter.control_flow import Branch, Loop
+from oarlock.paddle.interpreter.steps import Call, Step
 from oarlock.paddle.translation import Translation
 
 Examples = Mapping[str, tuple[tuple[int, ...], torch.dtype]]

@@ -7,7 +7,7 @@ The function's positional parameters are PIR's operands, and its keyword paramet
 the legacy names, then a source for each positional parameter, `name=source` for a keyword that is spelled differently,
 and the outputs in the order returned. It defaults to `(X) -> Out`, and `pir` to the same names. A source is an input or
 an attribute, and `A|B` takes the first that is present. `lod(X)` is the sequence offsets of input or output X, and
-`var(Name)` the variable that an attribute names. Annotations convert and check values: see `values.kind_of`.
+`var(Name)` the variable that an attribute names. Annotations convert and check values: see `kind_of`.
 
 A parameter `run` gets the `Run`, and `version` that of the Paddle which wrote the file. Functions never change their
 arguments, other than those listed in `updates`.
@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from oarlock.paddle.values import Kind, kind_of
+from oarlock.paddle.interpreter.values import Kind, kind_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _SPECIFICATION = re.compile(r"([\w ]+?)(?:\((.*?)\))?(?: -> ?(.*))?")
@@ -130,11 +130,11 @@ def op(
 
 
 def folds(function: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Add a twin of `function` that is tried first if all its tensors are `Known`. It returns None to decline."""
+    """Add a constant folder for `function`, tried first if all its tensors are `Known`. It returns None to decline."""
 
-    def add(twin: Function) -> Function:
-        FOLDS[function] = twin
-        return twin
+    def add(folder: Function) -> Function:
+        FOLDS[function] = folder
+        return folder
 
     return add
 

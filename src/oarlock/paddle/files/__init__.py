@@ -17,7 +17,7 @@ def _beside(prefix: Path) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> Path:
-    # Archives made on a Mac add a "._" twin of every file.
+    # Archives made on a Mac add a "._" file beside every file.
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith("._")]
     stems = {path.stem for path in files if path.suffix in (".pdmodel", ".pdiparams")}
     stems |= {path.stem for path in files if path.suffix == ".json" and pir.has_magic(path)}

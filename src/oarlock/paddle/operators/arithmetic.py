@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.paddle.description import MAX_RANK
+from oarlock.paddle.interpreter.values import Known, Scalar, Tensors
 from oarlock.paddle.table import folds, op
-from oarlock.paddle.values import Known, Scalar, Tensors
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from oarlock import comm
 from oarlock.errors import CommError
 from oarlock.ops import registry
 from oarlock.ops.declaration import Declaration, Legacy
+from oarlock.paddle.interpreter.values import Ints, Run
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Ints, Run
 
 _REDUCTIONS = ("sum", "max", "min", "prod", "avg")
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Ints
 from oarlock.paddle.operators.shapes import in_pairs, last_first
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Ints
 
 Padding = Literal["EXPLICIT", "SAME", "VALID"]
 Layout = Literal["NCHW", "NHWC", "NCDHW", "NDHWC", "AnyLayout"]

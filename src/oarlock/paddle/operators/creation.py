@@ -6,8 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from oarlock import _torch
+from oarlock.paddle.interpreter.values import MAX_KNOWN, Floats, Ints, Known, Run, Scalar, Tensors, number
 from oarlock.paddle.table import folds, op
-from oarlock.paddle.values import MAX_KNOWN, Floats, Ints, Known, Run, Scalar, Tensors, number
 
 _FLOAT = torch.float32
 
@@ -224,4 +225,4 @@ def array_to_tensor(array: Tensors, *, axis: int = 0, use_stack: bool = False) -
 
 @op("assert(Cond)", ignores="Data 1 summarize", results=0)
 def check(condition: Tensor) -> None:
-    torch._assert_async(condition.all(), "An assertion in the Paddle program failed.")
+    _torch.compiler.assert_async(condition.all(), "An assertion in the Paddle program failed.")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Run, number
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Run, number
 
 
 @op("viterbi_decode(Input, Transition, Length) -> Scores, Path")

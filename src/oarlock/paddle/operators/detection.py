@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Floats, Ints
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Floats, Ints
 
 
 def _cells(width: int, height: int, like: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Floats, Ints, Known, Tensors, tensor
 from oarlock.paddle.table import folds, op
-from oarlock.paddle.values import Floats, Ints, Known, Tensors, tensor
 
 _OPEN_END = 2**31 - 1
 _BOUNDS = "StartsTensor|StartsTensorList|starts, EndsTensor|EndsTensorList|ends"

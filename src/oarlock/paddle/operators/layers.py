@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.errors import UnsupportedError
+from oarlock.paddle.interpreter.values import Ints, Run
 from oarlock.paddle.operators.convolution import Layout, channels_first, restored
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Ints, Run
 
 _LOOKUP_SETTINGS = "remote_prefetch entry_config entry table_class table_names trainer_id slot grad_inplace epmap"
 

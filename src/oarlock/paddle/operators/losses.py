@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Known
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Known
 
 
 def _surprise(log_probabilities: Tensor, label: Tensor, soft: bool, ignore_index: int, axis: int) -> Tensor:

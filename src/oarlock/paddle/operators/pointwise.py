@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Scalar
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Scalar
 
 _KEEP_DTYPE = "abs sign relu floor ceil trunc square isnan isinf isfinite"
 _MAKE_FLOAT = """sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp expm1 log log2 log10 log1p sqrt rsqrt

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Run, Tensors
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Run, Tensors
 
 # All layers over all steps, and one step of one layer.
 _FUNCTIONS: dict[str, tuple[Any, Any]] = {

@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Ints, Known
 from oarlock.paddle.operators.arithmetic import SIZES, whole_numbers
 from oarlock.paddle.table import folds, op
-from oarlock.paddle.values import Ints, Known
 
 
 def _axes(x: Tensor, axis: Ints, everything: bool = False) -> list[int]:

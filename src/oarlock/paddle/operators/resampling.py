@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import Floats, Ints
 from oarlock.paddle.operators.convolution import channels_first, restored
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Floats, Ints
 
 Image = Literal["NCHW", "NHWC"]
 _METHODS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from oarlock.errors import UnsupportedError
+from oarlock.paddle.interpreter.values import Tensors, number
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Tensors, number
 
 
 def _owners(offsets: Tensor, rows: int) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.interpreter.values import MAX_KNOWN, Ints, Known, Tensors, flat, tensor
 from oarlock.paddle.table import folds, op
-from oarlock.paddle.values import MAX_KNOWN, Ints, Known, Tensors, flat, tensor
 
 
 def _is(size: Any, mark: int) -> bool:

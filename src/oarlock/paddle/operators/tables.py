@@ -8,8 +8,8 @@ from torch import Tensor
 
 from oarlock.ops import registry
 from oarlock.paddle.description import Description, walk
+from oarlock.paddle.interpreter.values import Ints, Run, Tensors
 from oarlock.paddle.table import op
-from oarlock.paddle.values import Ints, Run, Tensors
 
 _PULL = registry.legacy["pull_sparse_v2"][1]
 _ATTRIBUTES = ", ".join(f"{ours}={theirs}" for ours, theirs in _PULL.attrs.items())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from oarlock.paddle.description import shown
-from oarlock.paddle.values import Kind, Known, Run
+from oarlock.paddle.interpreter.values import Kind, Known, Run
 
 Scope = dict[str, Any]
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
-from oarlock.paddle.steps import Scope, Step, execute
-from oarlock.paddle.values import Known, Run, number, tensor
+from oarlock.paddle.interpreter.steps import Scope, Step, execute
+from oarlock.paddle.interpreter.values import Known, Run, number, tensor
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Body:
 
 
 def _is_symbolic(value: Any) -> bool:
-    return not isinstance(value.items[0], int | float) if type(value) is Known else is_fake(value)
+    return not isinstance(value.items[0], int | float) if type(value) is Known else _torch.compiler.holds_fake(value)
 
 
 def _fresh(value: Any, run: Run) -> Tensor:

@@ -4,14 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.paddle.description import Op, shown
-from oarlock.paddle.steps import Call, Operand
+from oarlock.paddle.description import Op, offsets_name, shown
+from oarlock.paddle.interpreter.steps import Call, Operand
+from oarlock.paddle.interpreter.values import Known
 from oarlock.paddle.table import FOLDS, HINTS, NEUTRAL, Parameter, Rule
-from oarlock.paddle.values import Known
-
-
-def offsets_name(variable: str) -> str:
-    return f"{variable}@offsets"
 
 
 @dataclass
@@ -23,7 +19,7 @@ class Binder:
     offsets: dict[str, str]
     problems: list[str] = field(default_factory=list)
 
-    def complain(self, op: Op, problem: str) -> None:
+    def add_problem(self, op: Op, problem: str) -> None:
         self.problems.append(f"{shown(op.type)}: {problem}")
 
     def _variables(self, op: Op, source: str) -> list[str]:
@@ -42,7 +38,7 @@ class Binder:
             names = self._variables(op, source)
             try:
                 if names and kind.operand is None:
-                    self.complain(op, f"a computed {shown(source)}")
+                    self.add_problem(op, f"a computed {shown(source)}")
                 elif names and kind.operand and not kind.is_data and all(name in self.known for name in names):
                     values = [self.known[name] for name in names]
                     call.constants[parameter.name] = kind.operand(values[0] if len(values) == 1 else values, None)  # type: ignore[arg-type]
@@ -53,24 +49,24 @@ class Binder:
                 else:
                     continue
             except (ValueError, OverflowError):
-                self.complain(op, f"{shown(source)}={shown(repr(attrs.get(source, names)))}")
+                self.add_problem(op, f"{shown(source)}={shown(repr(attrs.get(source, names)))}")
             return
         if parameter.required and parameter.nullable:
             call.constants[parameter.name] = None
         elif parameter.required:
             last = parameter.sources[-1]
-            self.complain(op, f"input {last[4:-1]} without LoD" if last.startswith("lod(") else f"no {last}")
+            self.add_problem(op, f"input {last[4:-1]} without LoD" if last.startswith("lod(") else f"no {last}")
 
     def _check_unused(self, op: Op, rule: Rule) -> None:
         used = {source.split("(")[-1].rstrip(")") for p in rule.parameters for source in p.sources} | rule.ignores
         for slot in op.inputs:
             if slot not in used:
-                self.complain(op, f"the input {shown(slot)}")
+                self.add_problem(op, f"the input {shown(slot)}")
         for name, value in op.attrs.items():
             if name not in used and name not in HINTS and value not in NEUTRAL.get(name, ()):
-                self.complain(op, f"{shown(name)}={shown(repr(value))}")
+                self.add_problem(op, f"{shown(name)}={shown(repr(value))}")
         if op.blocks:
-            self.complain(op, "a block of operators")
+            self.add_problem(op, "a block of operators")
 
     def _pass_on_offsets(self, op: Op, rule: Rule) -> None:
         """A result keeps the LoD of the first input that has one, and a list of results that of a list, by item.

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from oarlock.errors import UnsupportedError
-from oarlock.paddle import operators, table, training
-from oarlock.paddle.binding import Binder, offsets_name
-from oarlock.paddle.control import Body, Branch, Loop, Select
-from oarlock.paddle.description import Block, Description, Op, PaddleFileError, Variable, shown, walk
-from oarlock.paddle.steps import Call, Operand, Step, release_early
-from oarlock.paddle.values import Known, Run, kind_of
+from oarlock.paddle import operators, table
+from oarlock.paddle.description import Block, Description, Op, PaddleFileError, Variable, offsets_name, shown, walk
+from oarlock.paddle.interpreter.control_flow import Body, Branch, Loop, Select
+from oarlock.paddle.interpreter.steps import Call, Operand, Step, release_early
+from oarlock.paddle.interpreter.values import Known, Run, kind_of
+from oarlock.paddle.translation import training
+from oarlock.paddle.translation.binding import Binder
 
 _FIRST_WITH_0D = 2006000
 _CONTROL_ATTRIBUTES = {"is_scalar_condition": True}
@@ -27,7 +28,7 @@ def _at_least_1d(x: Any) -> Any:
     return Known(x.items, x.dtype) if type(x) is Known else x.reshape(1) if x.dim() == 0 else x
 
 
-def _touch_up(function: Callable[[Any], Any], name: str) -> Call:
+def _postprocess(function: Callable[[Any], Any], name: str) -> Call:
     return Call(function.__name__, function, {}, [Operand("x", (name,), kind_of(Any))], [(name,)])
 
 
@@ -149,10 +150,10 @@ class Translation:
         self._need_defined(f"{shown(op.type)} reads", [name for name in call.reads if not name.endswith("@offsets")])
         for slot, names in op.outputs.items():
             if slot not in rule.outputs and any(name in self._read and name not in op.reads for name in names):
-                self._binder.complain(op, f"use of its output {shown(slot)}")
+                self._binder.add_problem(op, f"use of its output {shown(slot)}")
         ring = call.constants.get("ring_id", 0)
         if ring and ring not in self.rings:
-            self._binder.complain(op, f"ring_id={ring}, unless its ranks are given, as in rings={{{ring}: [0, 1]}}")
+            self._binder.add_problem(op, f"ring_id={ring}, unless its ranks are given, as in rings={{{ring}: [0, 1]}}")
         if self.saved_for_inference and "is_test" in call.constants:
             call.constants["is_test"] = False  # so that the module's own mode decides
         self.updated.update(
@@ -163,14 +164,14 @@ class Translation:
         steps: list[Step] = [call]
         for variable in map(self.variable, call.writes):
             if variable.shape == (1,) and variable.dtype and self.description.version < _FIRST_WITH_0D:
-                steps.append(_touch_up(_at_least_1d, variable.name))
+                steps.append(_postprocess(_at_least_1d, variable.name))
             # Export marks everything as stopped, so the mark counts only in a training program.
             if variable.stop_gradient and self.parts.loss and not variable.persistable:
-                steps.append(_touch_up(_detached, variable.name))
+                steps.append(_postprocess(_detached, variable.name))
         return steps
 
     def _fold(self, call: Call) -> bool:
-        """Work out a constant now, if its variable is never written again."""
+        """Constant folding: compute a value at load time, if its variable is never written again."""
         if not call.fold or len(call.writes) != 1 or self._write_counts[call.writes[0]] != 1:
             return False
         if not all(name in self.known for name in call.reads):
@@ -192,7 +193,7 @@ class Translation:
     def _control(self, op: Op) -> Step:
         for name, value in op.attrs.items():
             if name not in table.HINTS and _CONTROL_ATTRIBUTES.get(name, ...) != value:
-                self._binder.complain(op, f"{shown(name)}={shown(repr(value))}")
+                self._binder.add_problem(op, f"{shown(name)}={shown(repr(value))}")
         step = self._pir_control(op) if self.description.pir else self._legacy_control(op)
         if step is None:
             raise PaddleFileError(

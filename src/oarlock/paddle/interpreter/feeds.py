@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch
-from oarlock.paddle.binding import offsets_name
-from oarlock.paddle.description import FeedError, Variable, shown
-from oarlock.paddle.steps import Scope
+from oarlock.paddle.description import FeedError, Variable, offsets_name, shown
+from oarlock.paddle.interpreter.steps import Scope
 
 
 def _tensor(feed: Variable, value: Any, device: torch.device | None) -> Tensor:
@@ -40,7 +39,7 @@ def _offsets(feed: Variable, given: Any, values: Tensor) -> Tensor:
         raise FeedError(f"{problem}, and are {shown(offsets.tolist())}.")
     valid = (offsets[0] == 0) & (offsets[-1] == values.shape[0]) & (offsets.diff() >= 0).all()
     if torch.compiler.is_exporting() or _torch.dispatch.is_withheld(valid):
-        torch._assert_async(valid, "Sequence offsets must rise from 0 to the number of rows.")
+        _torch.compiler.assert_async(valid, "Sequence offsets must rise from 0 to the number of rows.")
     elif not valid:
         raise FeedError(f"{problem}, {len(values)}, and are {shown(offsets.tolist())}.")
     return offsets.long()

@@ -32,7 +32,7 @@ def _role(op: Op) -> int:
 
 
 def _derived_types(forward: list[Op]) -> set[str]:
-    """The operators that autograd stands in for, given those of the forward part."""
+    """The operators that autograd replaces, given those of the forward part."""
     types = {op.type for op in forward}
     declared = [registry.legacy[name][0].backward for name in types if name in registry.legacy]
     derived = {alias.name for backward in declared if backward for alias in registry[backward.op].legacy}

@@ -1,0 +1,1 @@
+"""Run a translated program: its inputs, its values, its steps and its control flow."""
