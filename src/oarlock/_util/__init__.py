@@ -1,1 +1,1 @@
-"""Plumbing that every package shares. Nothing here imports torch."""
+"""Plumbing that every package shares. Importing it never imports torch."""

@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import elastic_launch
 
+from oarlock._util import net
 from oarlock.cli.run_command import Command, UsageError
 
 _RANK_PROGRAM = str(Path(__file__).with_name("run_rank.py"))
@@ -68,19 +68,12 @@ def _loopback_store(options: Any, port: int) -> Iterator[None]:
     """Serve the store here, where the agent will find and share it. The agent's own would listen everywhere."""
     gc.collect()  # the last attempt's agent holds the last store, and so its port
     try:
-        listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+        listener = net.listen("127.0.0.1", port)
     except (OSError, OverflowError) as error:
         raise UsageError(f"cannot listen on port {port} ({error}). Leave --master-port out for a free one.") from None
     options.master_addr, options.master_port = listener.getsockname()
     options.rdzv_backend, options.rdzv_endpoint, options.node_rank = "static", "", 0
-    store = dist.TCPStore(
-        options.master_addr,
-        options.master_port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    store = net.serve_store(options.master_addr, options.master_port, listener)
     yield
     del store
 
@@ -137,7 +130,7 @@ def _attempt(options: Any) -> tuple[str, int]:
 
 
 def _on_one_host(options: Any) -> tuple[str, int]:
-    os.environ["OARLOCK_SECRET"] = os.environ.get("OARLOCK_SECRET") or secrets.token_hex(32)
+    os.environ[net.SECRET_VARIABLE] = net.job_secret() or secrets.token_hex(32)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     # The agent would restart on the same store, where torch's process groups find their predecessors' addresses.
     restarts, port, count = options.max_restarts, options.master_port or 0, 0

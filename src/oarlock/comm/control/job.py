@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ipaddress
 import json
 import multiprocessing.util
 import os
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from oarlock._util import net
 from oarlock.comm.control.sockets import Wire
 from oarlock.comm.settings import settings
 from oarlock.errors import CommError
@@ -30,18 +30,11 @@ _LAST_NEWS = 2.0
 
 
 def check_reachable(rank: int, card: dict[str, Any]) -> None:
-    if ipaddress.ip_address(card["address"]).is_loopback and card["host"] != host_identity():
+    if net.is_loopback(card["address"]) and card["host"] != net.host_identity():
         raise CommError(
             f"rank {rank} is on another host, and listens on {card['address']}, which only that host can reach."
             " Give the master's address as a number, or set GLOO_SOCKET_IFNAME to the network interface to use."
         )
-
-
-def _route_to(host: str) -> str:
-    family, _, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(target)  # chooses a route and sends nothing
-        return probe.getsockname()[0]
 
 
 def own_address(master: str | None, size: int) -> str:
@@ -54,24 +47,15 @@ def own_address(master: str | None, size: int) -> str:
         with contextlib.suppress(OSError), socket.socket() as probe:
             return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24])
     with contextlib.suppress(OSError):
-        return _route_to(master or socket.gethostname())
+        return net.address_towards(master or socket.gethostname())
     return "127.0.0.1"
-
-
-def host_identity() -> str:
-    """Equal for processes that can open each other's memory. Containers and network namespaces count as hosts."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return " ".join([file.read().strip(), *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))])
-    except OSError:
-        return socket.gethostname()
 
 
 class Job:
     def __init__(self, store: dist.Store, rank: int, size: int, address: str, linger: float = 0.0) -> None:
         """A rank that the others need in order to meet outlives them, waiting `linger` seconds for any yet to join."""
         self.store, self.rank, self.size, self.address = store, rank, size, address
-        self.host = host_identity()
+        self.host = net.host_identity()
         self.wire = Wire(rank, size, address)
         self.pid = os.getpid()
         self.unfinished: set[Any] = set()  # asynchronous calls

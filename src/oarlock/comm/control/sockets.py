@@ -20,6 +20,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from oarlock._util.net import listen
+
 _LENGTHS = struct.Struct("<IQ")
 _HELLO = struct.Struct("<8s32sI")
 _VERSION = b"oarlock1"
@@ -42,11 +44,6 @@ class Peer:
     gone: bool = False
     bytes_sent: int = 0
     bytes_taken: int = 0
-
-
-def listen(address: str, port: int = 0) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
 def _fill(connection: socket.socket, size: int) -> bytearray:

@@ -6,13 +6,10 @@ is not signed with the job's secret is passed over.
 
 import contextlib
 import dataclasses
-import datetime
 import hashlib
 import hmac
-import ipaddress
 import json
 import os
-import socket
 import time
 import urllib.parse
 from collections.abc import Iterator
@@ -21,6 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from oarlock._util import net
 from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcValueError
 from oarlock.rpc.transport.pool import log
 
@@ -30,6 +28,7 @@ PROTOCOL = 1
 _PATIENCE_AFTER_REFUSAL = 20.0
 _PATIENCE_FOR_THE_MASTER = 2.0
 _TIME_TO_CONNECT = 60.0  # once everyone has joined
+_STORE_TIMEOUT = 30.0
 _SET_A_SECRET = (
     "Set OARLOCK_SECRET to the same long random string on every host; "
     "`python -c 'import secrets; print(secrets.token_hex(32))'` makes one."
@@ -53,19 +52,14 @@ class Card:
 
 
 def host_identity() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return hashlib.sha256(f"{boot}{os.readlink('/proc/self/ns/net')}".encode()).hexdigest()[:32]
-
-
-def is_loopback(ip: str) -> bool:
-    return ipaddress.ip_address(ip).is_loopback
+    return hashlib.sha256(net.host_identity(("net",)).encode()).hexdigest()[:32]
 
 
 class Job:
     """This worker's part in forming a job."""
 
     def __init__(self, rank: int, world_size: int, endpoint: str | None, timeout: float) -> None:
-        secret = os.environ.get("OARLOCK_SECRET", "")
+        secret = net.job_secret()
         self.rank, self.world_size = rank, world_size
         self.has_secret = bool(secret)
         self.deadline = time.monotonic() + min(timeout, 1e6)
@@ -73,7 +67,7 @@ class Job:
         self.ip = "127.0.0.1"
         self.store: Any = None
         self._timeout = timeout
-        self._prefix = f"oarlock/rpc/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        self._prefix = f"oarlock/rpc/{net.restart_count()}"
         # Signatures are public, so each guess at the secret is made to cost something.
         self._key = hashlib.scrypt(os.fsencode(secret), salt=b"oarlock.rpc", n=1 << 14, r=8, p=1) if secret else b""
         if world_size > 1:
@@ -137,7 +131,7 @@ class Job:
             return f"the job spans hosts, and will not listen beyond loopback without a secret. {_SET_A_SECRET}"
         # What follows a slash sets apart workers that use ZeroMQ although they share a host.
         spans_hosts = len({card.host.partition("/")[0] for card in self.cards}) > 1
-        if spans_hosts and (hidden := [card.name for card in self.cards if is_loopback(card.ip)]):
+        if spans_hosts and (hidden := [card.name for card in self.cards if net.is_loopback(card.ip)]):
             return (
                 f"the job spans hosts, but {hidden} reach the master over loopback, so their own address is not "
                 "known. Give the master's address on the network, or set OARLOCK_RPC_HOST to each host's."
@@ -225,8 +219,8 @@ class Job:
         host, port = _split(f"{launcher[0]}:{launcher[1]}" if endpoint is None else endpoint)
         master = _resolve(host)
         is_launchers = str(port) == launcher[1] and launcher[0] is not None and master == _resolve(launcher[0])
-        hosted = is_launchers and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        if not (hosted or self.has_secret or is_loopback(master)):
+        hosted = is_launchers and net.launcher_has_store()
+        if not (hosted or self.has_secret or net.is_loopback(master)):
             raise RpcValueError(
                 f"init_rpc: {host} is not a loopback address, and a job will not listen beyond loopback without a "
                 f"secret. On one host, use 127.0.0.1. {_SET_A_SECRET}"
@@ -235,17 +229,16 @@ class Job:
         if self.rank == 0 and not hosted:
             self.store = _host_store(master, port)
             return
-        # TCPStore would wait too, but with pauses that grow to many seconds, and a stack trace for each.
         for _ in self._attempts():
-            with contextlib.suppress(OSError), socket.create_connection((master, port), timeout=5) as probe:
-                if probe.getsockname() != probe.getpeername():
-                    break
+            with contextlib.suppress(OSError):
+                net.check_port(master, port, 5.0)
+                break
         else:
             raise RpcTimeoutError(
                 f"init_rpc: nothing answered at {host}:{port} in {self._timeout:g} s. Is rank 0 running there?"
             )
         with self._store_errors():
-            self.store = dist.TCPStore(master, port, timeout=datetime.timedelta(seconds=30), wait_for_workers=False)
+            self.store = net.connect_store(master, port, _STORE_TIMEOUT)
 
 
 def _as_card(line: dict) -> Card:
@@ -263,40 +256,30 @@ def _split(endpoint: str) -> tuple[str, int]:
 
 def _resolve(host: str) -> str:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+        return net.resolve(host)
     except (OSError, UnicodeError) as error:
         raise RpcValueError(f"init_rpc: cannot find the address of {host!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def _family(ip: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
 def _address_towards(ip: str, port: int) -> str:
-    """This host's address on the route to `ip`. Nothing is sent."""
-    with socket.socket(_family(ip), socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((ip, port))
-        except OSError as error:
-            raise RpcError(f"init_rpc: this host has no route to the master, {ip}: {error}") from None
-        return probe.getsockname()[0]
+    try:
+        return net.address_towards(ip, port)
+    except OSError as error:
+        raise RpcError(f"init_rpc: this host has no route to the master, {ip}: {error}") from None
 
 
 def _host_store(ip: str, port: int) -> dist.Store:
-    """Serve the store, in a way that a process group made before or after on the same port shares."""
-    options: dict[str, Any] = {"wait_for_workers": False, "timeout": datetime.timedelta(seconds=30)}
+    """Serve the store on `ip` alone, or share the one that a process group in this process serves."""
     try:
-        # TCPStore's own socket would listen on every interface.
-        listener = socket.create_server((ip, port), family=_family(ip), backlog=socket.SOMAXCONN)
+        listener = net.listen(ip, port)
     except OSError as error:
         if _listens_here(port):
-            return dist.TCPStore(ip, port, **options)
+            return net.connect_store(ip, port, _STORE_TIMEOUT)
         raise RpcError(
             f"init_rpc: rank 0 cannot listen on {ip}:{port}: {error.strerror}. "
             "Choose a free port, and an address of rank 0's host."
         ) from None
-    return dist.TCPStore(ip, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach(), **options)
+    return net.serve_store(ip, port, listener, _STORE_TIMEOUT)
 
 
 def _listens_here(port: int) -> bool:
