@@ -10,7 +10,6 @@ A run may be resumed on any number of ranks, and with another --tp, --plan or --
 """
 
 import argparse
-import codecs
 import contextlib
 import io
 import sys
@@ -23,6 +22,7 @@ from typing import Any
 
 import torch
 import transformers
+import webencodings
 from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.progress import Progress, TextColumn
@@ -96,9 +96,8 @@ def read_text(path: Path | None) -> str:
         return "\n".join(topics.values())
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is over {MAX_TEXT_BYTES >> 20} MB, and every rank reads it whole. Give a part of it.")
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:
@@ -115,7 +114,7 @@ def find_weights(name: str) -> Path | None:
 def load_model(
     name: str | None, text: str, length: int, on_meta: bool
 ) -> tuple[Any, list[int], Callable[[list[int]], str]]:
-    """The model, the text as its tokens, and the way back to text."""
+    """The model, the text as its tokens, and the function that decodes tokens."""
     if name is not None:
         tokenizer, kind = transformers.AutoTokenizer.from_pretrained(name), transformers.AutoModelForCausalLM
         if on_meta:

@@ -84,6 +84,7 @@ FORMS = {
     "other labels": text().replace("\n1,", "\nTRUE,").replace("\n0,", "\n0.0,").replace("u2,,", "u2,NA,"),
     "gzip": gzip.compress(("\ufeff" + text(end="\r\n")).encode()),
     "utf-16": text(delimiter="\t", end="\r\n").encode("utf-16"),
+    "utf-16, big-endian": ("\ufeff" + text()).encode("utf-16-be"),
     "windows-1252": text().encode("cp1252"),
 }
 
@@ -96,6 +97,15 @@ def test_every_form_of_a_csv_reads_alike(tmp_path, monkeypatch, form, block):
     assert len(log) == 4 and [slot.lower() for slot in log.slots] == ["user", "city"]
     assert labels.tolist() == [1, 0, 0, 1] and dense.flatten().tolist() == [3.5, 0, -2000, 7]
     assert torch.equal(ids.T, torch.stack([sparse.hash_ids([row[i] for row in ROWS], HEADER[i]) for i in (1, 3)]))
+
+
+@pytest.mark.parametrize("block", [7, 1 << 20])
+@pytest.mark.parametrize("end", ["\n", "\r"])
+def test_a_log_joined_from_utf8_and_windows_1252(tmp_path, monkeypatch, block, end):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block)
+    cells = [("Oslo", "ascii")] * 300 + [("東京", "utf-8"), ("5 €", "cp1252"), ("café", "utf-8"), ("café", "cp1252")]
+    content = b"label,city" + b"".join(f"{end}1,{cell}".encode(encoding) for cell, encoding in cells)
+    assert torch.equal(read(tmp_path, content)[3].flatten(), sparse.hash_ids([cell for cell, _ in cells], "city"))
 
 
 @pytest.mark.parametrize(
@@ -169,6 +179,7 @@ def test_a_malformed_first_line_of_criteo_is_no_header_or_title(tmp_path, first)
         (b"\0\1\2", {}, "not text"),
         (b"just words\nand more\n", {}, "not a click log"),
         (gzip.compress(text().encode())[:-12], {}, "Cannot read"),
+        (text().encode("utf-16")[:-1], {}, "Cannot read"),
         (gzip.compress(b"x" * (17 << 20), 1), {}, "longer than"),
         (text(), {"label": "sold"}, "no column 'sold'"),
         (text(), {"dense": ["label"]}, "one role"),

@@ -1,15 +1,15 @@
-"""Stream a text file, however it was compressed, encoded and ended, as blocks of UTF-8 lines that are not blank."""
+"""Stream a plain or gzipped text file as blocks of non-blank UTF-8 lines."""
 
-import codecs
 import contextlib
 import gzip
-import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import webencodings
+from yelp_encodings import internet
 
 from oarlock.sparse.errors import ClickLogError
 
@@ -19,6 +19,8 @@ LONGEST_LINE = 16 << 20
 _BLANK = b' \t,;"\x1a'
 _MAY_BE_BLANK = np.isin(np.arange(256), list(_BLANK + b"\n"))
 _OTHER_FORMATS = {b"PK\3\4": "a zip or Excel", b"PAR1": "a Parquet", b"\xfd7zXZ": "an xz", b"(\xb5/\xfd": "a zstd"}
+# For a file without a byte-order mark. This codec reads UTF-8, and a piece that is not valid UTF-8 as Windows-1252.
+_ENCODING = webencodings.Encoding("internet", internet.codec_map["internet"])
 
 
 class Lines(NamedTuple):
@@ -42,28 +44,26 @@ def _open(path: Path) -> Iterator[Any]:
             start = file.read(8)
             if kind := next((kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic)), None):
                 raise ClickLogError(f"{path} is {kind} file. Give text, or text compressed with gzip.")
-            file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
-            is_wide = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield io.TextIOWrapper(file, "utf-16", newline="") if is_wide else file
+            file.seek(0)
+            yield file
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise ClickLogError(f"Cannot read {path}: {error}") from error
 
 
-def _as_utf8(text: bytes) -> bytes:
-    """Line by line, so that an id hashes alike whether its file came from Windows or not."""
-    try:
-        text.isascii() or text.decode()
-    except UnicodeDecodeError:
-        lines = text.splitlines(keepends=True)
-        return b"".join(map(_as_utf8, lines)) if len(lines) > 1 else text.decode("cp1252", "replace").encode()
-    return text
+def _decoded(file: Any) -> Iterator[str]:
+    decoder, at_end = webencodings.IncrementalDecoder(_ENCODING, errors="strict"), False
+    while not at_end:
+        block = file.read(BLOCK_BYTES) + file.readline(LONGEST_LINE)
+        # Line by line, so that a string's id does not depend on its neighbours in a log joined from several sources.
+        # ASCII reads the same in pieces of any size, and is much faster in one.
+        pieces, at_end = [block] if block.isascii() else block.splitlines(keepends=True), not block
+        yield "".join([decoder.decode(piece, at_end) for piece in pieces])
 
 
 def _split(text: bytes, first_number: int) -> tuple[Lines, int]:
-    """The lines of a text that ends one, and how many it had with the blank ones."""
+    """The non-blank lines of a text that ends with a line break, and the number of all its lines."""
     if b"\r" in text:
         text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    text = _as_utf8(text)
     codes = np.frombuffer(text, np.uint8)
     ends = np.flatnonzero(codes == ord("\n"))
     starts = np.concatenate([[0], ends[:-1] + 1])
@@ -75,8 +75,8 @@ def _split(text: bytes, first_number: int) -> tuple[Lines, int]:
 def read_lines(path: Path) -> Iterator[Lines]:
     number, rest = 1, b""
     with _open(path) as file:
-        while block := file.read(BLOCK_BYTES):
-            rest += block.encode() if isinstance(block, str) else block
+        for text in _decoded(file):
+            rest += text.encode()
             # A carriage return at the very end may be half of a CRLF.
             if cut := max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1)) + 1:
                 lines, count = _split(rest[:cut], number)
