@@ -1,4 +1,4 @@
-"""The parts of `torch.distributed` whose meaning oarlock's own names do not have, for converted programs.
+"""The API of `torch.distributed`, with PyTorch's semantics, on oarlock. Converted programs call it.
 
 Every name takes the arguments of PyTorch's. Names load on first use, so that a program which only uses collectives
 does not wait for `torch.distributed.tensor`.
@@ -8,23 +8,25 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from oarlock._util.lazy import LazyExports
+
 _EXPORTS = {
-    "oarlock.compat.groups": (
+    ".groups": (
         "init_process_group new_group new_subgroups new_subgroups_by_enumeration get_backend get_backend_config"
     ),
-    "oarlock.compat.collectives": (
+    ".collectives": (
         "Work all_reduce broadcast reduce all_gather gather scatter reduce_scatter all_to_all barrier monitored_barrier"
     ),
-    "oarlock.compat.dtensor.device_mesh": "DeviceMesh init_device_mesh",
-    "oarlock.compat.dtensor.tensors": "DTensor distribute_tensor empty zeros ones full rand randn",
-    "oarlock.compat.dtensor.modules": "distribute_module parallelize_module loss_parallel local_map visualize_sharding",
-    "oarlock.compat.dtensor.styles": (
+    ".dtensor.device_mesh": "DeviceMesh init_device_mesh",
+    ".dtensor.tensors": "DTensor distribute_tensor empty zeros ones full rand randn",
+    ".dtensor.modules": "distribute_module parallelize_module loss_parallel local_map visualize_sharding",
+    ".dtensor.styles": (
         "ParallelStyle ColwiseParallel RowwiseParallel SequenceParallel PrepareModuleInput PrepareModuleOutput"
         " PrepareModuleInputOutput"
     ),
-    "oarlock.compat.rpc_calls": "init_rpc rpc_sync rpc_async remote get_worker_info DistributedOptimizer",
-    "oarlock.compat.remote_module": "RemoteModule",
-    # These are PyTorch's own. They ask about its groups, or reach oarlock through the backend.
+    ".rpc_calls": "init_rpc rpc_sync rpc_async remote get_worker_info DistributedOptimizer",
+    ".remote_module": "RemoteModule",
+    # These are PyTorch's own. They query its groups, or reach oarlock through the backend.
     "torch.distributed": (
         "is_available is_initialized destroy_process_group group GroupMember ProcessGroup ReduceOp get_rank"
         " get_world_size get_global_rank get_group_rank get_process_group_ranks"
@@ -36,31 +38,17 @@ _EXPORTS = {
     # And so are these, which must equal the placements of the DTensors that fully_shard makes.
     "torch.distributed.tensor": "Placement Replicate Shard Partial",
 }
-_SUBMODULES = ("checkpoint", "functional", "state_dict")
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-
-__all__ = sorted(_HOMES)
+_lazy = LazyExports(__name__, _EXPORTS, ("checkpoint", "functional", "state_dict"))
+__all__, __dir__ = _lazy.names, _lazy.listing
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
-        return _unconverted(name)
-    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
-    return value
-
-
-def _unconverted(name: str) -> Any:
-    """Another file may take this module from a converted one, and ask it for a name that stays PyTorch's.
+    """Another file may import this module from a converted one, and use it for a name that stays PyTorch's.
 
     A submodule such as `rpc` is not given, since its calls would not reach the converted ones.
     """
-    theirs = vars(importlib.import_module("torch.distributed"))
-    if name.startswith("_") or name not in theirs or isinstance(theirs[name], ModuleType):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return theirs[name]
-
-
-def __dir__() -> list[str]:
-    return sorted({*__all__, *_SUBMODULES})
+    if name not in __all__ and not name.startswith("_"):
+        unconverted = vars(importlib.import_module("torch.distributed"))
+        if name in unconverted and not isinstance(unconverted[name], ModuleType):
+            return unconverted[name]
+    return _lazy.resolve(name)

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from oarlock import _torch, comm
 from oarlock.checkpoint import loading, saving
 from oarlock.checkpoint.format import index
-from oarlock.compat import flat
-from oarlock.compat.sharded import as_dist_tensor
+from oarlock.compat import flat_state
+from oarlock.compat.sharded_tensor import as_dist_tensor
 from oarlock.errors import CheckpointError, UnsupportedError
 
 __all__ = [
@@ -36,21 +36,23 @@ __all__ = [
 ]
 
 CheckpointException = CheckpointError
-Place = str | os.PathLike
+PathLike = str | os.PathLike
 _MARKER = ".metadata"
 """PyTorch's index. Programs look for a file of this name to tell whether there is a checkpoint to resume from."""
 
 
 @runtime_checkable
 class Stateful(Protocol):
-    """An object at the top of a state, which stands there for its `state_dict()`."""
+    """An object at the top of a state, saved as its `state_dict()`. Each rank calls these methods on its own."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """What to save, and the tensors to load into."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the loaded `state_dict`."""
 
 
-class _Setting:
+class _StorageOrPlanner:
     def __init_subclass__(cls) -> None:
         if cls.__module__ != __name__:
             raise UnsupportedError(
@@ -59,12 +61,19 @@ class _Setting:
             )
 
 
-class FileSystemWriter(_Setting):
-    """Names the folder. The arguments that tune PyTorch's files are ignored."""
+class FileSystemWriter(_StorageOrPlanner):
+    """Names the folder to save to. Each rank makes its own.
+
+    Args:
+        path: The folder.
+        overwrite: Whether a checkpoint that is there may be replaced.
+        single_file_per_rank, sync_files, thread_count, per_thread_copy_ahead: Ignored: they tune PyTorch's files.
+        cache_staged_state_dict, serialization_format: Ignored too.
+    """
 
     def __init__(
         self,
-        path: Place,
+        path: PathLike,
         single_file_per_rank: bool = True,
         sync_files: bool = True,
         thread_count: int = 1,
@@ -78,24 +87,34 @@ class FileSystemWriter(_Setting):
 
     @property
     def checkpoint_id(self) -> Path:
+        """The folder."""
         return self.path
 
-    def reset(self, checkpoint_id: Place | None = None) -> None:
+    def reset(self, checkpoint_id: PathLike | None = None) -> None:
+        """Use the folder `checkpoint_id`, if one is given."""
         self.path = _local(checkpoint_id or self.path)
 
 
-class FileSystemReader(_Setting):
-    def __init__(self, path: Place, _extension_registry: Any = None) -> None:
+class FileSystemReader(_StorageOrPlanner):
+    """Names the folder to load from, `path`. Each rank makes its own."""
+
+    def __init__(self, path: PathLike, _extension_registry: Any = None) -> None:
         self.path = _local(path)
 
     checkpoint_id, reset = FileSystemWriter.checkpoint_id, FileSystemWriter.reset
 
     def read_metadata(self) -> Any:
-        return _metadata(_ours(self.path))
+        """PyTorch's `Metadata`: the dotted name of each saved value, with a tensor's size and dtype."""
+        return _metadata(_check_format(self.path))
 
 
-class DefaultSavePlanner(_Setting):
-    """Nothing to choose: replicas are always written once."""
+class DefaultSavePlanner(_StorageOrPlanner):
+    """The only planner for a save, which always writes replicas once. Each rank makes its own.
+
+    Args:
+        flatten_state_dict, flatten_sharded_tensors, dedup_replicated_tensors: Ignored.
+        dedup_save_to_lowest_rank, enable_plan_caching: Ignored.
+    """
 
     def __init__(
         self,
@@ -108,14 +127,21 @@ class DefaultSavePlanner(_Setting):
         pass
 
 
-class DefaultLoadPlanner(_Setting):
+class DefaultLoadPlanner(_StorageOrPlanner):
+    """The only planner for a load. Each rank makes its own.
+
+    Args:
+        flatten_state_dict, flatten_sharded_tensors: Ignored.
+        allow_partial_load: Leave a value that the checkpoint lacks as it is, where that would be an error.
+    """
+
     def __init__(
         self, flatten_state_dict: bool = True, flatten_sharded_tensors: bool = True, allow_partial_load: bool = False
     ) -> None:
         self.allow_partial_load = allow_partial_load
 
 
-def _local(path: Place) -> Path:
+def _local(path: PathLike) -> Path:
     if "://" in os.fspath(path):
         raise UnsupportedError(
             f"oarlock's checkpoints are folders, and {path} is a URL. Give a path that all ranks share."
@@ -129,7 +155,7 @@ def _is_pickle(path: Path) -> bool:
     return False
 
 
-def _ours(folder: Path) -> Path:
+def _check_format(folder: Path) -> Path:
     if not index.exists(folder) and _is_pickle(folder / _MARKER):
         raise CheckpointError(
             f"{folder} is in PyTorch's format, which is a pickle and which oarlock does not open. Load it once with "
@@ -143,8 +169,8 @@ def _metadata(folder: Path) -> Any:
     from torch.distributed.checkpoint import metadata
 
     saved, entries = index.read(folder), dict[str, Any]()
-    for name, node in flat.saved_leaves(saved.state):
-        tag, number = flat.first_variant(node)
+    for name, node in flat_state.saved_leaves(saved.state):
+        tag, number = flat_state.first_variant(node)
         entries[name] = metadata.BytesStorageMetadata()
         if tag == "tensor":
             stored = saved.tensors[number]
@@ -153,13 +179,13 @@ def _metadata(folder: Path) -> Any:
     return metadata.Metadata(entries)
 
 
-def _saved(folder: Path) -> Any:
+def _finish_save(folder: Path) -> Any:
     (folder / _MARKER).write_text("This checkpoint is in oarlock's format. See it with `oarlock inspect`.\n")
     return _metadata(folder)
 
 
-class _Saving(Future):
-    """Ends when the save does. Whoever takes its outcome takes the save's, which then need not be reported at exit."""
+class _SaveFuture(Future):
+    """Completes with the save. Reading its result marks the save's error as seen, so it is not reported at exit."""
 
     def __init__(self, save: Future, folder: Path) -> None:
         super().__init__()
@@ -171,7 +197,7 @@ class _Saving(Future):
         try:
             if error := Future.exception(save):
                 raise error
-            self.set_result(_saved(self._folder))
+            self.set_result(_finish_save(self._folder))
         except BaseException as failure:
             self.set_exception(failure)
 
@@ -184,9 +210,9 @@ class _Saving(Future):
         return super().exception()
 
 
-def _folder(call: str, checkpoint_id: Place | None, storage: Any, planner: Any) -> Path:
+def _folder(call: str, checkpoint_id: PathLike | None, storage: Any, planner: Any) -> Path:
     for given in (storage, planner):
-        if not isinstance(given, _Setting | None):
+        if not isinstance(given, _StorageOrPlanner | None):
             raise UnsupportedError(
                 f"{call}: oarlock plans and writes its own files, and cannot use a {type(given).__name__}. "
                 "Give a checkpoint_id alone, or keep torch.distributed.checkpoint."
@@ -220,28 +246,45 @@ def _save(state: Any, checkpoint_id: Any, writer: Any, planner: Any, group: Any,
         future = saving.save_state_dict(state, folder, background=background, group=group)
     for warning in caught:
         what, differs, _ = str(warning.message).partition("between ranks.")
-        ours = f"{what}{differs} Each rank will load its own again, where PyTorch would give all ranks one of them."
-        warnings.warn(ours if differs else warning.message, stacklevel=3)
-    return _saved(folder) if future is None else _Saving(future, folder)
+        reworded = f"{what}{differs} Each rank will load its own again, where PyTorch would give all ranks one of them."
+        warnings.warn(reworded if differs else warning.message, stacklevel=3)
+    return _finish_save(folder) if future is None else _SaveFuture(future, folder)
 
 
 def save(
     state_dict: dict[str, Any],
     *,
-    checkpoint_id: Place | None = None,
+    checkpoint_id: PathLike | None = None,
     storage_writer: Any = None,
     planner: Any = None,
     process_group: Any = None,
     no_dist: bool = False,
     use_collectives: bool = True,
 ) -> Any:
+    """Write a checkpoint in oarlock's format, atomically, and return its `Metadata`.
+
+    Every rank of `process_group` must call it.
+
+    Args:
+        state_dict: Tensors, plain values and `Stateful` objects, nested in dicts and lists.
+        checkpoint_id: The folder, which all ranks share.
+        storage_writer: A `FileSystemWriter`, as another way to name the folder.
+        planner: A `DefaultSavePlanner`, or None.
+        process_group: The ranks that take part. The default is all of them.
+        no_dist: Work in this process alone.
+        use_collectives: Ignored.
+
+    Raises:
+        CheckpointError: The state cannot be saved.
+        UnsupportedError: The folder is a URL, or the writer or planner is of another class.
+    """
     return _save(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), False)
 
 
 def async_save(
     state_dict: dict[str, Any],
     *,
-    checkpoint_id: Place | None = None,
+    checkpoint_id: PathLike | None = None,
     storage_writer: Any = None,
     planner: Any = None,
     process_group: Any = None,
@@ -250,30 +293,50 @@ def async_save(
     no_dist: bool = False,
     use_collectives: bool = True,
 ) -> Future:
-    """Returns once the state has been copied."""
+    """`save` in the background. Returns a future of the `Metadata`, once the state has been copied.
+
+    Every rank of `process_group` must call it.
+
+    Args:
+        state_dict, checkpoint_id, storage_writer, planner, process_group, no_dist, use_collectives: As for `save`.
+        async_checkpointer_type, async_stager: Ignored.
+    """
     return _save(state_dict, checkpoint_id, storage_writer, planner, _group(process_group, no_dist), True)
 
 
 def load(
     state_dict: dict[str, Any],
     *,
-    checkpoint_id: Place | None = None,
+    checkpoint_id: PathLike | None = None,
     storage_reader: Any = None,
     planner: Any = None,
     process_group: Any = None,
     no_dist: bool = False,
 ) -> None:
-    folder, plain = _ours(_folder("load", checkpoint_id, storage_reader, planner)), _plain(state_dict)
-    slots = list(flat.slots(plain))
+    """Fill a state from a checkpoint, pairing values by dotted name. Every rank of `process_group` must call it.
+
+    Args:
+        state_dict: What to load. Tensors are filled in place, and other values are replaced.
+        checkpoint_id: The folder.
+        storage_reader: A `FileSystemReader`, as another way to name the folder.
+        planner: A `DefaultLoadPlanner`, or None.
+        process_group: The ranks that take part. The default is all of them.
+        no_dist: Work in this process alone.
+
+    Raises:
+        CheckpointError: The checkpoint is missing, damaged or PyTorch's, or does not fit the state.
+    """
+    folder, plain = _check_format(_folder("load", checkpoint_id, storage_reader, planner)), _plain(state_dict)
+    slots = list(flat_state.slots(plain))
     if planner is not None and planner.allow_partial_load:
-        saved = dict(flat.saved_leaves(index.read(folder).state))
+        saved = dict(flat_state.saved_leaves(index.read(folder).state))
         slots = [slot for slot in slots if slot[0] in saved]
     # Tensors are filled in place, and any other leaf is replaced.
     leaves: Any = {
         name: as_dist_tensor(held[key]) if isinstance(held[key], torch.Tensor) else None for name, held, key in slots
     }
     if leaves:  # oarlock would fill an empty dict with everything
-        loading.load(leaves, folder, _group(process_group, no_dist), any_rank=True, view=flat.flattened)
+        loading.load(leaves, folder, _group(process_group, no_dist), any_rank=True, view=flat_state.flattened)
     for name, holder, key in slots:
         if _torch.dtensor.is_sharded_tensor(holder[key]):
             continue
@@ -294,7 +357,12 @@ def save_state_dict(
     no_dist: bool = False,
     planner: Any = None,
 ) -> Any:
-    """The older form of `save`."""
+    """The older form of `save`. Every rank of `process_group` must call it.
+
+    Args:
+        state_dict, storage_writer, process_group, no_dist, planner: As for `save`.
+        coordinator_rank: Ignored.
+    """
     return _save(state_dict, None, storage_writer, planner, _group(process_group, no_dist), False)
 
 
@@ -306,17 +374,25 @@ def load_state_dict(
     no_dist: bool = False,
     planner: Any = None,
 ) -> None:
-    """The older form of `load`."""
+    """The older form of `load`. Every rank of `process_group` must call it.
+
+    Args:
+        state_dict, storage_reader, process_group, no_dist, planner: As for `load`.
+        coordinator_rank: Ignored.
+    """
     load(state_dict, storage_reader=storage_reader, planner=planner, process_group=process_group, no_dist=no_dist)
 
 
-def dcp_to_torch_save(dcp_checkpoint_dir: Place, torch_save_path: Place) -> None:
-    """Write all of a checkpoint to one file, in this process alone."""
+def dcp_to_torch_save(dcp_checkpoint_dir: PathLike, torch_save_path: PathLike) -> None:
+    """Write all of the checkpoint in `dcp_checkpoint_dir` to the file `torch_save_path`. One process calls it."""
     state: dict[str, Any] = {}
-    loading.load(state, _ours(_local(dcp_checkpoint_dir)), _group(None, True), any_rank=True)
+    loading.load(state, _check_format(_local(dcp_checkpoint_dir)), _group(None, True), any_rank=True)
     torch.save(state, torch_save_path)
 
 
-def torch_save_to_dcp(torch_save_path: Place, dcp_checkpoint_dir: Place) -> None:
-    """The other way, for a file of tensors and plain values."""
+def torch_save_to_dcp(torch_save_path: PathLike, dcp_checkpoint_dir: PathLike) -> None:
+    """Turn `torch_save_path`, a file of tensors and plain values, into a checkpoint in `dcp_checkpoint_dir`.
+
+    One process calls it.
+    """
     save(torch.load(torch_save_path, weights_only=True), checkpoint_id=dcp_checkpoint_dir, no_dist=True)

@@ -15,13 +15,13 @@ from oarlock.comm.settings import settings
 from oarlock.comm.world import is_following
 from oarlock.errors import UnsupportedError
 
-_named: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_requested_backends: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 """The backend that the program asked for, by group. It may branch on the answer, or print it."""
 
 
-def _ours(call: str, backend: str | None) -> str:
-    engines = {part.rpartition(":")[2].strip() for part in str(backend or "gloo").lower().split(",")}
-    if not engines <= {"gloo", "nccl", "oarlock", "undefined"}:
+def _oarlock_backend(call: str, backend: str | None) -> str:
+    names = {part.rpartition(":")[2].strip() for part in str(backend or "gloo").lower().split(",")}
+    if not names <= {"gloo", "nccl", "oarlock", "undefined"}:
         raise UnsupportedError(
             f"{call}: oarlock stands in for the backends 'gloo' and 'nccl', and not for {backend!r}. Name one of those."
         )
@@ -29,13 +29,13 @@ def _ours(call: str, backend: str | None) -> str:
 
 
 def _for_subgroup(call: str, backend: str | None) -> str | None:
-    """A job that another library began stays on its backends."""
-    return _ours(call, backend) if is_following() else backend
+    """A job that another library started stays on its backends."""
+    return _oarlock_backend(call, backend) if is_following() else backend
 
 
-def _note(group: Any, backend: str | None) -> Any:
+def _record_backend(group: Any, backend: str | None) -> Any:
     if backend and isinstance(group, dist.ProcessGroup):
-        _named[group] = backend
+        _requested_backends[group] = backend
     return group
 
 
@@ -53,12 +53,20 @@ def init_process_group(
 ) -> None:
     """Start PyTorch's default group on the "oarlock" backend, and make it oarlock's world until it is destroyed.
 
-    `pg_options` and `device_id` tune how NCCL connects, and are ignored.
+    Every rank must call it.
+
+    Args:
+        backend: "gloo", "nccl", "oarlock" or None. Whichever it is, `get_backend` gives it back.
+        init_method, timeout, world_size, rank, store, group_name: As for `torch.distributed.init_process_group`.
+        pg_options, device_id: Ignored: they tune how NCCL connects.
+
+    Raises:
+        UnsupportedError: The backend is another one.
     """
-    ours = _ours("init_process_group", backend)
-    dist.init_process_group(ours, init_method, timeout, world_size, rank, store, group_name, _ranks=_ranks)
+    actual = _oarlock_backend("init_process_group", backend)
+    dist.init_process_group(actual, init_method, timeout, world_size, rank, store, group_name, _ranks=_ranks)
     settings.nccl = backend is None or "gloo" not in backend.lower() or "nccl" in backend.lower()
-    _note(dist.group.WORLD, backend or "undefined")
+    _record_backend(dist.group.WORLD, backend or "undefined")
     dist.group.WORLD.lead()  # type: ignore[union-attr]
     # As with Gloo, all ranks have met on return, so the one that holds the store may then end first.
     with comm.unrecorded():
@@ -75,9 +83,19 @@ def new_group(
     device_id: torch.device | None = None,
     sort_ranks: bool = True,
 ) -> Any:
-    ours = _for_subgroup("new_group", backend)
-    return _note(
-        dist.new_group(ranks, timeout, ours, None, use_local_synchronization, group_desc, None, sort_ranks), backend
+    """Make a process group. Every rank of the job must call it, in the same order.
+
+    Args:
+        ranks: Its members. The default is all.
+        timeout: How long a collective may wait.
+        backend: As for `init_process_group`.
+        group_desc: A name for logs.
+        use_local_synchronization, sort_ranks: As for `torch.distributed.new_group`.
+        pg_options, device_id: Ignored.
+    """
+    actual = _for_subgroup("new_group", backend)
+    return _record_backend(
+        dist.new_group(ranks, timeout, actual, None, use_local_synchronization, group_desc, None, sort_ranks), backend
     )
 
 
@@ -89,9 +107,19 @@ def new_subgroups(
     pg_options: Any = None,
     group_desc: str | None = None,
 ) -> tuple[Any, list[Any]]:
-    ours = _for_subgroup("new_subgroups", backend)
-    own, every = dist.new_subgroups(group_size, group, timeout, ours, None, group_desc)
-    return _note(own, backend), every
+    """Split a group into equal ones, and return this rank's and the list of all. Every rank must call it.
+
+    Args:
+        group_size: The number of ranks in each.
+        group: The group to split. The default is the whole job.
+        timeout: How long a collective may wait.
+        backend: As for `init_process_group`.
+        group_desc: A name for logs.
+        pg_options: Ignored.
+    """
+    actual = _for_subgroup("new_subgroups", backend)
+    own, every = dist.new_subgroups(group_size, group, timeout, actual, None, group_desc)
+    return _record_backend(own, backend), every
 
 
 def new_subgroups_by_enumeration(
@@ -101,17 +129,27 @@ def new_subgroups_by_enumeration(
     pg_options: Any = None,
     group_desc: str | None = None,
 ) -> tuple[Any, list[Any]]:
-    ours = _for_subgroup("new_subgroups_by_enumeration", backend)
-    own, every = dist.new_subgroups_by_enumeration(ranks_per_subgroup_list, timeout, ours, None, group_desc)
-    return _note(own, backend), every
+    """Make the groups listed, and return this rank's and the list of all. Every rank must call it.
+
+    Args:
+        ranks_per_subgroup_list: The members of each.
+        timeout: How long a collective may wait.
+        backend: As for `init_process_group`.
+        group_desc: A name for logs.
+        pg_options: Ignored.
+    """
+    actual = _for_subgroup("new_subgroups_by_enumeration", backend)
+    own, every = dist.new_subgroups_by_enumeration(ranks_per_subgroup_list, timeout, actual, None, group_desc)
+    return _record_backend(own, backend), every
 
 
 def get_backend(group: Any = None) -> Any:
-    """The backend that the program named. `torch.distributed.get_backend` says "oarlock"."""
+    """The backend that the program named for `group`, where PyTorch says "oarlock". Any rank may call it."""
     actual = dist.get_backend(group)
-    named = _named.get(group or dist.group.WORLD) or _named.get(dist.group.WORLD)
-    return dist.Backend(named) if named and actual == "oarlock" else actual
+    requested = _requested_backends.get(group or dist.group.WORLD) or _requested_backends.get(dist.group.WORLD)
+    return dist.Backend(requested) if requested and actual == "oarlock" else actual
 
 
 def get_backend_config(group: Any = None) -> str:
+    """The backend of `group` for each device type, such as "cpu:gloo,cuda:gloo". Any rank may call it."""
     return str(dist.BackendConfig(get_backend(group)))

@@ -11,7 +11,12 @@ from oarlock.errors import UnsupportedError
 
 
 class RemoteModule(nn.Module):
-    """Makes `module_cls(*args, **kwargs)` on the worker "NAME", "NAME/cpu" or "rank:N/cpu", and calls it there."""
+    """Make a module on another RPC worker, and call it there. One worker calls this.
+
+    Args:
+        remote_device: The worker, as "NAME", "NAME/cpu" or "rank:N/cpu".
+        module_cls, args, kwargs: The module is `module_cls(*args, **kwargs)`.
+    """
 
     def __init__(
         self, remote_device: str, module_cls: Any, args: tuple | None = None, kwargs: dict[str, Any] | None = None
@@ -29,13 +34,15 @@ class RemoteModule(nn.Module):
         return self.module_rref.rpc_sync().forward(*args, **kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future:
+        """Start a call on the worker, and return the future of its result."""
         return self.module_rref.rpc_async().forward(*args, **kwargs)
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef]:
-        """References to its parameters, for a DistributedOptimizer."""
+        """RRefs to its parameters, with `recurse` its submodules' too, for a DistributedOptimizer."""
         return rpc.rpc_sync(self.on, _parameters, (self.module_rref, recurse))
 
     def get_module_rref(self) -> rpc.RRef:
+        """The RRef to the module itself."""
         return self.module_rref
 
     def train(self, mode: bool = True) -> Any:

@@ -1,4 +1,4 @@
-"""PyTorch pairs a state with a checkpoint leaf by leaf, by dotted names, whatever the nesting on either side."""
+"""Flatten a state and a checkpoint's index to dotted names, by which PyTorch pairs them whatever their nesting."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping

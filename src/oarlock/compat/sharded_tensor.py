@@ -1,4 +1,4 @@
-"""Show a checkpoint the ShardedTensors of `FullyShardedDataParallel` as DistTensors, on the same memory."""
+"""View the ShardedTensors of `FullyShardedDataParallel` as DistTensors on the same memory, for checkpoints."""
 
 from typing import Any
 
