@@ -1,5 +1,7 @@
 """How other packages look inside a DistTensor, whose fields are private to this one."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +35,11 @@ def strides_of(tensor: Tensor) -> tuple[int, ...]:
 def shard_of(value: Any) -> Any:
     """The plain tensor that holds this rank's data and the autograd graph. Any other value is its own."""
     return value._local if isinstance(value, DistTensor) else value
+
+
+def shard_reader(tensor: DistTensor) -> Callable[[], Tensor]:
+    """`shard_of` with no Python frame, for a guard that checks every parameter at every call."""
+    return functools.partial(getattr, tensor, "_local")
 
 
 def is_linked(tensor: Any) -> bool:
