@@ -16,8 +16,9 @@ import torch
 from typer.testing import CliRunner
 
 import oarlock as ol
+from oarlock._util import files
 from oarlock.checkpoint import saving
-from oarlock.checkpoint.format import commit, index
+from oarlock.checkpoint.format import index
 from oarlock.cli import app
 from tests.checkpoint.common import alone, flip, on_first, refused, shards
 from tests.comm.jobs import by_hand, succeed_by_hand
@@ -166,6 +167,14 @@ def test_other_files_in_the_folder_stay(world, tmp_path):
     assert [(tmp_path / name).read_text() for name in others] == others
 
 
+def test_a_save_leaves_alone_a_file_that_is_being_written_beside_it(tmp_path):
+    with files.replacing(tmp_path / "plan.json") as draft:
+        draft.write_text("{}")
+        ol.save_state_dict({"n": 1}, tmp_path)
+        ol.save_pretrained({"w": torch.ones(2)}, tmp_path)
+    assert (tmp_path / "plan.json").read_text() == "{}"
+
+
 @contextlib.contextmanager
 def files_of_at_most(size, rank=0):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -293,7 +302,7 @@ def test_two_jobs_that_share_a_folder_take_turns(world, tmp_path):
 
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
     def rank(_):
-        with commit.locked(tmp_path, writing=True):
+        with files.locked(tmp_path):
             if (child := os.fork()) == 0:
                 time.sleep(60)
                 os._exit(0)

@@ -87,7 +87,7 @@ def test_going_back_to_before_the_first_step_drops_the_moments(tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_a_fresh_optimizer_is_told_from_its_twins_or_refused(world, tmp_path):
+def test_a_fresh_optimizer_is_told_from_others_like_it_or_refused(world, tmp_path):
     model, optimizer, _ = run = build((1, 2))
     train(model, optimizer, range(1))
     ol.save_state_dict(state_of(*run), tmp_path)
@@ -183,7 +183,7 @@ def test_an_optimizer_that_was_not_handed_its_dict_says_so(tmp_path):
     train(model, optimizer, range(2), scheduler)
     ol.save_state_dict({"optimizer": optimizer}, tmp_path)
     optimizer.param_groups[0]["lr"] = 0.5
-    fresh, twin = build(), build()
+    fresh, other = build(), build()
     for run in (fresh, (model, optimizer)):
         ol.load_state_dict({"optimizer": run[1].state_dict()}, tmp_path)
         with pytest.warns(UserWarning, match="optimizer was loaded into a copy"):
@@ -192,7 +192,7 @@ def test_an_optimizer_that_was_not_handed_its_dict_says_so(tmp_path):
     ol.load_state_dict(state := {"optimizer": fresh[1].state_dict()}, tmp_path)
     fresh[1].load_state_dict(state["optimizer"])
     with warnings.catch_warnings(action="error"):
-        for run in (fresh, twin):
+        for run in (fresh, other):
             train(*run[:2], range(1))
 
 

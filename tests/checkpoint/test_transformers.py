@@ -20,7 +20,7 @@ QUICK = [
 ]
 
 
-def empty_twin(family):
+def meta_model(family):
     with torch.device("meta"):
         model = type(family.model)(copy.deepcopy(family.model.config))
     return ol.shard_layer(model, ol.init_mesh(tp=-1), {name: [shard] for name, shard in family.plan.items()}).eval()
@@ -37,7 +37,7 @@ def loss(model, family):
 def test_there_and_back(world, tmp_path, name):
     family = FAMILIES[name]()
     on_first(lambda: family.model.save_pretrained(tmp_path / "in", max_shard_size="5KB" if len(name) % 2 else "1GB"))
-    model = empty_twin(family)
+    model = meta_model(family)
     with ol.record() as log:
         ol.load_state_dict(model.state_dict() if name in ("gpt2", "llama", "vit") else model, tmp_path / "in")
     assert not log.collectives
@@ -55,7 +55,7 @@ def test_there_and_back(world, tmp_path, name):
 @pytest.mark.parametrize("name", QUICK)
 def test_materialize_gives_the_models_own_distributions(world, name):
     family = FAMILIES[name]()
-    model, reference = ol.materialize(empty_twin(family)), family.model
+    model, reference = ol.materialize(meta_model(family)), family.model
     torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
     assert dict(model.named_parameters()).keys() == dict(reference.named_parameters()).keys()
     for (key, got), want in zip(model.named_parameters(), reference.parameters(), strict=True):
@@ -83,12 +83,12 @@ def test_a_tied_head_has_the_embeddings_first_values():
 def test_to_empty_and_then_init_weights_or_a_load(world, tmp_path):
     family = FAMILIES["llama"]()
     want = family.model.model.rotary_emb.inv_freq
-    model = empty_twin(family).to_empty(device="cpu")
+    model = meta_model(family).to_empty(device="cpu")
     model.init_weights()
     assert torch.equal(model.model.rotary_emb.inv_freq, want)
     assert whole(model.lm_head.weight).std().item() == pytest.approx(0.02, rel=0.1)
     on_first(lambda: family.model.save_pretrained(tmp_path))
-    model = empty_twin(family).to_empty(device="cpu")
+    model = meta_model(family).to_empty(device="cpu")
     ol.load_state_dict(model.state_dict(), tmp_path)
     assert torch.equal(model.model.rotary_emb.inv_freq, want)
 

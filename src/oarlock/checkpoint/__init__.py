@@ -1,4 +1,4 @@
-"""Save state on any mesh and load it on any other, with no rank ever holding more than its own part."""
+"""Distributed checkpoints: save on any mesh and load on any other, with no rank holding more than its own shards."""
 
 from oarlock.checkpoint.format.index import exists
 from oarlock.checkpoint.hf.write import save_pretrained

@@ -1,4 +1,4 @@
-"""The one save that may be running in the background, and the promise that its failure is seen."""
+"""Run one save at a time on a background thread, and make sure that its failure is reported."""
 
 import atexit
 import functools
@@ -16,7 +16,7 @@ from oarlock.comm.world import current
 from oarlock.errors import CheckpointError
 
 
-class _Saving(Future):
+class _SaveFuture(Future):
     is_seen = False
 
     def result(self, timeout: float | None = None) -> None:
@@ -29,7 +29,7 @@ class _Saving(Future):
         return error
 
 
-_running: list[_Saving] = []
+_running: list[_SaveFuture] = []
 os.register_at_fork(after_in_child=_running.clear)
 
 
@@ -44,7 +44,7 @@ def _group(job: Any, ranks: tuple[int, ...]) -> comm.Group:
 
 
 def start(work: Callable[[], None]) -> "Future[None]":
-    future = _Saving()
+    future = _SaveFuture()
     future.set_running_or_notify_cancel()  # one rank alone must not cancel it
 
     def run() -> None:

@@ -1,6 +1,5 @@
-"""The ranks that save or load together. They go in steps, and a step that fails on one of them fails on all."""
+"""Keep the ranks of a save or a load in lockstep: a step that fails on one of them raises on all."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,14 @@ from typing import Any
 import torch.distributed as dist
 
 from oarlock import comm
+from oarlock.checkpoint.format.index import as_path
 from oarlock.comm.world import current
 from oarlock.errors import CheckpointError, CommError
 
 
-class Team:
+class Coordinator:
+    """`name` is the public function's, for errors. `index` is this rank's position in `group`."""
+
     def __init__(self, name: str, group: Any) -> None:
         if isinstance(group, dist.ProcessGroup):
             group = comm.group_of(tuple(dist.get_process_group_ranks(group)))
@@ -22,7 +24,7 @@ class Team:
         self.ranks, self.index = self.group.ranks, self.group.index
 
     def step(self, action: Callable[[], Any]) -> list[Any]:
-        """Every member's result of its own `action`, as JSON gives it back."""
+        """Run `action` on every rank, and all-gather the results as JSON."""
         result, failure, problem = None, None, None
         try:
             result = action()
@@ -38,6 +40,7 @@ class Team:
         return list(results)
 
     def on_first(self, action: Callable[[], Any]) -> Any:
+        """Run `action` on the first rank, and broadcast its result."""
         return self.step(action if self.index == 0 else lambda: None)[0]
 
     def require_one_folder(self, path: Any) -> Path:
@@ -50,9 +53,3 @@ class Team:
                     "Give every rank the same folder, on a file system that they share."
                 )
         return Path(paths[0])
-
-
-def as_path(path: Any) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-        raise CheckpointError(f"the path is {path!r:.80}. Give the state first, and then a folder.")
-    return Path(os.fsdecode(path)).expanduser().absolute()

@@ -4,7 +4,8 @@ import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from oarlock.checkpoint.format import commit, index, reader, regions, values
+from oarlock._util.files import locked
+from oarlock.checkpoint.format import index, reader, regions, values
 from oarlock.checkpoint.format.index import Index
 from oarlock.checkpoint.format.values import Keys, Node, name_of, split
 from oarlock.checkpoint.hf import read
@@ -13,9 +14,9 @@ from oarlock.checkpoint.state import shards
 
 def describe(folder: Path) -> Iterator[str]:
     """The last line comes once every checksum has been compared."""
-    with commit.locked(folder, writing=False):
+    with locked(folder, exclusive=False):
         saved = index.read(folder)
-        size = sum(facts["bytes"] for facts in saved.files.values())
+        size = sum(metadata["bytes"] for metadata in saved.files.values())
         yield f"Checkpoint (format {index.VERSION}), saved by {_count(saved.ranks, 'rank')}"
         yield f"{_count(len(saved.tensors), 'tensor')} in {_count(len(saved.files), 'file')} of {size:,} bytes in all"
         names: dict[int, str] = {}
@@ -28,7 +29,7 @@ def describe(folder: Path) -> Iterator[str]:
 
 def describe_weights(path: Path) -> Iterator[str]:
     """Of an export, or of files from the hub."""
-    tensors = read.Files(path).tensors
+    tensors = read.SafetensorsFiles(path).tensors
     files = {piece.file for stored in tensors.values() for piece in stored.pieces}
     yield f"Safetensors: {_count(len(tensors), 'tensor')} in {_count(len(files), 'file')}"
     yield from _table((name, shards.type_text(stored.dtype, stored.shape)) for name, stored in sorted(tensors.items()))
@@ -80,5 +81,5 @@ def _count(number: int, noun: str) -> str:
 
 
 def _shown(text: str) -> str:
-    """A key must not steer the terminal."""
+    """A key must not send escape codes to the terminal."""
     return text if text.isprintable() else ascii(text)

@@ -1,4 +1,7 @@
-"""Pair the user's state with a saved one. Matching changes nothing: it lists targets, and returns what to do later."""
+"""Plan a load: match the user's state with the saved one, key by key.
+
+Planning changes nothing. It lists the tensors to fill, and returns a function that applies everything else.
+"""
 
 import collections
 import difflib
@@ -15,22 +18,24 @@ from oarlock import _torch
 from oarlock.checkpoint import meta_init
 from oarlock.checkpoint.format import values
 from oarlock.checkpoint.format.index import Index
-from oarlock.checkpoint.format.reader import Stored
+from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.format.safetensors_io import bytes_of
 from oarlock.checkpoint.format.values import Keys, Node, name_of, split
-from oarlock.checkpoint.state import optimizers, reminders, shards, stateful
+from oarlock.checkpoint.state import optimizers, shards, stateful
 from oarlock.checkpoint.state.owners import Owners
 from oarlock.checkpoint.state.targets import Targets
 from oarlock.errors import CheckpointError
 from oarlock.parallel import meta_buffers
 
-Later = Callable[[], Any]
-"""Once the targets are full, this puts plain values in place, and gives what the parent must hold."""
+Apply = Callable[[], Any]
+"""Called once the tensors are filled: puts plain values in place, and returns what the parent container must hold."""
 
 _TABLE = {"ids": torch.int64, "rows": torch.float32, "settings": torch.uint8}
 
 
-class Matcher:
+class LoadPlan:
+    """Walks a state and the saved tree together, collecting the tensors to fill in `targets`."""
+
     def __init__(self, index: Index, owners: Owners, member: int | None) -> None:
         """`member` says whose values to take where each rank saved its own."""
         self._index, self._owners, self._member = index, owners, member
@@ -39,18 +44,18 @@ class Matcher:
         self.targets = Targets()
         self.buffers: list[Callable[[], None]] = []
 
-    def plan(self, state: Any) -> Later:
-        if isinstance(state, list) and not _is_live(state):
+    def match_state(self, state: Any) -> Apply:
+        if isinstance(state, list) and not _needs_in_place(state):
             fresh = self._fresh(self._index.state, ())
             return lambda: state.__setitem__(slice(None), fresh())
         if not isinstance(state, Mapping | list) and not _is_fillable(state):
             raise CheckpointError(f"a {type(state).__name__} like this cannot be filled in place. Give a dict.")
-        later = self._match(state, self._index.state, ())
+        apply = self._match(state, self._index.state, ())
         for finish in self._deferred:
             finish()
-        return later
+        return apply
 
-    def _own(self, node: Node, keys: Keys) -> tuple[str, Any]:
+    def _variant(self, node: Node, keys: Keys) -> tuple[str, Any]:
         tag, contents = split(node)
         if tag != "by_rank":
             return tag, contents
@@ -62,20 +67,20 @@ class Matcher:
             f"this rank's. Load it on {self._index.ranks} ranks, or leave it out of the state."
         )
 
-    def _stored(self, node: Node, keys: Keys) -> Stored | None:
-        tag, number = self._own(node, keys)
+    def _stored(self, node: Node, keys: Keys) -> StoredTensor | None:
+        tag, number = self._variant(node, keys)
         return self._index.tensors[number] if tag == "tensor" else None
 
     def _items(self, node: Node, keys: Keys) -> dict[Any, Node]:
-        tag, contents = self._own(node, keys)
+        tag, contents = self._variant(node, keys)
         if tag not in values.MAPPINGS:
             raise CheckpointError(f"{name_of(keys)} is saved as {_kind(tag, contents)}, not as a dict.")
         return values.items_of(contents)
 
-    def _match(self, own: Any, node: Node, keys: Keys) -> Later:
+    def _match(self, own: Any, node: Node, keys: Keys) -> Apply:
         if isinstance(own, Tensor):
             if (stored := self._stored(node, keys)) is None:
-                kind = _kind(*self._own(node, keys))
+                kind = _kind(*self._variant(node, keys))
                 raise CheckpointError(f"{name_of(keys)} is saved as {kind}, not as a tensor. Put None in its place.")
             self.targets.add(own, stored, name_of(keys))
             return lambda: own
@@ -83,19 +88,19 @@ class Matcher:
             return self._object(own, access, node, keys)
         if optimizers.is_optimizer_state(own):
             return self._optimizer(own, node, keys, None)
-        tag, contents = self._own(node, keys)
-        if isinstance(own, Mapping) and (tag in values.MAPPINGS or not keys or _is_live(own)):
+        tag, contents = self._variant(node, keys)
+        if isinstance(own, Mapping) and (tag in values.MAPPINGS or not keys or _needs_in_place(own)):
             return self._mapping(own, node, keys)
-        if isinstance(own, list | tuple) and (_is_live(own) or hasattr(own, "_make")):
+        if isinstance(own, list | tuple) and (_needs_in_place(own) or hasattr(own, "_make")):
             if tag in values.SEQUENCES and len(contents) == len(own):
                 return self._sequence(own, contents, keys)
-            if not self._objects and _is_live(own):
+            if not self._objects and _needs_in_place(own):
                 raise CheckpointError(f"{name_of(keys)} has {len(own)} items, and is saved as {_kind(tag, contents)}.")
         return self._fresh(node, keys)
 
-    def _fresh(self, node: Node, keys: Keys) -> Later:
-        """A value with nothing to go by. Its tensors are plain and whole."""
-        tag, contents = self._own(node, keys)
+    def _fresh(self, node: Node, keys: Keys) -> Apply:
+        """A value for which the state has no template. Its tensors are plain and unsharded."""
+        tag, contents = self._variant(node, keys)
         if tag == "tensor":
             stored = self._index.tensors[contents]
             return self._match(torch.empty(stored.shape, dtype=stored.dtype, device="cpu"), node, keys)
@@ -104,21 +109,21 @@ class Matcher:
             return lambda: values.to_array(contents[0], contents[1], bytes_of(data())).copy()
         if tag in values.MAPPINGS:
             items = {key: self._fresh(item, (*keys, key)) for key, item in values.items_of(contents).items()}
-            return lambda: values.MAPPINGS[tag]({key: later() for key, later in items.items()})
+            return lambda: values.MAPPINGS[tag]({key: apply() for key, apply in items.items()})
         if tag in values.SEQUENCES:
-            laters = [self._fresh(item, (*keys, number)) for number, item in enumerate(contents)]
-            return lambda: values.SEQUENCES[tag](later() for later in laters)
+            appliers = [self._fresh(item, (*keys, number)) for number, item in enumerate(contents)]
+            return lambda: values.SEQUENCES[tag](apply() for apply in appliers)
         if tag == "deque":
             inner = self._fresh(contents[1], keys)
             return lambda: collections.deque(inner(), contents[0])
         value = values.decode({tag: contents} if tag else contents, keys)
         return lambda: value
 
-    def _sequence(self, own: Any, nodes: list[Node], keys: Keys) -> Later:
-        laters = [self._match(item, node, (*keys, i)) for i, (item, node) in enumerate(zip(own, nodes, strict=True))]
+    def _sequence(self, own: Any, nodes: list[Node], keys: Keys) -> Apply:
+        appliers = [self._match(item, node, (*keys, i)) for i, (item, node) in enumerate(zip(own, nodes, strict=True))]
 
         def finish() -> Any:
-            items = [later() for later in laters]
+            items = [apply() for apply in appliers]
             if isinstance(own, tuple):
                 return getattr(own, "_make", tuple)(items)
             own[:] = items
@@ -126,10 +131,10 @@ class Matcher:
 
         return finish
 
-    def _mapping(self, own: Any, node: Node, keys: Keys, owner: Any = None) -> Later:
+    def _mapping(self, own: Any, node: Node, keys: Keys, owner: Any = None) -> Apply:
         """The user's keys choose what to load, unless the dict is plain data, or empty, or an object's own."""
-        saved, is_live = self._items(node, keys), _is_live(own)
-        is_data = bool(keys) and not is_live and not values.holds_tensor(node)
+        saved, in_place = self._items(node, keys), _needs_in_place(own)
+        is_data = bool(keys) and not in_place and not values.holds_tensor(node)
         is_fields = not isinstance(own, collections.Counter) and all(isinstance(key, str) for key in own)
         wanted = [key for key in own if key in saved or is_fields or not is_data]
         require_keys(wanted, list(saved), keys, self._index.path.parent)
@@ -141,22 +146,22 @@ class Matcher:
             )
         if is_data or not own or self._objects:
             wanted = list(saved)
-        copies, laters = self._copies(own, saved, keys), {}
+        copies, appliers = self._copies(own, saved, keys), {}
         for key in wanted:
             is_new = key not in own or key in copies
-            laters[key] = (self._fresh if is_new else functools.partial(self._match, own[key]))(
+            appliers[key] = (self._fresh if is_new else functools.partial(self._match, own[key]))(
                 saved[key], (*keys, key)
             )
         if not isinstance(own, MutableMapping):
             if any(key not in own or not _is_fillable(own[key]) for key in wanted):
                 raise CheckpointError(f"{name_of(keys)} is read-only, so its values cannot be replaced. Give a dict.")
-            return lambda: [later() for later in laters.values()] and own
+            return lambda: [apply() for apply in appliers.values()] and own
         tensors = [value for value in own.values() if isinstance(value, Tensor)]
         if owner is None and (any(map(shards.is_meta, tensors)) or (tensors and meta_buffers.is_any())):
             owner = self._owners.module(own)
         if isinstance(owner, nn.Module):
-            self._deferred.append(functools.partial(self._complete, owner, keys))
-        return functools.partial(_replace, own, laters)
+            self._deferred.append(functools.partial(self._add_unsaved, owner, keys))
+        return functools.partial(_replace, own, appliers)
 
     def _copies(self, own: Mapping[Any, Any], saved: dict[Any, Node], keys: Keys) -> set[str]:
         """Entries that are not a module's own memory, and may change size: only its `load_state_dict` takes them."""
@@ -179,13 +184,13 @@ class Matcher:
                 copies |= {prefix + end for end in _TABLE}
         return copies
 
-    def _complete(self, module: nn.Module, keys: Keys) -> None:
+    def _add_unsaved(self, module: nn.Module, keys: Keys) -> None:
         """What a module that was built on the meta device needs besides its `state_dict()`."""
         for tensor in (*module.parameters(), *module.buffers()):
             self.targets.add_alias(tensor)
         self.buffers.append(meta_init.unsaved_buffers(module, keys))
 
-    def _object(self, own: Any, access: stateful.Access, node: Node, keys: Keys) -> Later:
+    def _object(self, own: Any, access: stateful.Access, node: Node, keys: Keys) -> Apply:
         state = access.get()
         self._objects += 1
         if optimizers.is_optimizer_state(state):
@@ -202,15 +207,17 @@ class Matcher:
 
         return finish
 
-    def _optimizer(self, own: Any, node: Node, keys: Keys, optimizer: Optimizer | None) -> Later:
+    def _optimizer(self, own: Any, node: Node, keys: Keys, optimizer: Optimizer | None) -> Apply:
         saved, name = self._items(node, keys), name_of(keys)
         require_keys(list(own), list(saved), keys, self._index.path.parent)
-        laters = {k: self._match(own.get(k), saved[k], (*keys, k)) for k in saved if k not in ("state", "param_groups")}
-        laters["param_groups"] = self._fresh(saved["param_groups"], (*keys, "param_groups"))
-        optimizers.require_same_groups(own["param_groups"], laters["param_groups"](), name)
+        appliers = {
+            k: self._match(own.get(k), saved[k], (*keys, k)) for k in saved if k not in ("state", "param_groups")
+        }
+        appliers["param_groups"] = self._fresh(saved["param_groups"], (*keys, "param_groups"))
+        optimizers.require_same_groups(own["param_groups"], appliers["param_groups"](), name)
         listed = {key for group in own["param_groups"] for key in group["params"]}
-        states: dict[Any, Later] = {}
-        absent: list[tuple[Any, Any, Node, Stored, dict[Any, Later]]] = []
+        states: dict[Any, Apply] = {}
+        absent: list[tuple[Any, Any, Node, StoredTensor, dict[Any, Apply]]] = []
         for key, entry in self._items(saved["state"], (*keys, "state")).items():
             at = (*keys, "state", key)
             if key not in listed:  # another rank's parameter, or state that belongs to none
@@ -230,13 +237,13 @@ class Matcher:
             states[key] = functools.partial(_replace, present, fields)
         if absent:  # last, when all the parameters that this load fills are known
             self._deferred.append(lambda: self._make_state(own, absent, keys, optimizer))
-        is_copy = not self._objects and (absent or optimizers.differ(own["param_groups"], laters["param_groups"]()))
+        is_copy = not self._objects and (absent or optimizers.differ(own["param_groups"], appliers["param_groups"]()))
         waiting = list(map(weakref.ref, self._owners.optimizers(own))) if is_copy else []
-        laters["state"] = functools.partial(_replace, own["state"], states)
+        appliers["state"] = functools.partial(_replace, own["state"], states)
 
         def finish() -> Any:
-            reminders.expect_state([one for ref in waiting if (one := ref()) is not None], name)
-            return _replace(own, laters)
+            optimizers.expect_load([one for ref in waiting if (one := ref()) is not None], name)
+            return _replace(own, appliers)
 
         return finish
 
@@ -253,26 +260,26 @@ class Matcher:
                 and parameter is not None
                 and (stored.shape == parameter.shape or not optimizers.fits(parameter, stored))
             ):
-                fields[field] = self._match(optimizers.blank_state(optimizer, parameter, stored.dtype), node, at)
+                fields[field] = self._match(optimizers.empty_state(optimizer, parameter, stored.dtype), node, at)
             else:
                 fields[field] = self._fresh(node, at)
 
 
-def _replace(own: MutableMapping[Any, Any], laters: dict[Any, Later]) -> Any:
+def _replace(own: MutableMapping[Any, Any], appliers: dict[Any, Apply]) -> Any:
     """In place, since the user may hold this dict by another name."""
-    loaded = {key: later() for key, later in laters.items()}
+    loaded = {key: apply() for key, apply in appliers.items()}
     own.clear()
     for key, value in loaded.items():  # a Counter's update would add
         own[key] = value
     return own
 
 
-def _is_live(value: Any) -> bool:
+def _needs_in_place(value: Any) -> bool:
     """Whether it holds anything that must be filled in place."""
     if isinstance(value, Mapping):
-        return optimizers.is_optimizer_state(value) or any(map(_is_live, value.values()))
+        return optimizers.is_optimizer_state(value) or any(map(_needs_in_place, value.values()))
     if isinstance(value, list | tuple):
-        return any(map(_is_live, value))
+        return any(map(_needs_in_place, value))
     return type(value) not in (int, float, str) and (isinstance(value, Tensor) or stateful.access(value) is not None)
 
 
@@ -280,7 +287,7 @@ def _is_fillable(value: Any) -> bool:
     """Whether it can take its saved value and stay the same object."""
     if isinstance(value, tuple):
         return all(map(_is_fillable, value))
-    return isinstance(value, Mapping) or _is_live(value)
+    return isinstance(value, Mapping) or _needs_in_place(value)
 
 
 def _kind(tag: str, contents: Any) -> str:

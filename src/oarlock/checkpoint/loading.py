@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from oarlock._util import files
 from oarlock.checkpoint import async_save
-from oarlock.checkpoint.coordinator import Team, as_path
-from oarlock.checkpoint.format import commit, index
+from oarlock.checkpoint.coordinator import Coordinator
+from oarlock.checkpoint.format import index
 from oarlock.checkpoint.hf import read
-from oarlock.checkpoint.load_plan import Matcher
+from oarlock.checkpoint.load_plan import LoadPlan
 from oarlock.checkpoint.state.owners import Owners
 from oarlock.errors import CheckpointError
 
@@ -17,10 +18,26 @@ View = Callable[[index.Index], index.Index]
 
 
 def load_state_dict(state: Any, path: str | os.PathLike, *, group: Any = None) -> None:
-    """Fill `state` in place and in its own layout, from a checkpoint or from Hugging Face's safetensors files.
+    """Fill `state` in place, resharding what was saved to the layouts that `state` has.
 
-    Every rank of `group`, by default all, must call it. Tensors are written to, plain values are replaced in their
-    dicts, and objects get a call of their `load_state_dict`. An error is raised on every rank, with nothing changed.
+    Every rank of `group` must call it. Tensors are written to, plain values are replaced in their containers, and
+    objects get a call of their `load_state_dict`. A model on the meta device gets memory for this rank's shards only.
+
+    Args:
+        state: A module, or a nested state as for `save_state_dict`. Its keys choose what is loaded.
+        path: A checkpoint's folder, or Hugging Face's safetensors: a file, an index, or a folder with either.
+        group: The ranks that load, by default all.
+
+    Raises:
+        CheckpointError: On every rank, if a key is missing, a shape differs, or a file is damaged. All of those are
+            checked before anything changes.
+
+    Example:
+        >>> ol.save_state_dict({"w": torch.arange(4.0), "step": 7}, "run")
+        >>> state = {"w": ol.shard_tensor(torch.zeros(4), ol.init_mesh(tp=2), [ol.Shard(0)]), "step": 0}
+        >>> ol.load_state_dict(state, "run")
+        >>> state["w"].full_tensor(), state["step"]
+        (tensor([0., 1., 2., 3.]), 7)
     """
     load(state, path, group, any_rank=False)
 
@@ -30,56 +47,58 @@ def load(state: Any, path: Any, group: Any, any_rank: bool, view: View | None = 
 
     `view` rearranges the saved values before they are matched.
     """
-    team = Team("load_state_dict", group)
+    coordinator = Coordinator("load_state_dict", group)
     with contextlib.ExitStack() as lock:
-        loading = _Loading(team, state, path, any_rank, view)
-        team.step(lambda: loading.lock(lock))
-        sources = team.step(loading.open)
-        for rank, (checksum, theirs) in zip(team.ranks, sources, strict=True):
+        loading = _Loading(coordinator, state, path, any_rank, view)
+        coordinator.step(lambda: loading.lock(lock))
+        sources = coordinator.step(loading.open)
+        for rank, (checksum, theirs) in zip(coordinator.ranks, sources, strict=True):
             if checksum != sources[0][0]:
                 raise CheckpointError(
-                    f"{team.name}: rank {team.ranks[0]} found one checkpoint at {sources[0][1]}, and rank {rank} "
-                    f"another at {theirs}. Give every rank the same one."
+                    f"{coordinator.name}: rank {coordinator.ranks[0]} found one checkpoint at {sources[0][1]}, "
+                    f"and rank {rank} another at {theirs}. Give every rank the same one."
                 )
-        team.step(loading.check)
-        team.step(loading.fill)
-        team.step(loading.finish)
+        coordinator.step(loading.check)
+        coordinator.step(loading.fill)
+        coordinator.step(loading.finish)
 
 
 class _Loading:
-    def __init__(self, team: Team, state: Any, path: Any, any_rank: bool, view: View | None) -> None:
+    def __init__(self, coordinator: Coordinator, state: Any, path: Any, any_rank: bool, view: View | None) -> None:
         self._view = view
-        self._team, self._state, self._given, self._any_rank = team, state, path, any_rank
+        self._coordinator, self._state, self._given, self._any_rank = coordinator, state, path, any_rank
 
     def lock(self, held: contextlib.ExitStack) -> None:
         async_save.wait()
-        path = as_path(self._given)
+        path = index.as_path(self._given)
         self._path = path.parent if path.name == index.INDEX else path
-        if self._team.index == 0 and self._path.is_dir():
-            held.enter_context(commit.locked(self._path, writing=False))
+        if self._coordinator.index == 0 and self._path.is_dir():
+            held.enter_context(files.locked(self._path, exclusive=False))
 
     def open(self) -> tuple[str, str]:
-        path, team = self._path, self._team
-        self._files = None if index.exists(path) else read.Files(path)
+        path, coordinator = self._path, self._coordinator
+        self._files = None if index.exists(path) else read.SafetensorsFiles(path)
         if self._files is not None:
             return self._files.checksum, str(path)
         self._index = index.read(path)
-        index.check_files(self._index, list(self._index.files)[team.index :: len(team.ranks)])
+        index.check_files(self._index, list(self._index.files)[coordinator.index :: len(coordinator.ranks)])
         return self._index.checksum, str(path)
 
     def check(self) -> None:
         owners = Owners()
         saved = self._index if self._files is None else self._files.index_for(self._state, owners)
-        member = self._team.index if saved.ranks == len(self._team.ranks) else 0 if self._any_rank else None
-        self._matcher = Matcher(self._view(saved) if self._view else saved, owners, member)
-        self._later = self._matcher.plan(self._state)
-        self._matcher.targets.verify()
+        member = (
+            self._coordinator.index if saved.ranks == len(self._coordinator.ranks) else 0 if self._any_rank else None
+        )
+        self._plan = LoadPlan(self._view(saved) if self._view else saved, owners, member)
+        self._apply = self._plan.match_state(self._state)
+        self._plan.targets.verify()
 
     def fill(self) -> None:
-        self._matcher.targets.fill()
-        for fill in self._matcher.buffers:
+        self._plan.targets.fill()
+        for fill in self._plan.buffers:
             fill()
 
     def finish(self) -> None:
-        self._matcher.targets.fill_by_moving()
-        self._later()
+        self._plan.targets.fill_by_resharding()
+        self._apply()

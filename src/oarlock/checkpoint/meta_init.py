@@ -1,7 +1,7 @@
-"""Give values to a model that was built on the meta device, each rank to its own part.
+"""Deferred initialisation: give values to a model that was built on the meta device, each rank to its own shards.
 
-The model's own initialisers run on a twin, whose memory starts out marked. So what they leave unset is found before the
-model is touched, and they cannot harm a tensor that has its value already.
+The model's own initialisers run on a clone of it, whose memory is poisoned with NaN or a byte pattern. So what they
+leave unset is found before the model is touched, and they cannot harm a tensor that has its value already.
 """
 
 import contextlib
@@ -15,18 +15,18 @@ from torch import Tensor, nn
 
 from oarlock import _torch, comm
 from oarlock._util.callsite import user_stacklevel
-from oarlock.checkpoint.coordinator import Team
+from oarlock.checkpoint.coordinator import Coordinator
 from oarlock.checkpoint.format.values import Keys, name_of
-from oarlock.checkpoint.hf import keys as naming
-from oarlock.checkpoint.state import shards
+from oarlock.checkpoint.state import shards, stateful
 from oarlock.errors import CheckpointError
 from oarlock.parallel import meta_buffers
 from oarlock.tensor import DistTensor
+from oarlock.tensor.local import become, layout_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MARK = 0xA5
-_RESETS = ("reset_parameters", "_reset_parameters", "_init_weights")
+_POISON = 0xA5
+_RESETS = (*_torch.modules.RESET_METHODS, "_init_weights")
 _RECOMPUTED_FROM = ("_g", "_orig")
 """The hooks of `weight_norm`, `spectral_norm` and `prune` compute `weight` from such parameters at each call."""
 _FIX = "Set it in a reset_parameters() of its module, or assign it a real tensor first."
@@ -65,10 +65,26 @@ def _is_saved(slot: _Slot) -> bool:
 
 
 def materialize(model: Model, device: torch.device | str | None = None) -> Model:
-    """Give memory and first values to the model's meta tensors, in place, and return it. Every rank must call it.
+    """Allocate and initialise a model's meta tensors in place, each rank only its own shards.
 
-    Each module's `reset_parameters` or `init_weights` runs, and then the model's `_init_weights(module)`, if any.
-    A tensor that they leave unset is an error. Tensors that have values keep them.
+    Every rank that holds a shard must call it. Each module's `reset_parameters` or `init_weights` runs, and then the
+    model's `_init_weights(module)`, if any. Tensors that have values keep them.
+
+    Args:
+        model: A module that was built under `torch.device("meta")`, sharded or not.
+        device: Where its tensors go. By default torch's default device, or the CPU if that is meta.
+
+    Returns:
+        `model`. Its parameters stay the same objects, so ties and optimizers hold.
+
+    Raises:
+        CheckpointError: If nothing is on the meta device, or the initialisers leave a tensor unset.
+
+    Example:
+        >>> with torch.device("meta"):
+        ...     norm = nn.LayerNorm(2)
+        >>> ol.materialize(norm).weight.tolist()
+        [1.0, 1.0]
     """
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"materialize takes an nn.Module, not a {type(model).__name__}.")
@@ -78,9 +94,11 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
             "materialize: the model has nothing on the meta device. Build it under `with torch.device('meta')`, and "
             "do not call to_empty."
         )
-    meshes = [slot.tensor._spec.layout.mesh for slot in slots if isinstance(slot.tensor, DistTensor)]
+    meshes = [layout_of(slot.tensor).mesh for slot in slots if isinstance(slot.tensor, DistTensor)]
     ranks = {rank for mesh in meshes for rank in mesh.ranks}
-    team = Team("materialize", comm.group_of(tuple(sorted(ranks)) if comm.rank() in ranks else (comm.rank(),)))
+    coordinator = Coordinator(
+        "materialize", comm.group_of(tuple(sorted(ranks)) if comm.rank() in ranks else (comm.rank(),))
+    )
     made: dict[int, Tensor] = {}
 
     def initialise() -> None:
@@ -88,23 +106,23 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         if unset := [slot.name for slot in slots if _is_unset(made[id(slot.tensor)])]:
             raise CheckpointError(f"no initialiser gives a value to {_listed(unset)}. {_FIX}")
 
-    with _first_ranks_generator(team):
-        team.step(initialise)
+    with _first_ranks_rng(coordinator):
+        coordinator.step(initialise)
     for slot in {id(slot.tensor): slot for slot in slots}.values():
         value = made[id(slot.tensor)]
         if type(value) is Tensor:  # it counts as replicated, whatever its initialiser drew from
-            team.group.broadcast_(value.detach(), 0)
-        shards.become(slot.tensor, value)
+            coordinator.group.broadcast_(value.detach(), 0)
+        become(slot.tensor, value)
     meta_buffers.forget(model)
     return model
 
 
 @contextlib.contextmanager
-def _first_ranks_generator(team: Team) -> Iterator[None]:
+def _first_ranks_rng(coordinator: Coordinator) -> Iterator[None]:
     """So that `weight.copy_(torch.randn(...))` gives one value, however the ranks were seeded."""
     own = torch.get_rng_state()
     first = own.clone()
-    team.group.broadcast_(first, 0)
+    coordinator.group.broadcast_(first, 0)
     torch.set_rng_state(first)
     try:
         yield
@@ -139,7 +157,7 @@ def unsaved_buffers(model: nn.Module, keys: Keys) -> Callable[[], None]:
     def fill() -> None:
         for slot in slots:
             if shards.is_meta(slot.tensor):
-                shards.become(slot.tensor, made[id(slot.tensor)])
+                become(slot.tensor, made[id(slot.tensor)])
             elif not _is_unset(made[id(slot.tensor)]):
                 slot.tensor.copy_(made[id(slot.tensor)])
         meta_buffers.forget(model)
@@ -155,24 +173,24 @@ def _listed(names: list[str]) -> str:
 def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | None) -> dict[int, Tensor]:
     """A new value for each of these tensors, by its id."""
     made = {id(slot.tensor): slot.tensor for slot in slots}
-    made = {key: _marked(shards.blank_like(tensor, device)) for key, tensor in made.items()}
-    twins: dict[int, nn.Module] = {}
-    twin = _twin(model, made, twins)
+    made = {key: _poisoned(shards.empty_like(tensor, device)) for key, tensor in made.items()}
+    clones: dict[int, nn.Module] = {}
+    clone = _clone(model, made, clones)
     # `transformers` ties these only after all initialisers have run, so what is written to them does not count.
     declared = getattr(model, "all_tied_weights_keys", {})
     firsts = {id(slot.tensor): slot for slot in sorted(slots, key=lambda slot: slot.name in declared)[::-1]}
-    owners: dict[int, list[str]] = {id(twins[id(slot.module)]): [] for slot in slots}
+    owners: dict[int, list[str]] = {id(clones[id(slot.module)]): [] for slot in slots}
     for slot in slots:
-        module, first = twins[id(slot.module)], firsts[id(slot.tensor)]
+        module, first = clones[id(slot.module)], firsts[id(slot.tensor)]
         if first is not slot and slot.name in declared:
-            _table(module, slot.key)[slot.key] = _stand_in(slot.tensor)
+            _table(module, slot.key)[slot.key] = _meta_like(slot.tensor)
         elif first.module is not slot.module:
             owners[id(module)].append(slot.key)
     with torch.device(device or shards.real_device()):
-        _run_initialisers(twin, None, owners, {})
+        _run_initialisers(clone, None, owners, {})
     for slot in slots:  # an initialiser may assign a new tensor, instead of writing to the old one
         value = made[id(slot.tensor)]
-        result = _table(twins[id(slot.module)], slot.key)[slot.key]
+        result = _table(clones[id(slot.module)], slot.key)[slot.key]
         if result is not value and result is not None and not shards.is_meta(result):
             value.copy_(result)
     return made
@@ -182,43 +200,43 @@ def _table(module: nn.Module, key: str) -> dict[str, Any]:
     return next(table for table in (*_torch.modules.tensor_tables(module), vars(module)) if key in table)
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _meta_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _twin(module: nn.Module, made: dict[int, Tensor], twins: dict[int, nn.Module]) -> nn.Module:
+def _clone(module: nn.Module, made: dict[int, Tensor], clones: dict[int, nn.Module]) -> nn.Module:
     """A copy with `made` for some of its tensors, and meta tensors for the rest."""
-    if id(module) not in twins:
-        twin = twins[id(module)] = object.__new__(type(module))
-        vars(twin).update({key: own.copy() if type(own) in (dict, set) else own for key, own in vars(module).items()})
-        for table in _torch.modules.tensor_tables(twin):
+    if id(module) not in clones:
+        clone = clones[id(module)] = object.__new__(type(module))
+        vars(clone).update({key: own.copy() if type(own) in (dict, set) else own for key, own in vars(module).items()})
+        for table in _torch.modules.tensor_tables(clone):
             for key, tensor in table.items():
                 if tensor is not None:
-                    table[key] = made[id(tensor)] if id(tensor) in made else _stand_in(tensor)
-        vars(twin).update({key: made.get(id(tensor), tensor) for key, tensor in _meta_attributes(module).items()})
-        children = _torch.modules.children_table(twin)
-        children.update({key: _twin(child, made, twins) for key, child in children.items() if child is not None})
-    return twins[id(module)]
+                    table[key] = made[id(tensor)] if id(tensor) in made else _meta_like(tensor)
+        vars(clone).update({key: made.get(id(tensor), tensor) for key, tensor in _meta_attributes(module).items()})
+        children = _torch.modules.children_table(clone)
+        children.update({key: _clone(child, made, clones) for key, child in children.items() if child is not None})
+    return clones[id(module)]
 
 
-def _run_initialisers(module: Any, recipe: Any, owners: dict[int, list[str]], done: dict[int, bool]) -> bool:
-    """Children first, as when it is built. `recipe` is the nearest `_init_weights(module)` above.
+def _run_initialisers(module: Any, model_init: Any, owners: dict[int, list[str]], done: dict[int, bool]) -> bool:
+    """Children first, as when it is built. `model_init` is the nearest `_init_weights(module)` above.
 
     `owners` has the modules that hold a tensor to set, each with its keys that are tied to an earlier module's.
     """
     if id(module) not in done:
         if _takes(getattr(module, "_init_weights", None), module):
-            recipe = module._init_weights
-        below = [_run_initialisers(child, recipe, owners, done) for child in module.children()]
+            model_init = module._init_weights
+        below = [_run_initialisers(child, model_init, owners, done) for child in module.children()]
         done[id(module)] = id(module) in owners or any(below)
         if done[id(module)]:
             with _untied(module, owners.get(id(module), [])):
-                # In `transformers`, `init_weights` applies the recipe to all modules again.
-                names = _RESETS if naming.is_transformer(module) else (*_RESETS, "init_weights")
+                # In `transformers`, `init_weights` applies `_init_weights` to all modules again.
+                names = _RESETS if stateful.is_transformer(module) else (*_RESETS, "init_weights")
                 for reset in filter(_takes, (getattr(module, name) for name in names if hasattr(module, name))):
                     reset()
-                if recipe is not None:
-                    recipe(module)
+                if model_init is not None:
+                    model_init(module)
     return done[id(module)]
 
 
@@ -227,7 +245,7 @@ def _untied(module: nn.Module, keys: list[str]) -> Iterator[None]:
     """A head is tied to its embedding after both have values, and then has the embedding's, padding row and all."""
     tied = [(table := _table(module, key), key, table[key]) for key in keys]
     for table, key, tensor in tied:
-        table[key] = _marked(shards.blank_like(tensor))
+        table[key] = _poisoned(shards.empty_like(tensor))
     yield
     for table, key, tensor in tied:
         own, table[key] = table[key], tensor
@@ -244,16 +262,16 @@ def _takes(function: Any, *arguments: Any) -> bool:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    part = shards.part_of(shards.ours(tensor, "a tensor"))
+    part = shards.local_shard(shards.normalized(tensor, "a tensor"))
     return torch.empty(0, device="cpu") if part is None else part.local
 
 
-def _marked(tensor: Tensor) -> Tensor:
+def _poisoned(tensor: Tensor) -> Tensor:
     local = _local(tensor)
     if local.is_floating_point() or local.is_complex():
         local.fill_(torch.nan)
     else:
-        local.new_empty(0, dtype=torch.uint8).set_(local.untyped_storage()).fill_(_MARK)
+        local.new_empty(0, dtype=torch.uint8).set_(local.untyped_storage()).fill_(_POISON)
     return tensor
 
 
@@ -261,4 +279,4 @@ def _is_unset(tensor: Tensor) -> bool:
     local = _local(tensor)
     if local.is_floating_point() or local.is_complex():
         return bool(local.isnan().any())
-    return local.numel() > 0 and bool((local.reshape(-1).view(torch.uint8) == _MARK).all())
+    return local.numel() > 0 and bool((local.reshape(-1).view(torch.uint8) == _POISON).all())

@@ -14,61 +14,82 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint import async_save as in_background
-from oarlock.checkpoint.coordinator import Team
+from oarlock._util import files
+from oarlock.checkpoint import async_save
+from oarlock.checkpoint.coordinator import Coordinator
 from oarlock.checkpoint.format import commit, index, safetensors_io, values
 from oarlock.checkpoint.format.safetensors_io import bytes_of
 from oarlock.checkpoint.format.values import Keys, Node, name_of
 from oarlock.checkpoint.state import shards, stateful
-from oarlock.checkpoint.state.save_plan import Merger
+from oarlock.checkpoint.state.save_plan import SavePlan
 from oarlock.comm import rank
 from oarlock.errors import CheckpointError
 from oarlock.tensor import DistTensor
+from oarlock.tensor.local import layout_of, reduced
 
 
 def save_state_dict(
     state: Any, path: str | os.PathLike, *, background: bool = False, group: Any = None
 ) -> "Future[None] | None":
-    """Save `state` in the folder `path`, replacing an earlier checkpoint only once this one is whole.
+    """Save `state` in a folder, replacing an earlier checkpoint there only once this one is complete.
 
-    Every rank of `group`, by default all, must call it. `state` nests dicts, lists and tuples of tensors, plain values,
-    random generators, and objects with `state_dict`. With `background`, it returns a future once the state is copied.
+    Every rank of `group` must call it. Each writes its own shards, and replicas and tied tensors are written once.
+
+    Args:
+        state: Nested dicts, lists and tuples of tensors, plain values, random generators, and objects that have
+            `state_dict` and `load_state_dict`. Nothing is pickled.
+        path: The folder, which all ranks must share. It is made if it is missing.
+        background: Return as soon as the state is copied, and write it on another thread.
+        group: The ranks that save, by default all.
+
+    Returns:
+        With `background`, a future whose `result()` waits for the save. Otherwise None.
+
+    Raises:
+        CheckpointError: On every rank, if a value cannot be saved, replicas differ, a file cannot be written, or an
+            earlier background save failed unnoticed.
+
+    Example:
+        >>> w = ol.shard_tensor(torch.arange(4.0), ol.init_mesh(tp=2), [ol.Shard(0)])
+        >>> ol.save_state_dict({"w": w, "step": 7}, "run")
+        >>> ol.checkpoint.exists("run")
+        True
     """
-    team, own = Team("save_state_dict", group), _Own()
-    team.step(in_background.wait)
-    folder = team.require_one_folder(path)
-    team.step(lambda: own.collect(state))
-    reports = team.step(own.report)
+    coordinator, local = Coordinator("save_state_dict", group), _LocalState()
+    coordinator.step(async_save.wait)
+    folder = coordinator.require_one_folder(path)
+    coordinator.step(lambda: local.collect(state))
+    reports = coordinator.step(local.report)
     try:
-        merged = Merger(reports, team.ranks)
+        plan = SavePlan(reports, coordinator.ranks)
     except CheckpointError as error:
-        raise CheckpointError(f"{team.name}: {error}") from None
-    if names := merged.differing:
+        raise CheckpointError(f"{coordinator.name}: {error}") from None
+    if names := plan.differing:
         warnings.warn(
             f"save_state_dict: {', '.join(names[:3])}{' and more' * (len(names) > 3)} differ{'s' * (len(names) == 1)} "
-            f"between ranks. Each rank's is saved, and only a job of {len(team.ranks)} ranks can load it.",
+            f"between ranks. Each rank's is saved, and only a job of {len(coordinator.ranks)} ranks can load it.",
             stacklevel=2,
         )
-    tensors = {write.name: own.locals[write.number] for write in merged.writes[team.index]}
+    tensors = {write.name: local.shards[write.number] for write in plan.writes[coordinator.index]}
     if not background:
-        _write(team, folder, merged, tensors)
+        _write(coordinator, folder, plan, tensors)
         return None
-    team = Team(team.name, in_background.group_for(team.ranks))
-    team.step(lambda: tensors.update({name: _snapshot(tensor) for name, tensor in tensors.items()}))
-    return in_background.start(lambda: _write(team, folder, merged, tensors))
+    coordinator = Coordinator(coordinator.name, async_save.group_for(coordinator.ranks))
+    coordinator.step(lambda: tensors.update({name: _snapshot(tensor) for name, tensor in tensors.items()}))
+    return async_save.start(lambda: _write(coordinator, folder, plan, tensors))
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
-class _Own:
+class _LocalState:
     """This rank's state, as a tree of nodes and a list of distinct tensors."""
 
     def __init__(self) -> None:
         self._numbers: dict[tuple, int] = {}
         self._tensors: list[tuple[str, Tensor]] = []
-        self.locals: dict[int, Tensor] = {}
+        self.shards: dict[int, Tensor] = {}
 
     def collect(self, state: Any) -> None:
         if not isinstance(state, Mapping | list | tuple | Tensor) and stateful.access(state) is None:
@@ -80,7 +101,7 @@ class _Own:
 
     def _encode(self, value: Any, keys: Keys) -> Node:
         if isinstance(value, Tensor):
-            tensor = shards.ours(value, name := name_of(keys))
+            tensor = shards.normalized(value, name := name_of(keys))
             if shards.is_meta(tensor):
                 raise CheckpointError(f"{name} is on the meta device, and has no values. Call ol.materialize first.")
             number = self._numbers.setdefault(shards.identity(tensor), len(self._tensors))
@@ -94,44 +115,47 @@ class _Own:
             return values.encode(access.get(), keys, self._encode)
         return values.refuse(value, keys)
 
+    @torch.no_grad()
     def report(self) -> dict[str, Any]:
-        # By name, since settling may communicate, and ranks may have filled their dicts in different orders.
+        # By name, since reducing communicates, and ranks may have filled their dicts in different orders.
         numbers = sorted(range(len(self._tensors)), key=lambda number: self._tensors[number][0])
-        facts = {number: self._describe(number, shards.reduced(self._tensors[number][1])) for number in numbers}
-        return {"state": self._state, "tensors": [facts[number] for number in sorted(facts)]}
+        metadata = {number: self._describe(number, reduced(self._tensors[number][1])) for number in numbers}
+        return {"state": self._state, "tensors": [metadata[number] for number in sorted(metadata)]}
 
     def _describe(self, number: int, tensor: Tensor) -> dict[str, Any]:
-        mesh = sorted(tensor._spec.layout.mesh.ranks) if isinstance(tensor, DistTensor) else [rank()]
-        facts = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), "mesh": mesh}
-        if (part := shards.part_of(tensor)) is None:
-            return {**facts, "checksums": []}
-        self.locals[number] = part.local
-        return {**facts, "region": part.region, "checksums": safetensors_io.chunk_checksums(bytes_of(part.local))}
+        mesh = sorted(layout_of(tensor).mesh.ranks) if isinstance(tensor, DistTensor) else [rank()]
+        metadata = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), "mesh": mesh}
+        if (part := shards.local_shard(tensor)) is None:
+            return {**metadata, "checksums": []}
+        self.shards[number] = part.local
+        return {**metadata, "region": part.region, "checksums": safetensors_io.chunk_checksums(bytes_of(part.local))}
 
 
-def _write(team: Team, folder: Path, merged: Merger, tensors: dict[str, Tensor]) -> None:
-    save = team.on_first(lambda: secrets.token_hex(8))
+def _write(coordinator: Coordinator, folder: Path, plan: SavePlan, tensors: dict[str, Tensor]) -> None:
+    save = coordinator.on_first(lambda: secrets.token_hex(8))
     with contextlib.ExitStack() as lock:
         lock.callback(tensors.clear)  # a future's error would keep the snapshot alive
 
         def prepare() -> list[str]:
             with commit.writing_to(folder):
                 commit.make(folder)
-                lock.enter_context(commit.locked(folder, writing=True))
-                commit.remove_leftovers(folder, save)
+                lock.enter_context(files.locked(folder))
+                commit.remove_uncommitted(folder, save)
                 return commit.shards_in(folder)
 
-        old = team.on_first(prepare)[team.index :: len(team.ranks)]
+        old = coordinator.on_first(prepare)[coordinator.index :: len(coordinator.ranks)]
         try:
             commit.uncache(folder, old)
-            written = team.step(lambda: _write_shard(folder / index.shard_name(save, team.index), tensors))
-            team.on_first(lambda: _commit(folder, save, merged, written))
+            written = coordinator.step(
+                lambda: _write_shard(folder / index.shard_name(save, coordinator.index), tensors)
+            )
+            coordinator.on_first(lambda: _commit(folder, save, plan, written))
         except BaseException:
-            if team.index == 0:
+            if coordinator.index == 0:
                 with contextlib.suppress(OSError):
-                    commit.remove_leftovers(folder, save)
+                    commit.remove_uncommitted(folder, save)
             raise
-        team.step(lambda: commit.remove(folder, old))
+        coordinator.step(lambda: commit.remove(folder, old))
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, int]] | None:
@@ -143,16 +167,16 @@ def _write_shard(path: Path, tensors: dict[str, Tensor]) -> tuple[dict[str, Any]
     return {"bytes": size, "header_bytes": len(head), "header_checksum": safetensors_io.checksum(head)}, offsets
 
 
-def _commit(folder: Path, save: str, merged: Merger, written: list[Any]) -> None:
-    files = {}
-    for member, writes in enumerate(merged.writes):
+def _commit(folder: Path, save: str, plan: SavePlan, written: list[Any]) -> None:
+    listed = {}
+    for member, writes in enumerate(plan.writes):
         if writes:
             name = index.shard_name(save, member)
-            files[name], offsets = written[member]
+            listed[name], offsets = written[member]
             if not (folder / name).is_file():
                 raise CheckpointError(f"the first rank cannot see {folder / name}. Give a folder that all ranks share.")
             for write in writes:
                 write.piece.update(file=name, offset=offsets[write.name])
-    fields = {"ranks": len(written), "files": files, "tensors": merged.tensors, "state": merged.state}
+    fields = {"ranks": len(written), "files": listed, "tensors": plan.tensors, "state": plan.state}
     with commit.writing_to(folder / index.INDEX):
-        commit.commit(folder, index.to_bytes(fields))
+        files.write_atomically(folder / index.INDEX, index.to_bytes(fields))

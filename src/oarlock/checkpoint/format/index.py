@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint.coordinator import as_path
 from oarlock.checkpoint.format import regions, values
-from oarlock.checkpoint.format.reader import Piece, Stored
+from oarlock.checkpoint.format.reader import Piece, StoredTensor
 from oarlock.checkpoint.format.safetensors_io import CHUNK, checksum
 from oarlock.checkpoint.format.values import Node
 from oarlock.errors import CheckpointError
@@ -28,12 +27,24 @@ class Index:
     checksum: str
     ranks: int
     state: Node
-    tensors: list[Stored]
+    tensors: list[StoredTensor]
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+        raise CheckpointError(f"the path is {path!r:.80}. Give the state first, and then a folder.")
+    return Path(os.fsdecode(path)).expanduser().absolute()
+
+
 def exists(path: str | os.PathLike) -> bool:
-    """Whether a save was ever finished in this folder. It says nothing of damage, which a load reports."""
+    """Whether a save was ever finished in a folder. It says nothing of damage, which a load reports.
+
+    Any rank may call it alone.
+
+    Args:
+        path: The folder, which need not exist.
+    """
     return (as_path(path) / INDEX).is_file()
 
 
@@ -77,9 +88,11 @@ def read(folder: Path) -> Index:
         raise CheckpointError(f"{path} is damaged or was edited: its checksum is wrong. {_RESTORE}")
     try:
         _require((fields["format"], fields["version"]) == (FORMAT, VERSION), "its format is unknown")
-        for name, facts in (files := fields["files"]).items():
+        for name, metadata in (files := fields["files"]).items():
             _require(SHARD.fullmatch(name), f"{name!r} is not the name of a shard inside its folder")
-            _require(0 < facts["header_bytes"] <= facts["bytes"] and facts["header_checksum"], "a size is wrong")
+            _require(
+                0 < metadata["header_bytes"] <= metadata["bytes"] and metadata["header_checksum"], "a size is wrong"
+            )
         paths = {name: folder / name for name in files}
         tensors = [_stored(tensor, files, paths) for tensor in fields["tensors"]]
         return Index(path, claimed, fields["ranks"], fields["state"], tensors, files)
@@ -92,7 +105,7 @@ def _require(condition: Any, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _stored(fields: dict[str, Any], files: dict[str, Any], paths: dict[str, Path]) -> Stored:
+def _stored(fields: dict[str, Any], files: dict[str, Any], paths: dict[str, Path]) -> StoredTensor:
     dtype, shape, pieces = values.DTYPES[fields["dtype"]], tuple(fields["shape"]), []
     for piece in fields["pieces"]:
         region = regions.from_json(piece["region"])
@@ -103,7 +116,7 @@ def _stored(fields: dict[str, Any], files: dict[str, Any], paths: dict[str, Path
         pieces.append(Piece(paths[piece["file"]], piece["offset"], region, piece["checksums"]))
     covered = sum(map(regions.size_of, {piece.region for piece in pieces}))
     _require(covered == regions.size_of(regions.whole(shape)), "a tensor's pieces do not cover it")
-    return Stored(dtype, shape, pieces)
+    return StoredTensor(dtype, shape, pieces)
 
 
 def require_inside(index: Path, path: Path) -> None:
@@ -118,11 +131,11 @@ def require_inside(index: Path, path: Path) -> None:
 def check_files(index: Index, names: Iterable[str]) -> None:
     """Everything but the tensors' own bytes."""
     for name in names:
-        path, facts = index.path.with_name(name), index.files[name]
+        path, metadata = index.path.with_name(name), index.files[name]
         require_inside(index.path, path)
-        if (size := path.stat().st_size) != facts["bytes"]:
-            how = "truncated" if size < facts["bytes"] else "damaged"
-            raise CheckpointError(f"{path} is {how}: it has {size:,} bytes, not {facts['bytes']:,}. {_RESTORE}")
+        if (size := path.stat().st_size) != metadata["bytes"]:
+            how = "truncated" if size < metadata["bytes"] else "damaged"
+            raise CheckpointError(f"{path} is {how}: it has {size:,} bytes, not {metadata['bytes']:,}. {_RESTORE}")
         with open(path, "rb") as file:
-            if checksum(file.read(facts["header_bytes"])) != facts["header_checksum"]:
+            if checksum(file.read(metadata["header_bytes"])) != metadata["header_checksum"]:
                 raise CheckpointError(f"{path} is damaged: the checksum of its header is wrong. {_RESTORE}")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.format import regions
-from oarlock.checkpoint.format.regions import Region, Shared
+from oarlock.checkpoint.format.regions import Overlap, Region
 from oarlock.checkpoint.format.safetensors_io import CHUNK, bytes_of, checksum
 from oarlock.errors import CheckpointError
 
@@ -30,7 +30,7 @@ class Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     pieces: Sequence[Piece]
@@ -42,7 +42,7 @@ class _Rows(NamedTuple):
     start: int
     shape: tuple[int, ...]
     target: tuple[int | slice, ...]
-    inner: list[list[Shared]]
+    inner: list[list[Overlap]]
 
 
 def _rows(piece: Piece, itemsize: int, wanted: Region) -> Iterator[_Rows]:
@@ -78,7 +78,7 @@ def _window(path: Path, start: int, size: int) -> memoryview:
     return memoryview(mapped)[skipped:]
 
 
-def verify(stored: Stored, wanted: Region, name: str) -> None:
+def verify(stored: StoredTensor, wanted: Region, name: str) -> None:
     """Compare the checksums of all chunks that `read` would touch."""
     itemsize = stored.dtype.itemsize
     for piece in stored.pieces:
@@ -96,7 +96,7 @@ def verify(stored: Stored, wanted: Region, name: str) -> None:
                     )
 
 
-def read(stored: Stored, wanted: Region, target: Tensor) -> None:
+def read(stored: StoredTensor, wanted: Region, target: Tensor) -> None:
     """`target` is plain, and has the shape of the region. It may have any dtype, strides and device."""
     for piece in stored.pieces:
         for rows in _rows(piece, stored.dtype.itemsize, wanted):
@@ -110,7 +110,7 @@ def read(stored: Stored, wanted: Region, target: Tensor) -> None:
                 into.copy_(out_of)
 
 
-def are_equal(one: Stored, other: Stored, wanted: Region) -> bool:
+def are_equal(one: StoredTensor, other: StoredTensor, wanted: Region) -> bool:
     """Whether two tensors of one shape have the same bits in this region."""
     blocks = [wanted]
     if wanted and (size := regions.size_of(wanted)):

@@ -13,7 +13,7 @@ Runs = tuple[tuple[int, int], ...]
 Region = tuple[Runs, ...]
 
 
-class Shared(NamedTuple):
+class Overlap(NamedTuple):
     """Positions along one dimension that two blocks both hold, and where each of them keeps the first."""
 
     source: int
@@ -49,21 +49,21 @@ def size_of(region: Region) -> int:
     return math.prod(shape_of(region))
 
 
-def overlap(source: Region, target: Region) -> list[list[Shared]] | None:
+def overlap(source: Region, target: Region) -> list[list[Overlap]] | None:
     """For each dimension what both hold, or None if they have no element in common."""
     shared = [_intersect(*pair) for pair in zip(source, target, strict=True)]
     return shared if all(shared) else None
 
 
-def _intersect(source: Runs, target: Runs) -> list[Shared]:
+def _intersect(source: Runs, target: Runs) -> list[Overlap]:
     if source == target:
-        return [Shared(0, 0, size)] if (size := sum(length for _, length in source)) else []
+        return [Overlap(0, 0, size)] if (size := sum(length for _, length in source)) else []
     shared, i, j, source_before, target_before = [], 0, 0, 0, 0
     while i < len(source) and j < len(target):
         (a, a_length), (b, b_length) = source[i], target[j]
         start, end = max(a, b), min(a + a_length, b + b_length)
         if start < end:
-            shared.append(Shared(source_before + start - a, target_before + start - b, end - start))
+            shared.append(Overlap(source_before + start - a, target_before + start - b, end - start))
         if end == a + a_length:
             i, source_before = i + 1, source_before + a_length
         else:

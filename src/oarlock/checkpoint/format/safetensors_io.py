@@ -1,4 +1,4 @@
-"""Safetensors files, written one tensor at a time. The library wants them all at once, and hides where each lies."""
+"""Safetensors files, written one tensor at a time. The library wants them all at once, and hides their offsets."""
 
 import contextlib
 import ctypes

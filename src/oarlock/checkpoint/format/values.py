@@ -18,7 +18,7 @@ from oarlock.errors import CheckpointError
 
 Node = Any
 Keys = tuple[Any, ...]
-"""The way from the top of a state to one of its values."""
+"""The path from the top of a state to one of its values."""
 
 _LARGEST_JSON_INTEGER = 2**53
 DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -43,7 +43,7 @@ def is_plain(dtype: np.dtype) -> bool:
     return dtype.kind in "biufcSUMm"
 
 
-# For each tag its type, the way to its contents, and the way back.
+# For each tag its type, its encoder and its decoder.
 _ATOMS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "numpy": (np.generic, _from_numpy, lambda pair: to_array(pair[0], (), base64.b64decode(pair[1]))[()]),
     "int": (int, hex, lambda text: int(text, 16)),

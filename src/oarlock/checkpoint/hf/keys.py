@@ -6,7 +6,6 @@
 import collections
 import itertools
 import re
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,19 +15,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from oarlock._util.callsite import user_stacklevel
-from oarlock.checkpoint.format.reader import Stored
+from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.load_plan import require_keys
-from oarlock.checkpoint.state import shards
+from oarlock.checkpoint.state import shards, stateful
 from oarlock.errors import CheckpointError
 
 
-def is_transformer(model: Any) -> bool:
-    return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
-
-
 def resolve(
-    state: Mapping[str, Tensor], saved: dict[str, Stored], owner: Callable[[], nn.Module | None], path: Path
-) -> dict[str, Stored]:
+    state: Mapping[str, Tensor], saved: dict[str, StoredTensor], owner: Callable[[], nn.Module | None], path: Path
+) -> dict[str, StoredTensor]:
     """What is stored for each name of `state`. For an empty one, everything."""
     if not state:
         return saved
@@ -36,7 +31,7 @@ def resolve(
     for name, tensor in state.items():
         ties.setdefault(shards.identity(tensor), []).append(name)
     found = _with_ties(_with_prefix(state, saved), list(ties.values()))
-    if state.keys() - found.keys() and is_transformer(model := owner()):
+    if state.keys() - found.keys() and stateful.is_transformer(model := owner()):
         declared = [list(pair) for pair in getattr(model, "all_tied_weights_keys", {}).items()]
         found = _with_ties(_with_prefix(state, _converted(model, state, saved)), [*ties.values(), *declared])
     require_keys(list(state), list(found), (), path)
@@ -44,7 +39,11 @@ def resolve(
 
 
 def check_unused(
-    state: Mapping[str, Tensor], found: dict[str, Stored], saved: dict[str, Stored], path: Path, is_whole: bool
+    state: Mapping[str, Tensor],
+    found: dict[str, StoredTensor],
+    saved: dict[str, StoredTensor],
+    path: Path,
+    is_whole: bool,
 ) -> None:
     """Files often hold a head or a mask that the model lacks. Scales and further layers are another matter."""
     used = {(piece.file, piece.offset) for stored in found.values() for piece in stored.pieces}
@@ -66,7 +65,7 @@ def _without_numbers(name: str) -> tuple[str, ...]:
     return tuple("" if word.isdecimal() else word for word in name.split("."))
 
 
-def _with_prefix(state: Mapping[str, Any], saved: dict[str, Stored]) -> dict[str, Stored]:
+def _with_prefix(state: Mapping[str, Any], saved: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """A model with a head has one more level, such as "transformer.", than its base model has."""
     own, theirs = ({str(name).partition(".")[0] for name in names} for names in (state, saved))
     options = [{f"{head}.{name}": stored for name, stored in saved.items()} for head in own - theirs]
@@ -79,7 +78,7 @@ def _with_prefix(state: Mapping[str, Any], saved: dict[str, Stored]) -> dict[str
     return saved
 
 
-def _with_ties(saved: dict[str, Stored], ties: list[list[str]]) -> dict[str, Stored]:
+def _with_ties(saved: dict[str, StoredTensor], ties: list[list[str]]) -> dict[str, StoredTensor]:
     found = dict(saved)
     for names in ties:
         if (stored := next((found[name] for name in names if name in found), None)) is not None:
@@ -87,7 +86,7 @@ def _with_ties(saved: dict[str, Stored], ties: list[list[str]]) -> dict[str, Sto
     return found
 
 
-def _converted(model: Any, state: Mapping[str, Tensor], saved: dict[str, Stored]) -> dict[str, Stored]:
+def _converted(model: Any, state: Mapping[str, Tensor], saved: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     try:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, rename_source_key
@@ -96,8 +95,8 @@ def _converted(model: Any, state: Mapping[str, Tensor], saved: dict[str, Stored]
     rules = get_model_conversion_mapping(model)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings: list[Any] = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-    found: dict[str, Stored] = {}
-    sources: dict[str, dict[str, list[Stored]]] = collections.defaultdict(dict)
+    found: dict[str, StoredTensor] = {}
+    sources: dict[str, dict[str, list[StoredTensor]]] = collections.defaultdict(dict)
     for old in sorted(saved, key=lambda name: [int(w) if w.isdecimal() else w for w in re.split(r"(\d+)", name)]):
         new, pattern = rename_source_key(old, renamings, converters, model.base_model_prefix, dict(state))
         if pattern is None:
@@ -111,7 +110,7 @@ def _converted(model: Any, state: Mapping[str, Tensor], saved: dict[str, Stored]
     return found
 
 
-def _fused(converter: Any, by_pattern: dict[str, list[Stored]]) -> Stored | None:
+def _fused(converter: Any, by_pattern: dict[str, list[StoredTensor]]) -> StoredTensor | None:
     """Stacking and joining only say where pieces go, so need no reading. Other conversions are not followed."""
     if len(converter.target_patterns) > 1 or by_pattern.keys() != set(converter.source_patterns):
         return None
@@ -129,13 +128,13 @@ def _fused(converter: Any, by_pattern: dict[str, list[Stored]]) -> Stored | None
     return lists[0][0] if len(lists) == len(lists[0]) == 1 else None
 
 
-def _unsqueezed(stored: Stored, dim: int) -> Stored:
+def _unsqueezed(stored: StoredTensor, dim: int) -> StoredTensor:
     dim %= len(stored.shape) + 1
     pieces = [replace(p, region=(*p.region[:dim], ((0, 1),), *p.region[dim:])) for p in stored.pieces]
-    return Stored(stored.dtype, (*stored.shape[:dim], 1, *stored.shape[dim:]), pieces)
+    return StoredTensor(stored.dtype, (*stored.shape[:dim], 1, *stored.shape[dim:]), pieces)
 
 
-def _joined(tensors: list[Stored], dim: int) -> Stored | None:
+def _joined(tensors: list[StoredTensor], dim: int) -> StoredTensor | None:
     dtype, shape = tensors[0].dtype, tensors[0].shape
     dim %= len(shape)
     pieces, size = [], 0
@@ -146,4 +145,4 @@ def _joined(tensors: list[Stored], dim: int) -> Stored | None:
             runs = tuple((size + start, length) for start, length in piece.region[dim])
             pieces.append(replace(piece, region=(*piece.region[:dim], runs, *piece.region[dim + 1 :])))
         size += one.shape[dim]
-    return Stored(dtype, (*shape[:dim], size, *shape[dim + 1 :]), pieces)
+    return StoredTensor(dtype, (*shape[:dim], size, *shape[dim + 1 :]), pieces)

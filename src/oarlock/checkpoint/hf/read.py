@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oarlock.checkpoint.format import commit, index, regions
 from oarlock.checkpoint.format.index import Index
-from oarlock.checkpoint.format.reader import Piece, Stored
+from oarlock.checkpoint.format.reader import Piece, StoredTensor
 from oarlock.checkpoint.format.safetensors_io import CODES, checksum
 from oarlock.checkpoint.format.values import Node, encode, refuse
 from oarlock.checkpoint.hf import keys
@@ -24,10 +24,12 @@ _DTYPES = {code: dtype for dtype, code in CODES.items()}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".distcp")
 
 
-class Files:
+class SafetensorsFiles:
+    """The tensors that the files at `path` hold, from their headers alone."""
+
     def __init__(self, path: Path) -> None:
         self.path = _entry(path)
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, StoredTensor] = {}
         self._notes: dict[str, str] = {}
         if self.path.suffix == ".json":
             for file, names in _listed(self.path).items():
@@ -40,9 +42,9 @@ class Files:
         self.tensors = {n: self.tensors[to] for n, to in self._notes.items() if to in self.tensors} | self.tensors
         self.checksum = checksum(repr([(n, t.dtype, t.shape) for n, t in self.tensors.items()]).encode())
 
-    def _read(self, path: Path) -> dict[str, Stored]:
+    def _read(self, path: Path) -> dict[str, StoredTensor]:
         try:
-            with safetensors.safe_open(path, "numpy"), open(path, "rb") as file:  # the library judges the header
+            with safetensors.safe_open(path, "numpy"), open(path, "rb") as file:  # the library validates the header
                 size = int.from_bytes(file.read(8), "little")
                 fields = json.loads(file.read(size))
         except safetensors.SafetensorError as error:
@@ -51,16 +53,16 @@ class Files:
             ) from None
         self._notes |= fields.pop("__metadata__", None) or {}
         tensors = {}
-        for name, facts in fields.items():
-            shape, (start, end) = tuple(facts["shape"]), facts["data_offsets"]
-            if (dtype := _DTYPES.get(facts["dtype"])) is None or end - start != math.prod(shape) * dtype.itemsize:
-                raise CheckpointError(f"{path} holds {name} as {facts['dtype']}, which is not supported.")
-            tensors[name] = Stored(dtype, shape, [Piece(path, 8 + size + start, regions.whole(shape))])
+        for name, metadata in fields.items():
+            shape, (start, end) = tuple(metadata["shape"]), metadata["data_offsets"]
+            if (dtype := _DTYPES.get(metadata["dtype"])) is None or end - start != math.prod(shape) * dtype.itemsize:
+                raise CheckpointError(f"{path} holds {name} as {metadata['dtype']}, which is not supported.")
+            tensors[name] = StoredTensor(dtype, shape, [Piece(path, 8 + size + start, regions.whole(shape))])
         return tensors
 
     def index_for(self, state: Any, owners: Owners) -> Index:
         """These files as if they were a checkpoint of `state`, under its own names."""
-        tensors: list[Stored] = []
+        tensors: list[StoredTensor] = []
 
         def node_for(own: Any) -> Node:
             if isinstance(own, Mapping) and len(own) == 1:

@@ -1,5 +1,7 @@
-"""What loading must know of optimizers: before its first step one has no state to fill, so the load makes it."""
+"""Load optimizer state. Before its first step an optimizer has no state to fill, so the load allocates it."""
 
+import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,16 +9,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oarlock.checkpoint.format.reader import Stored
+from oarlock._util.callsite import user_stacklevel
+from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.state import shards
 from oarlock.checkpoint.state.owners import Owners
-from oarlock.checkpoint.state.targets import blank
+from oarlock.checkpoint.state.targets import empty_shard
 from oarlock.errors import CheckpointError
 from oarlock.tensor import DistTensor
+from oarlock.tensor.local import layout_of, strides_of
 from oarlock.tensor.spec import spec_for
 
 ADDED_LATER = ("initial_lr", "param_names")
 """Keys that a group of parameters may have here, and not have had when it was saved."""
+_unapplied: weakref.WeakKeyDictionary[Optimizer, list[str]] = weakref.WeakKeyDictionary()
+"""The name of a loaded `state_dict()`. Optimizers that might each have given it share one list, which any can clear."""
 
 
 def is_optimizer_state(state: Any) -> bool:
@@ -59,7 +65,7 @@ def parameters_of(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Any, T
     return {key: p for packed, group in pairs for key, p in zip(packed["params"], group["params"], strict=True)}
 
 
-def fits(parameter: Tensor, stored: Stored) -> bool:
+def fits(parameter: Tensor, stored: StoredTensor) -> bool:
     """State of as many dimensions as its parameter has its shape, or is a summary that broadcasts to it."""
     pairs = zip(stored.shape, parameter.shape, strict=False)
     return len(stored.shape) != parameter.ndim or all(size in (1, wanted) for size, wanted in pairs)
@@ -68,7 +74,7 @@ def fits(parameter: Tensor, stored: Stored) -> bool:
 def find(
     owners: Owners,
     state: Mapping[str, Any],
-    absent: list[tuple[Any, Stored]],
+    absent: list[tuple[Any, StoredTensor]],
     is_loaded: Callable[[Tensor], bool],
     name: str,
 ) -> Optimizer | None:
@@ -96,19 +102,42 @@ def find(
 
 
 def _place(optimizer: Optimizer, parameter: Tensor) -> tuple:
-    tensor = shards.ours(parameter, "a parameter")
+    tensor = shards.normalized(parameter, "a parameter")
     return type(parameter), tensor.shape, tensor.device, _layout(optimizer, tensor)
 
 
 def _layout(optimizer: Optimizer, parameter: Tensor) -> Any:
     if not isinstance(parameter, DistTensor):
         return None
-    return getattr(optimizer, "state_layout", lambda p: p._spec.layout.reduced())(parameter)
+    return getattr(optimizer, "state_layout", lambda p: layout_of(p).reduced())(parameter)
 
 
-def blank_state(optimizer: Optimizer, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+def empty_state(optimizer: Optimizer, parameter: Tensor, dtype: torch.dtype) -> Tensor:
     """Memory for state of the parameter's shape, where the optimizer would have put it."""
     if not isinstance(parameter, DistTensor):
-        return shards.blank_like(parameter, dtype=dtype)
+        return shards.empty_like(parameter, dtype=dtype)
     device = shards.real_device() if shards.is_meta(parameter) else parameter.device
-    return blank(spec_for(_layout(optimizer, parameter), dtype, device, parameter._spec.strides))
+    return empty_shard(spec_for(_layout(optimizer, parameter), dtype, device, strides_of(parameter)))
+
+
+def expect_load(optimizers: list[Optimizer], name: str) -> None:
+    """Warn if one of them steps before any has had `load_state_dict`: the dict that was filled is partly a copy."""
+    shared = [name]
+    for optimizer in optimizers:
+        if optimizer not in _unapplied:
+            optimizer.register_load_state_dict_post_hook(_mark_applied)
+            optimizer.register_step_pre_hook(_warn_if_unapplied)
+        _unapplied[optimizer] = shared
+
+
+def _mark_applied(optimizer: Optimizer) -> None:
+    _unapplied.get(optimizer, []).clear()
+
+
+def _warn_if_unapplied(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if names := _unapplied.get(optimizer):
+        warnings.warn(
+            f"load_state_dict: {names.pop()} was loaded into a copy from optimizer.state_dict(), and the optimizer "
+            "steps without it. Hand it to optimizer.load_state_dict, or put the optimizer itself in the state.",
+            stacklevel=user_stacklevel(),
+        )

@@ -1,7 +1,7 @@
 """Find the module or the optimizer whose `state_dict()` gave a dict.
 
 The dict alone is not always enough. A meta parameter cannot be given memory through its entry, and an optimizer that
-has not stepped says nothing of its parameters but their number. Torch keeps no link back, so this asks the collector.
+has not stepped says nothing of its parameters but their number. Torch keeps no link back, so this searches the heap.
 """
 
 import gc
@@ -38,12 +38,12 @@ class Owners:
         return None
 
     def optimizers(self, state: Mapping[str, Any]) -> list[Optimizer]:
-        """Those that might have given it: twins cannot be told apart."""
+        """Those that might have given it: optimizers with equal groups cannot be told apart."""
         return [found for found in self._live if isinstance(found, Optimizer) and _might_give(found, state)]
 
 
 def _identity_at(module: nn.Module, key: str) -> tuple | None:
-    """Through the module's own tables, since `getattr` would run the code of strangers' modules."""
+    """Through the module's own tables, since `getattr` would run the code of unrelated modules."""
     found: Any = module
     for name in key.split("."):
         if not isinstance(found, nn.Module) or "training" not in vars(found):  # its __init__ may have failed

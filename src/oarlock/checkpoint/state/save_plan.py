@@ -1,6 +1,7 @@
-"""Join what each rank says it holds into one state, and choose who writes each piece.
+"""Plan a save: merge what each rank reports into one state, deduplicate replicas, and balance the writes.
 
 Pure, and the same on every rank. A report has a `state` whose tensor nodes number its own list of `tensors`.
+A `member` is a rank's position in the group that saves.
 """
 
 import json
@@ -14,7 +15,7 @@ from oarlock.errors import CheckpointError
 
 
 @dataclass
-class Write:
+class WriteItem:
     """A member's own tensor `number`, which goes into its file as `name`, and is listed in the index as `piece`."""
 
     name: str
@@ -22,7 +23,7 @@ class Write:
     piece: dict[str, Any]
 
 
-class Merger:
+class SavePlan:
     def __init__(self, reports: list[dict[str, Any]], ranks: tuple[int, ...]) -> None:
         self._reports, self._ranks = reports, ranks
         self._numbers: dict[tuple, int] = {}
@@ -66,7 +67,7 @@ class Merger:
         """Ranks of one mesh hold one value. Each sub-mesh may hold its own, and so may each rank of a plain tensor."""
         meshes: dict[tuple, dict[int, int]] = {}
         for member, number in numbers.items():
-            meshes.setdefault(tuple(self._facts(member, number)["mesh"]), {})[member] = number
+            meshes.setdefault(tuple(self._metadata(member, number)["mesh"]), {})[member] = number
         variants: dict[str, dict[int, int]] = {}
         for own in meshes.values():
             kind, pieces = self._pieces(own, keys)
@@ -75,7 +76,7 @@ class Merger:
         nodes = [(sorted(own), {"tensor": self._number(own, keys)}) for own in variants.values()]
         return nodes[0][1] if len(nodes) == 1 else self._by_rank(nodes, keys)
 
-    def _facts(self, member: int, number: int) -> dict[str, Any]:
+    def _metadata(self, member: int, number: int) -> dict[str, Any]:
         return self._reports[member]["tensors"][number]
 
     def _pieces(self, numbers: dict[int, int], keys: Keys) -> tuple[tuple, dict[regions.Region, tuple]]:
@@ -83,12 +84,14 @@ class Merger:
         kinds: dict[tuple, int] = {}
         pieces: dict[regions.Region, tuple] = {}
         for member, number in numbers.items():
-            facts = self._facts(member, number)
-            kinds.setdefault((facts["dtype"], tuple(facts["shape"])), member)
-            if facts["checksums"]:
-                checksums, holders = pieces.setdefault(regions.from_json(facts["region"]), (facts["checksums"], {}))
+            metadata = self._metadata(member, number)
+            kinds.setdefault((metadata["dtype"], tuple(metadata["shape"])), member)
+            if metadata["checksums"]:
+                checksums, holders = pieces.setdefault(
+                    regions.from_json(metadata["region"]), (metadata["checksums"], {})
+                )
                 holders[member] = number
-                if checksums != facts["checksums"]:
+                if checksums != metadata["checksums"]:
                     first, other = self._ranks[next(iter(holders))], self._ranks[member]
                     raise CheckpointError(
                         f"{name_of(keys)} is replicated, but ranks {first} and {other} hold different values. Write to "
@@ -120,12 +123,12 @@ class Merger:
                 self._choices.append((regions.size_of(region) * values.DTYPES[dtype].itemsize, name, holders, piece))
         return self._numbers[identity]
 
-    def _assign(self) -> list[list[Write]]:
+    def _assign(self) -> list[list[WriteItem]]:
         """Pieces with no copy first, and then the others from large to small, each to the holder with least to do."""
         loads = [0] * len(self._reports)
-        writes: list[list[Write]] = [[] for _ in loads]
+        writes: list[list[WriteItem]] = [[] for _ in loads]
         for size, name, holders, piece in sorted(self._choices, key=lambda choice: (len(choice[2]) > 1, -choice[0])):
             member = min(holders, key=loads.__getitem__)
             loads[member] += size
-            writes[member].append(Write(name, holders[member], piece))
+            writes[member].append(WriteItem(name, holders[member], piece))
         return writes

@@ -1,5 +1,6 @@
 """Objects that give their state and take it back: modules, optimizers, schedulers and random generators."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,3 +22,8 @@ def access(value: Any) -> Access | None:
         if not isinstance(value, type) and all(callable(getattr(value, name, None)) for name in names):
             return Access(*(getattr(value, name) for name in names))
     return None
+
+
+def is_transformer(model: Any) -> bool:
+    """Whether it is a model of the `transformers` library, which this does not import."""
+    return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))

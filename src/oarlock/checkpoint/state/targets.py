@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.format import reader, regions
-from oarlock.checkpoint.format.reader import Stored
+from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.state import shards
 from oarlock.errors import CheckpointError
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.local import become, is_linked, layout_of, shard_of, spec_of, strides_of
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
@@ -18,18 +19,18 @@ from oarlock.tensor.spec import Spec, spec_for
 @dataclass
 class _Target:
     name: str
-    stored: Stored
+    stored: StoredTensor
     value: Tensor
     """The user's tensor, or the memory that will replace it if it is on the meta device."""
     tensor: Tensor
-    """The same, as `parts.ours` gives it."""
-    others: list[tuple[str, Stored]] = field(default_factory=list)
+    """The same, as `shards.normalized` gives it."""
+    others: list[tuple[str, StoredTensor]] = field(default_factory=list)
     """What is stored under the other names of a tied tensor."""
 
     def region(self) -> regions.Region | None:
         if not isinstance(self.tensor, DistTensor):
             return regions.whole(self.tensor.shape)
-        spec = self.tensor._spec
+        spec = spec_of(self.tensor)
         return None if spec.coordinate is None else regions.held(spec.layout, spec.coordinate)
 
 
@@ -41,8 +42,8 @@ class Targets:
     def __contains__(self, tensor: Tensor) -> bool:
         return shards.identity(tensor) in self._targets
 
-    def add(self, value: Tensor, stored: Stored, name: str) -> None:
-        tensor = shards.ours(value, name)
+    def add(self, value: Tensor, stored: StoredTensor, name: str) -> None:
+        tensor = shards.normalized(value, name)
         if tuple(tensor.shape) != stored.shape or not _converts(stored.dtype, tensor.dtype):
             raise CheckpointError(
                 f"{name} is saved as {shards.type_text(stored.dtype, stored.shape)}, which does not fit its "
@@ -52,8 +53,10 @@ class Targets:
         _require_writable(tensor, name)
         identity = shards.identity(value)
         if (target := self._targets.get(identity)) is None:
-            real = shards.blank_like(value) if shards.is_meta(value) else value
-            self._targets[identity] = _Target(name, stored, real, tensor if real is value else shards.ours(real, name))
+            real = shards.empty_like(value) if shards.is_meta(value) else value
+            self._targets[identity] = _Target(
+                name, stored, real, tensor if real is value else shards.normalized(real, name)
+            )
         elif stored is not target.stored:
             target.others.append((name, stored))
         self.add_alias(value)
@@ -82,25 +85,25 @@ class Targets:
                 _fill(target, target.tensor)
         for tensor, identity in {id(tensor): (tensor, identity) for tensor, identity in self._meta}.values():
             if identity in self._targets:
-                shards.become(tensor, self._targets[identity].value)
+                become(tensor, self._targets[identity].value)
 
     @torch.no_grad()
-    def fill_by_moving(self) -> None:
-        """Those whose shards do not hold final values. It may communicate, so it goes by name."""
+    def fill_by_resharding(self) -> None:
+        """Fill partial tensors, and views that are resharded copies. It may communicate, so it goes by name."""
         for target in sorted(self._targets.values(), key=lambda target: target.name):
             if not _is_direct(tensor := target.tensor):
                 assert isinstance(tensor, DistTensor)
-                layout = tensor._spec.layout
-                reduced = blank(spec_for(layout.reduced(), tensor.dtype, tensor.device))
+                layout = layout_of(tensor)
+                reduced = empty_shard(spec_for(layout.reduced(), tensor.dtype, tensor.device))
                 _fill(target, reduced)
-                if tensor._link is None:
-                    tensor._local.copy_(resharder(layout.reduced(), layout)(reduced._local))
+                if not is_linked(tensor):
+                    shard_of(tensor).copy_(resharder(layout.reduced(), layout)(shard_of(reduced)))
                     views.note_write(tensor)
                 else:
                     views.assign(tensor, views.full_copy(reduced))
 
 
-def blank(spec: Spec) -> DistTensor:
+def empty_shard(spec: Spec) -> DistTensor:
     device = "meta" if spec.coordinate is None else spec.device
     order = sorted(range(len(spec.strides)), key=lambda dim: -spec.strides[dim])
     return wrap(torch.empty_permuted(spec.local_shape, order, dtype=spec.dtype, device=device), spec)
@@ -116,11 +119,11 @@ def _converts(saved: torch.dtype, wanted: torch.dtype) -> bool:
 
 
 def _is_direct(tensor: Tensor) -> bool:
-    return not isinstance(tensor, DistTensor) or (tensor._link is None and not tensor._spec.layout.has_partial)
+    return not isinstance(tensor, DistTensor) or (not is_linked(tensor) and not layout_of(tensor).has_partial)
 
 
 def _require_writable(tensor: Tensor, name: str) -> None:
-    strides = tensor._spec.strides if isinstance(tensor, DistTensor) else tensor.stride()
+    strides = strides_of(tensor)
     if any(stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape, strict=True)) and tensor.numel():
         raise CheckpointError(f"{name} is expanded, so its elements share memory. Load into its contiguous() copy.")
     if isinstance(tensor, DistTensor):
@@ -128,7 +131,7 @@ def _require_writable(tensor: Tensor, name: str) -> None:
 
 
 def _fill(target: _Target, tensor: Tensor) -> None:
-    if (part := shards.part_of(tensor)) is not None:
+    if (part := shards.local_shard(tensor)) is not None:
         with torch.inference_mode(part.local.is_inference()), torch.no_grad():
             reader.read(target.stored, part.region, part.local)
     if isinstance(tensor, DistTensor):
