@@ -163,7 +163,7 @@ def test_dropout_draws_afresh_and_as_eager_does():
 
 
 @pytest.mark.ranks(2)
-def test_new_layouts_trace_again_and_remembered_moves_are_not_reused():
+def test_new_layouts_trace_again_and_cached_reshards_are_not_reused():
     mesh, full = ol.init_mesh(tp=2), own(0, 5, 5)
     weight = ol.shard_tensor(full, mesh, [ol.Shard(1)])
     f, programs = ol.to_static(lambda x: x @ weight.softmax(1) + weight.cumsum(1)), set()
@@ -178,7 +178,7 @@ def test_new_layouts_trace_again_and_remembered_moves_are_not_reused():
 
 
 @pytest.mark.ranks(2)
-def test_tensors_made_inside_and_moves_between_meshes():
+def test_tensors_made_inside_and_reshards_between_meshes():
     mesh, first, second = ol.init_mesh(tp=2), ol.ProcessMesh([0], ["tp"]), ol.ProcessMesh([1], ["tp"])
 
     @ol.to_static
@@ -196,7 +196,7 @@ def test_tensors_made_inside_and_moves_between_meshes():
 def test_one_rank_may_trace_again_alone():
     torch.manual_seed(0)
     layer = nn.Linear(3, 2).double()
-    twin = copy.deepcopy(layer)
+    reference = copy.deepcopy(layer)
 
     def step(layer, x):
         layer.zero_grad()
@@ -207,8 +207,8 @@ def test_one_rank_may_trace_again_alone():
     f = ol.to_static(step)
     for rows in (4, 4, 4 - ol.rank(), 4):
         f(layer, x := own(ol.rank(), rows, 3))
-        step(twin, x)
-        assert_close([p.grad for p in layer.parameters()], [p.grad for p in twin.parameters()])
+        step(reference, x)
+        assert_close([p.grad for p in layer.parameters()], [p.grad for p in reference.parameters()])
 
 
 def other_operation(x):

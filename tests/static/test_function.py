@@ -426,7 +426,7 @@ def test_methods_nesting_and_copies():
     assert one.inner.weight.any() and "mul" in [op.name for op in one.forward.program.ops]
 
 
-def test_a_trace_that_never_runs_leaves_no_hollow_tensor_in_a_cache():
+def test_a_trace_that_never_runs_leaves_no_uninitialised_tensor_in_a_cache():
     @functools.cache
     def mask(size):
         return torch.ones(size, size).triu_()
@@ -437,7 +437,7 @@ def test_a_trace_that_never_runs_leaves_no_hollow_tensor_in_a_cache():
     same([mask(2), mask(3)], [torch.ones(2, 2).triu(), torch.ones(3, 3).triu()])
 
 
-def test_variables_that_are_only_added_to_are_watched_if_they_hold_tensors():
+def test_variables_that_are_only_added_to_are_guarded_if_they_hold_tensors():
     def run(wrap):
         bias, seen, results = None, [], []
         shift, log = wrap(lambda x: bias.add(x)), wrap(lambda x: seen.append(x))

@@ -49,7 +49,7 @@ def test_dead_code_goes_but_effects_and_writes_stay():
 def test_passes_leave_their_input_alone():
     program = trace(lambda x: (summed(x), summed(x), summed(x * 2), summed(x * 3).chunk(2)[ol.rank()]), torch.ones(4))
     before = str(program)
-    for rewrite in (optimize.merge_collectives, optimize.fuse_reduce_scatter, optimize.bucket_sums):
+    for rewrite in (optimize.merge_collectives, optimize.fuse_reduce_scatter, optimize.bucket_all_reduces):
         rewritten = ol.Program(rewrite(program.graph, program.agreements.exchange), [], (), rank=ol.rank())
         rewritten.verify()
         assert sum("communicates" in op.effects for op in rewritten.ops if "all_reduce" in op.name) < 4

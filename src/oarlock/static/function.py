@@ -1,4 +1,4 @@
-"""`to_static`: call a function through traces of it, making a new one whenever none of them holds."""
+"""`to_static`: run a function from a cache of its traces, and retrace when the guards of all of them fail."""
 
 import collections
 import contextlib
@@ -19,7 +19,7 @@ from oarlock.static.passes.pairing import Agreements
 from oarlock.static.program import Program
 from oarlock.static.replay import Trace
 from oarlock.static.tracing import missing_ranks
-from oarlock.static.tracing.arguments import Call, in_order, parameter_names
+from oarlock.static.tracing.arguments import CallArguments, in_order, parameter_names
 from oarlock.static.tracing.tracer import is_tracing, record
 
 MAX_SIGNATURES, MAX_TRACES_EACH = 64, 4
@@ -30,7 +30,30 @@ WARN_AFTER = 8
 def to_static(function: Any = None, backend: str | None = None) -> Any:
     """Run a function, a module or a whole training step as a static `Program`, with eager's results.
 
-    `backend="inductor"` compiles the work between collectives. Also a decorator, with or without arguments.
+    It is traced at the first call, and again when the arguments' shapes or the Python state that it reads change. All
+    ranks of a group must call it if it makes that group's collectives. Also a decorator, with or without arguments.
+
+    Args:
+        function: A callable or an `nn.Module`.
+        backend: `"inductor"` compiles the work between collectives. By default each operator runs as it does eagerly.
+
+    Returns:
+        A callable like `function`, whose `program` is that of its last call. For a module it is a module, with the
+        same parameters. A call raises `TraceError` for code that a program cannot repeat, such as a branch on data.
+
+    Raises:
+        ProgramError: If `function` is not callable, or `backend` is unknown.
+
+    Example:
+        >>> @ol.to_static
+        ... def total(x):
+        ...     y = x * 2
+        ...     ol.all_reduce(y)
+        ...     return y
+        >>> total(torch.ones(2))
+        tensor([4., 4.])
+        >>> [op.name for op in total.program.ops]
+        ['mul', 'all_reduce_']
     """
     if backend not in (None, "inductor"):
         raise ProgramError(f"to_static: there is no backend {backend!r}. Use 'inductor', or leave it out.")
@@ -42,8 +65,24 @@ def to_static(function: Any = None, backend: str | None = None) -> Any:
 
 
 def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
-    """The program of one call, without running it, changing anything, or needing the other ranks."""
-    recording = record(function, call := Call(args, in_order(kwargs, parameter_names(function))))
+    """Return the `Program` of one call, without running it or changing anything.
+
+    Any rank may call it alone, so its collectives stay as they were written.
+
+    Args:
+        function: A callable or an `nn.Module`.
+        *args: Its arguments. Tensors become inputs of the program, and other values constants.
+        **kwargs: Its keyword arguments, likewise.
+
+    Raises:
+        TraceError: If it does something that a program cannot repeat, such as a branch on data.
+
+    Example:
+        >>> program = ol.static.trace(lambda x: x.relu() + 1, torch.empty(2))
+        >>> program(torch.tensor([-1.0, 2.0]))
+        tensor([1., 3.])
+    """
+    recording = record(function, call := CallArguments(args, in_order(kwargs, parameter_names(function))))
     try:
         return Trace(_name(function), recording, call, None, None, []).program
     finally:
@@ -51,7 +90,7 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """A trace makes many objects that last, and scanning them again and again would take time that is not linear."""
     enabled = gc.isenabled()
     gc.disable()
@@ -100,7 +139,7 @@ class StaticFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self._function(*args, **kwargs)
-        call = Call(args, in_order(kwargs, self._names))
+        call = CallArguments(args, in_order(kwargs, self._names))
         reason = "its arguments change in shape, layout, value or identity"
         for found in self._traces.get(call.key, ()):
             if not isinstance(values := found.inputs(call), str):
@@ -110,12 +149,12 @@ class StaticFunction:
             reason = values
         return self._trace_and_run(call, reason)
 
-    def _trace_and_run(self, call: Call, reason: str) -> Any:
+    def _trace_and_run(self, call: CallArguments, reason: str) -> Any:
         compiler = compile_graph if self._backend else None
-        with _collector_paused():
+        with _gc_paused():
             recording = record(self._function, call)
         try:
-            with _collector_paused():
+            with _gc_paused():
                 idle = self._roll_call.groups_expecting_us(recording)
                 made = Trace(_name(self._function), recording, call, compiler, self._agreements, idle)
             result = made.run(call, made.first_inputs(call))

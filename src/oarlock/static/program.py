@@ -6,25 +6,34 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 
 from oarlock import _torch, comm
 from oarlock.layout import Layout
+from oarlock.static import serialize
 from oarlock.static.backends.python import Runner, interpret
 from oarlock.static.errors import ProgramError
-from oarlock.static.ir.graph import Memory, TensorType, calls, named, outputs, placeholders, traits
+from oarlock.static.ir.graph import Memory, Result, TensorType, calls, named, outputs, placeholders, traits
 from oarlock.static.ir.printer import program_text
 from oarlock.static.ir.verifier import verify_graph
 from oarlock.static.passes import pairing
 from oarlock.static.tracing.arguments import argument_keys, constants_of
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.local import is_linked, layout_of, shard_of
 from oarlock.tensor.spec import spec_for
 
 
 class Op(NamedTuple):
-    """One step. `attributes` holds its arguments that are not computed, and `site` the line that it came from."""
+    """One step of a rank's program, as `Program.ops` lists it.
+
+    Attributes:
+        name: Such as "add" or "broadcast_".
+        target: The qualified operator, such as "aten.add.Tensor".
+        attributes: Its arguments that are constants, by name.
+        effects: What it does besides giving a result, such as "communicates" or "random".
+        site: The file and line that it came from, if known.
+    """
 
     name: str
     target: str
@@ -33,35 +42,41 @@ class Op(NamedTuple):
     site: str | None
 
 
-@dataclass(frozen=True)
-class Result:
-    """Stands, among what a program returns, for one of its graph's outputs."""
-
-    index: int
-    layout: Layout | None = None
-    device: torch.device | None = None
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """Call it with the tensors that it was traced with, or others like them. It records no gradients."""
+    """One rank's graph of ATen operators and explicit collectives, from `to_static`, `trace` or `Program.load`.
+
+    Call it with the tensors that it was traced with, or others of the same shapes and layouts. It records no
+    gradients. If it has collectives, every rank of their groups must call its own program.
+
+    Attributes:
+        graph: The `torch.fx` graph. Its first placeholders are the arguments.
+        state: The values of the other placeholders, such as weights.
+        returns: Tuples, lists and dicts of `Result`s and constants.
+        name: That of the traced function.
+        rank: The only rank on which it gives the right answer, if there is one.
+        constants: The text of each argument that was no tensor, with its keyword.
+        keys: For each argument, the keyword or dict key under which it was passed.
+        agreements: What it has already checked with other ranks.
+
+    Example:
+        >>> ol.static.trace(torch.neg, torch.empty(2)).save(path := f"neg-{ol.rank()}.safetensors")
+        >>> ol.Program.load(path)(torch.ones(2))
+        tensor([-1., -1.])
+    """
 
     graph: fx.Graph
     state: list[Any]
-    """The values of the graph's last placeholders, such as weights. The first are the arguments."""
     returns: Any
-    """Tuples, lists and dicts of `Result`s and constants."""
     name: str = "program"
     rank: int | None = None
-    """The only rank on which it gives the right answer, if there is one."""
     constants: tuple[str, ...] = ()
-    """The text of each argument that was no tensor, with its keyword."""
     keys: tuple[str, ...] = ()
-    """For each argument, the keyword or dict key under which it was passed."""
     agreements: pairing.Agreements = field(default_factory=pairing.Agreements)
 
     @cached_property
     def ops(self) -> list[Op]:
+        """Its steps, in the order in which they run."""
         return [
             Op(about.name, about.target, _attributes(node), about.effects, node.meta.get("site"))
             for node, about in ((node, traits(node.target)) for node in calls(self.graph))
@@ -69,6 +84,7 @@ class Program:
 
     @cached_property
     def arguments(self) -> list[fx.Node]:
+        """The placeholders that a call's tensors fill."""
         nodes = placeholders(self.graph)
         return nodes[: len(nodes) - len(self.state)]
 
@@ -94,17 +110,28 @@ class Program:
         pairing.check_all(self.graph, group or comm.group_of(tuple(range(comm.world_size()))))
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write one file with the graph and the present values of its state."""
-        from oarlock.static.serialize import save
+        """Write one file with the graph and the present values of its state. Each rank saves its own.
 
-        save(self, path)
+        Args:
+            path: The file. An earlier one is replaced only once the new one is complete and on the disk.
+
+        Raises:
+            ProgramError: If the program holds a value that has no saved form, or the file cannot be written.
+        """
+        serialize.save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike, allow: Sequence[str] = ()) -> "Program":
-        """Read and verify a saved program. `allow` names the namespaces of custom operators that it may call."""
-        from oarlock.static.serialize import load
+        """Read and verify a saved program. Nothing in the file is run or imported, and no other rank takes part.
 
-        return load(path, allow)
+        Args:
+            path: A file that `save` wrote.
+            allow: Namespaces of custom operators that it may call, besides ATen's and oarlock's.
+
+        Raises:
+            ProgramError: If the file is missing, damaged or newer, or calls an operator that is not allowed.
+        """
+        return serialize.load(path, allow, Program)
 
     @cached_property
     def run(self) -> Runner:
@@ -153,11 +180,13 @@ class Program:
 
     def _shard(self, node: fx.Node, value: Tensor) -> Tensor:
         kind, layout = node.meta["val"], node.meta.get("layout")
-        found = value._spec.layout if isinstance(value, DistTensor) else None
+        found = layout_of(value) if isinstance(value, DistTensor) else None
         if isinstance(value, DistTensor):
-            if node in self._changed and value._link is not None:
-                raise ProgramError(f"{self.name} writes to {node.meta['label']}, a view that needed a move. Clone it.")
-            value = value._local
+            if node in self._changed and is_linked(value):
+                raise ProgramError(
+                    f"{self.name} writes to {node.meta['label']}, a view that needed a reshard. Clone it."
+                )
+            value = shard_of(value)
         if found != layout or (value.dtype, value.shape, value.device) != (kind.dtype, kind.shape, kind.device):
             raise ProgramError(
                 f"{self.name}: {node.meta['label']} must be {_described(kind, layout)}, and is"
@@ -187,7 +216,7 @@ def _attributes(node: fx.Node) -> dict[str, Any]:
     return {
         name: list(value) if isinstance(value, list) else value
         for name, value in named(node).items()
-        if not any(isinstance(x, fx.Node) for x in (value if isinstance(value, list | tuple) else [value]))
+        if not any(isinstance(x, fx.Node) for x in _torch.tree.leaves(value))
     }
 
 

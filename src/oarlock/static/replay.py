@@ -1,4 +1,4 @@
-"""A recording made ready to run: its optimised programs, when they apply, and how a call's values get in and out."""
+"""A cached trace: its optimised programs, the check of its guards, and how a call's values get in and out."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -10,20 +10,21 @@ from torch import Tensor, fx
 from oarlock import _torch, comm
 from oarlock.static.backends.python import Runner
 from oarlock.static.errors import TraceError
-from oarlock.static.ir.graph import Memory, calls, placeholders, traits
+from oarlock.static.ir.graph import Memory, Result, calls, placeholders, traits
 from oarlock.static.passes import optimize
 from oarlock.static.passes.pairing import Agreements, Ranks
-from oarlock.static.program import Program, Result
-from oarlock.static.tracing.arguments import Call, argument_keys, constants_of
-from oarlock.static.tracing.backward import Differentiated, must_not_change, split
+from oarlock.static.program import Program
+from oarlock.static.tracing.arguments import CallArguments, argument_keys, constants_of
+from oarlock.static.tracing.backward import CompiledFunction, must_not_change, split
 from oarlock.static.tracing.escaped import tensor_on
 from oarlock.static.tracing.tracer import Recording, Returned
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.local import shard_of
 
 # Autograd records a call only if an input requires a gradient, and a sparse table's ids never do.
 with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    _REQUIRES_GRAD = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def _sharing(values: list[Any]) -> list[int]:
@@ -36,7 +37,7 @@ class Trace:
         self,
         name: str,
         recording: Recording,
-        call: Call,
+        call: CallArguments,
         compiler: Callable[[fx.Graph], Runner] | None,
         agreements: Agreements | None,
         idle_groups: list[Ranks],
@@ -48,11 +49,14 @@ class Trace:
         if self.backward:
             self.backward_graph, saved = split(graph, self.backward)
             self.checked = must_not_change(self.backward_graph)[len(self.backward.roots) :][: len(saved)]
-            if any(node not in self.backward.forward_steps for _, node in recording.kept):
+            if any(node not in self.backward.forward_steps for _, node in recording.escaped):
                 problem = "a hook in the static function's backward stores a tensor. Return that tensor instead."
                 self.backward.error = self.backward.error or TraceError(problem)
-            recording.kept = [item for item in recording.kept if item[1] in self.backward.forward_steps]
-        wanted = [*(r.output for r in recording.returned), *(node for _, node in recording.gradients + recording.kept)]
+            recording.escaped = [item for item in recording.escaped if item[1] in self.backward.forward_steps]
+        wanted = [
+            *(r.output for r in recording.returned),
+            *(node for _, node in recording.gradients + recording.escaped),
+        ]
         self._places = {node: i for i, node in enumerate(dict.fromkeys(filter(None, [*wanted, *saved])))}
         graph.output(list(self._places))
         self.saved = [self._places[node] for node in saved]
@@ -62,11 +66,11 @@ class Trace:
             agreements.check(graph, idle_groups)
         optimised = optimize.optimise(graph, agreements)
         self._sources = []
-        for number, (node, twin) in enumerate(zip(placeholders(graph), placeholders(optimised), strict=True)):
-            if twin.users or number < len(call.tensors):
+        for number, (node, copy) in enumerate(zip(placeholders(graph), placeholders(optimised), strict=True)):
+            if copy.users or number < len(call.tensors):
                 self._sources.append(recording.sources[node])
             else:
-                optimised.erase_node(twin)
+                optimised.erase_node(copy)
         values = [source(call) for source in self._sources]
         self._sharing, self._offsets = _sharing(values), self._offsets_of(values)
         self.program = self._program(optimised, call, values)
@@ -74,9 +78,9 @@ class Trace:
         changed = [i for i, node in enumerate(placeholders(optimised)) if memory.owner[node] in memory.written]
         self._changed_arguments = [i for i in changed if i < len(call.tensors)]
         shards = {id(values[i]) for i in changed}
-        self._changed_state = [tensor for tensor in recording.watch.spread if id(tensor._local) in shards]
+        self._changed_state = [tensor for tensor in recording.guards.dist_tensors if id(shard_of(tensor)) in shards]
 
-    def _program(self, graph: fx.Graph, call: Call, values: list[Any]) -> Program:
+    def _program(self, graph: fx.Graph, call: CallArguments, values: list[Any]) -> Program:
         def leaf(returned: Returned) -> Any:
             if returned.output is None:
                 return returned.value
@@ -84,7 +88,7 @@ class Trace:
             return Result(place) if spec is None else Result(place, spec.layout, spec.device)
 
         returns = self.recording.structure.fill(map(leaf, self.recording.returned), plain=True)
-        shared = bool(self.recording.watch.spread) or any(isinstance(x, DistTensor) for x in call.tensors)
+        shared = bool(self.recording.guards.dist_tensors) or any(isinstance(x, DistTensor) for x in call.tensors)
         shared |= any(r.spec for r in self.recording.returned)
         shared |= any("communicates" in traits(node.target).effects for node in calls(graph))
         constants = constants_of(*call.rebuild(call.leaves))
@@ -95,12 +99,12 @@ class Trace:
     def _offsets_of(self, values: list[Any]) -> list[Any]:
         return [x.storage_offset() for x in values if isinstance(x, Tensor)] if self.recording.uses_offsets else []
 
-    def inputs(self, call: Call) -> list[Any] | str:
+    def inputs(self, call: CallArguments) -> list[Any] | str:
         """The values to run on, or why this trace does not hold for the call. The call's key must be the traced one."""
-        watch = self.recording.watch
-        if changed := watch.difference():
+        guards = self.recording.guards
+        if changed := guards.difference():
             return f"{changed} changes"
-        if any(call.shards[position] is not tensor for position, tensor in watch.pinned.items()):
+        if any(call.shards[position] is not tensor for position, tensor in guards.pinned.items()):
             return "an argument that has hooks, or that it also names, changes"
         if any(formula() != answer for formula, answer in self.recording.conditions):
             return "it branches on an optimizer's setting, or converts one with float()"
@@ -109,7 +113,7 @@ class Trace:
             return "its tensors lie differently in memory"
         return values
 
-    def first_inputs(self, call: Call) -> list[Any]:
+    def first_inputs(self, call: CallArguments) -> list[Any]:
         return [*call.shards, *self.program.state]
 
     @cached_property
@@ -137,25 +141,25 @@ class Trace:
             " create_graph=True into the static function."
         )
 
-    def run(self, call: Call, values: list[Any]) -> Any:
+    def run(self, call: CallArguments, values: list[Any]) -> Any:
         recording, places = self.recording, self._places
         self.program.state[:] = values[len(call.shards) :]
         results = self._run(values)
         for tensor in (*self._changed_state, *(call.tensors[i] for i in self._changed_arguments)):
             if isinstance(tensor, DistTensor):
                 views.note_write(tensor)
-        while recording.kept:
-            storage, node = recording.kept.pop()
+        while recording.escaped:
+            storage, node = recording.escaped.pop()
             tensor_on(storage, node).copy_(results[places[node]])
         for source, grad in recording.gradients:
             source(call).grad = None if grad is None else results[places[grad]]
         roots = ()
         if self.backward:
             inputs = [recording.sources[node](call) for node in self.backward.gradients]
-            roots = Differentiated.apply(self, results, _ANCHOR, *inputs)
+            roots = CompiledFunction.apply(self, results, _REQUIRES_GRAD, *inputs)
         return recording.structure.fill(self._present(leaf, call, results, roots) for leaf in recording.returned)
 
-    def _present(self, returned: Returned, call: Call, results: list[Any], roots: tuple[Tensor, ...]) -> Any:
+    def _present(self, returned: Returned, call: CallArguments, results: list[Any], roots: tuple[Tensor, ...]) -> Any:
         if returned.argument is not None:
             return call.leaves[returned.argument]
         if returned.output is None or returned.value is not None:

@@ -6,11 +6,10 @@ Nothing in a file is run or imported. Operators are looked up among those that t
 import json
 import os
 import re
-import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors
 import safetensors.torch
@@ -19,13 +18,16 @@ from torch import Tensor, fx
 
 from oarlock import _torch
 from oarlock._torch.dispatch import OpOverload
+from oarlock._util import files
 from oarlock.errors import OarlockError
 from oarlock.layout import Layout, Partial, Replicate, Shard
 from oarlock.ops.declaration import NAMESPACE
 from oarlock.static.errors import ProgramError
-from oarlock.static.ir.graph import BUILTINS, TensorType, add_call, calls, outputs, placeholders, traits
-from oarlock.static.program import Program, Result
+from oarlock.static.ir.graph import BUILTINS, Result, TensorType, add_call, calls, outputs, placeholders, traits
 from oarlock.tensor import ProcessMesh
+
+if TYPE_CHECKING:
+    from oarlock.static.program import Program
 
 FORMAT, VERSION = "oarlock program", 1
 MAX_DEPTH = 16
@@ -168,7 +170,7 @@ def _checksum(text: str, blocks: dict[str, Tensor]) -> int:
     return total
 
 
-def save(program: Program, path: str | os.PathLike) -> None:
+def save(program: "Program", path: str | os.PathLike) -> None:
     graph, target = program.graph, Path(path)
     numbers = {node: number for number, node in enumerate(graph.nodes)}
     blocks, places = _blocks(program.state)
@@ -187,9 +189,8 @@ def save(program: Program, path: str | os.PathLike) -> None:
     metadata = {FORMAT: f"{VERSION} {_checksum(text, blocks)} {text}"}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # a failed save leaves the old file whole
-            safetensors.torch.save_file(blocks, Path(folder, "program"), metadata)
-            os.replace(Path(folder, "program"), target)
+        with files.replacing(target) as draft:
+            safetensors.torch.save_file(blocks, draft, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise ProgramError(f"{target}: cannot be written: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -199,9 +200,10 @@ def _brief(site: str | None) -> str | None:
     return site and os.path.basename(site)
 
 
-def load(path: str | os.PathLike, allow: Sequence[str]) -> Program:
+def load(path: str | os.PathLike, allow: Sequence[str], make: Callable[..., "Program"]) -> "Program":
+    """`make` takes the fields of a `Program`, in their order."""
     try:
-        program = _build(*_read(Path(path)), [allow] if isinstance(allow, str) else allow)
+        program = make(*_fields(*_read(Path(path)), [allow] if isinstance(allow, str) else allow))
         program.verify()
     except ProgramError as error:
         raise ProgramError(f"{path}: {str(error).rstrip('.')}.") from None
@@ -237,7 +239,7 @@ def _read(path: Path) -> tuple[Any, dict[str, Tensor]]:
     return json.loads(text), blocks
 
 
-def _build(body: Any, blocks: dict[str, Tensor], allow: Sequence[str]) -> Program:
+def _fields(body: Any, blocks: dict[str, Tensor], allow: Sequence[str]) -> tuple:
     operators = {step[0]: _operator(step[0], allow) for step in body["steps"]}
     if unknown := sorted(name for name, found in operators.items() if found is None):
         raise ProgramError(
@@ -262,7 +264,7 @@ def _build(body: Any, blocks: dict[str, Tensor], allow: Sequence[str]) -> Progra
     state = [_state(kind, place, blocks) for kind, place in zip(kinds, body["state"], strict=True)]
     rank = None if body["rank"] is None else int(body["rank"])
     constants, keys = (tuple(map(str, body[name])) for name in ("constants", "keys"))
-    return Program(graph, state, _decode(body["returns"], ()), str(body["name"]), rank, constants, keys)
+    return graph, state, _decode(body["returns"], ()), str(body["name"]), rank, constants, keys
 
 
 def _state(kind: Any, place: Any, blocks: dict[str, Tensor]) -> Any:

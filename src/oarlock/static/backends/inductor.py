@@ -66,7 +66,8 @@ def _opaque(node: fx.Node) -> tuple[str, list[fx.Node]]:
         values: dict[fx.Node, Any] = dict(zip(operands, tensors, strict=True))
         values.update({x: x.meta["val"].empty().copy_(values[x]) for x in targets})
         values.update({x: float(values[x]) for x in numbers})
-        made = function(*_filled(args, values), **{name: _filled(x, values) for name, x in kwargs.items()})
+        positional, keywords = fx.node.map_arg((args, kwargs), values.__getitem__)
+        made = function(*positional, **keywords)
         made = [] if result is None else [made] if type(result) is TensorType else [x for x in made if x is not None]
         return [*made, *(values[x] for x in targets)]
 
@@ -75,12 +76,6 @@ def _opaque(node: fx.Node) -> tuple[str, list[fx.Node]]:
     name = f"{traits(node.target).name} {digest(repr((str(node.target), shown, kinds))):x}"
     _steps[name] = run, kinds
     return name, targets
-
-
-def _filled(value: Any, values: dict[fx.Node, Any]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_filled(item, values) for item in value]
-    return values[value] if isinstance(value, fx.Node) else value
 
 
 def _scaled(name: str) -> Callable[..., Any]:
@@ -158,9 +153,9 @@ def compile_graph(graph: fx.Graph) -> Runner:
     first = next((i for i, node in enumerate(steps) if traits(node.target).name.startswith("_fused_")), None)
     if first is None:
         return guarded(graph, _compiled(graph))
-    head, twins = copy_graph(graph)
+    head, copies = copy_graph(graph)
     head.erase_node(head.output_node())
-    tail, carried = cut(head, [twins[node] for node in steps[first:]], [twins[node] for node in outputs(graph)], [])
+    tail, carried = cut(head, [copies[node] for node in steps[first:]], [copies[node] for node in outputs(graph)], [])
     made = [node for node in carried if node.op != "placeholder"]
     head.output(made)
     places = {node: i for i, node in enumerate([*placeholders(head), *made])}

@@ -41,7 +41,8 @@ def interpret(graph: fx.Graph) -> Runner:
         if isinstance(value, fx.Node):
             return names[value]
         if isinstance(value, list | tuple):
-            return f"[{', '.join(map(spell, value))}]" if _holds_nodes(value) else entry(list(value))
+            holds_nodes = any(isinstance(x, fx.Node) for x in _torch.tree.leaves(value))
+            return f"[{', '.join(map(spell, value))}]" if holds_nodes else entry(list(value))
         return entry(value)
 
     last_reader = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
@@ -66,10 +67,6 @@ def interpret(graph: fx.Graph) -> Runner:
             return run(values)
 
     return guarded(graph, run_below_autograd)
-
-
-def _holds_nodes(values: Sequence[Any]) -> bool:
-    return any(isinstance(x, fx.Node) or (isinstance(x, list | tuple) and _holds_nodes(x)) for x in values)
 
 
 def guarded(graph: fx.Graph, run: Runner) -> Runner:

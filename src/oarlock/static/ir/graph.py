@@ -8,6 +8,7 @@ ones that they rewrite.
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, fx
 
 from oarlock import _torch
 from oarlock._torch.dispatch import OpOverload
+from oarlock.layout import Layout
 from oarlock.ops import Declaration, registry
 from oarlock.ops.declaration import NAMESPACE
 from oarlock.static.ir import tables
@@ -41,6 +43,15 @@ class TensorType(NamedTuple):
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """Stands, among what a program returns, for one of its graph's outputs."""
+
+    index: int
+    layout: Layout | None = None
+    device: torch.device | None = None
 
 
 def type_of(value: Any) -> Any:
@@ -120,7 +131,7 @@ def traits(target: Any) -> Traits:
     elif torch.Tag.nondeterministic_seeded in target.tags and "attention_for_cpu" not in name:
         effects = ("random",)
     else:
-        # A call with no result is there for what it raises, and a stranger's operator may do anything.
+        # A call with no result is there for what it raises, and another library's operator may do anything.
         effects = () if namespace == "aten" and (schema.returns or writes) else ("unknown",)
     is_view = schema.name in _UNDECLARED_VIEWS or any(
         r.alias_info and not r.alias_info.is_write for r in schema.returns
@@ -174,9 +185,9 @@ def add_call(graph: fx.Graph, target: Any, args: Any, kwargs: Any, kind: Any, si
 
 
 def copy_graph(graph: fx.Graph) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
-    copy, twins = fx.Graph(), {}  # type: ignore[var-annotated]
-    copy.output(copy.graph_copy(graph, twins))
-    return copy, twins
+    copy, copies = fx.Graph(), {}  # type: ignore[var-annotated]
+    copy.output(copy.graph_copy(graph, copies))
+    return copy, copies
 
 
 def cut(
@@ -189,21 +200,23 @@ def cut(
     memory, own = Memory(graph), {*steps, *given}
     read = [*(operand for node in steps for operand in node.all_input_nodes), *results]
     carried = [node for node in dict.fromkeys(read) if node not in own]
-    second, twins, blocks = fx.Graph(), {}, {}  # type: ignore[var-annotated]
+    second, copies, blocks = fx.Graph(), {}, {}  # type: ignore[var-annotated]
     for number, node in enumerate([*given, *carried]):
-        twins[node] = second.placeholder(f"input{number}")
+        copies[node] = second.placeholder(f"input{number}")
         label = node.meta.get("label", f"saved{number - len(given)}")
-        twins[node].meta.update(label=label, val=node.meta["val"], memory=blocks.setdefault(memory.owner[node], number))
+        copies[node].meta.update(
+            label=label, val=node.meta["val"], memory=blocks.setdefault(memory.owner[node], number)
+        )
     for node in steps:
-        twins[node] = second.node_copy(node, twins.__getitem__)
-    second.output([twins[node] for node in results])
+        copies[node] = second.node_copy(node, copies.__getitem__)
+    second.output([copies[node] for node in results])
     for node in [*reversed(steps), *given]:
         graph.erase_node(node)
     return second, carried
 
 
 class Memory:
-    """Which values share memory. Each block is known by its owner: the first node whose value lies in it."""
+    """Alias analysis. Each block of memory is known by its owner: the first node whose value lies in it."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.owner: dict[fx.Node, fx.Node] = {}

@@ -20,7 +20,7 @@ from oarlock.static.ir.shapes import infer
 from oarlock.static.passes.pairing import Agreements, collectives
 
 SMALL_BYTES, BUCKET_BYTES = 1 << 18, 1 << 22
-"""A larger sum gains less by sharing a collective than it loses by being copied."""
+"""A larger all-reduce gains less by sharing a collective than it loses by being copied."""
 Exchange = Callable[[str, Sequence[fx.Node], Any], list[Any]]
 """From this rank's proposal for one group's calls to every member's."""
 _OPERATORS = registry.operators
@@ -30,7 +30,7 @@ _SUMS = (_OPERATORS["all_reduce"], _OPERATORS["all_reduce_"])
 def optimise(graph: fx.Graph, agreements: Agreements | None) -> fx.Graph:
     graph = drop_dead_code(graph)
     if agreements and collectives(graph):
-        for rewrite in (merge_collectives, fuse_reduce_scatter, bucket_sums):
+        for rewrite in (merge_collectives, fuse_reduce_scatter, bucket_all_reduces):
             graph = rewrite(graph, agreements.exchange)
         graph = drop_dead_code(graph)
     return graph
@@ -95,7 +95,7 @@ def _repeats(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 
 def merge_collectives(graph: fx.Graph, exchange: Exchange) -> fx.Graph:
-    """A collective of the same values as an earlier one becomes a copy of that one's result."""
+    """Common subexpression elimination: a repeated collective becomes a copy of the earlier one's result."""
     graph, _ = copy_graph(graph)
     repeats, agreed = _repeats(graph), []
     for nodes in collectives(graph).values():
@@ -140,36 +140,35 @@ class _Timeline:
         """The nearest of `positions` before the node and after it."""
         at = self.position[node]
         before, after = bisect.bisect_left(positions, at), bisect.bisect_right(positions, at)
-        return positions[before - 1] if before else 0, positions[after] if after < len(positions) else len(
-            self.nodes
-        ) - 1
+        last = len(self.nodes) - 1
+        return positions[before - 1] if before else 0, positions[after] if after < len(positions) else last
 
 
 def _is_sum(node: fx.Node) -> bool:
     return node.target in _SUMS and named(node)["reduction"] == "sum"
 
 
-def _cut(piece: Any, whole: fx.Node) -> list[int] | None:
+def _slice_of(piece: Any, whole: fx.Node) -> list[int] | None:
     """The dimension, start and length of `piece`, if it is one run of `whole` along a dimension."""
-    cutter = piece.args[0] if piece.target is operator.getitem else piece
-    cuts = (aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
-    if cutter.target not in cuts or cutter.args[0] is not whole:
+    slicer = piece.args[0] if piece.target is operator.getitem else piece
+    slices = (aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+    if slicer.target not in slices or slicer.args[0] is not whole:
         return None
-    values, shape = named(cutter), whole.meta["val"].shape
+    values, shape = named(slicer), whole.meta["val"].shape
     dim = values.get("dim", 0) % len(shape)
-    if cutter.target is aten.slice.Tensor:
+    if slicer.target is aten.slice.Tensor:
         run = range(shape[dim])[values.get("start") : values.get("end") : values.get("step")]
         return [dim, run.start, len(run)] if run.step == 1 else None
-    if cutter.target is aten.select.int:
+    if slicer.target is aten.select.int:
         return [dim, values["index"] % shape[dim], 1]
-    if cutter is piece:
+    if slicer is piece:
         return None
-    lengths = [1 if cutter.target is aten.unbind.int else kind.shape[dim] for kind in cutter.meta["val"]]
+    lengths = [1 if slicer.target is aten.unbind.int else kind.shape[dim] for kind in slicer.meta["val"]]
     return [dim, sum(lengths[: piece.args[1]]), lengths[piece.args[1]]]
 
 
-def _only_piece(node: Any, time: _Timeline) -> fx.Node | None:
-    """The one view through which a sum is used from here on, if there is no other way to it."""
+def _only_slice(node: Any, time: _Timeline) -> fx.Node | None:
+    """The one view through which an all-reduce's result is used from here on, if nothing else reaches it."""
     whole = node.args[0] if traits(node.target).writes else node
     later = [user for user in whole.users if time.position[user] > time.position[node]]
     if time.memory.owner[whole] is not whole or whole.op == "placeholder" or whole in time.strided or len(later) != 1:
@@ -188,49 +187,51 @@ def _only_piece(node: Any, time: _Timeline) -> fx.Node | None:
             views.add(user)
         elif time.position[node] < position < time.position[later[0]]:
             return None
-    return piece if _cut(piece, whole) else None
+    return piece if _slice_of(piece, whole) else None
 
 
 def fuse_reduce_scatter(graph: fx.Graph, exchange: Exchange) -> fx.Graph:
-    """A sum of which each rank keeps only its own piece need not be sent whole."""
+    """An all-reduce of which each rank keeps only its own slice becomes a reduce-scatter."""
     graph, _ = copy_graph(graph)
     time, agreed = _Timeline(graph), []
     for ranks, nodes in collectives(graph).items():
-        pieces = [_only_piece(node, time) if _is_sum(node) else None for node in nodes]
+        pieces = [_only_slice(node, time) if _is_sum(node) else None for node in nodes]
         wholes: list[Any] = [node.args[0] if traits(node.target).writes else node for node in nodes]
-        everyone = exchange("scatter", nodes, [p and _cut(p, whole) for p, whole in zip(pieces, wholes, strict=True)])
-        for node, whole, piece, cuts in zip(nodes, wholes, pieces, zip(*everyone, strict=True), strict=True):
-            if piece and all(cuts) and len({dim for dim, _, _ in cuts}) == 1:
-                ends = [sum(length for _, _, length in cuts[:i]) for i in range(len(cuts) + 1)]
-                if [*(start for _, start, _ in cuts), whole.meta["val"].shape[cuts[0][0]]] == ends:
-                    agreed.append((node, piece, list(ranks), cuts[0][0], [length for _, _, length in cuts]))
+        everyone = exchange(
+            "scatter", nodes, [p and _slice_of(p, whole) for p, whole in zip(pieces, wholes, strict=True)]
+        )
+        for node, whole, piece, slices in zip(nodes, wholes, pieces, zip(*everyone, strict=True), strict=True):
+            if piece and all(slices) and len({dim for dim, _, _ in slices}) == 1:
+                ends = [sum(length for _, _, length in slices[:i]) for i in range(len(slices) + 1)]
+                if [*(start for _, start, _ in slices), whole.meta["val"].shape[slices[0][0]]] == ends:
+                    agreed.append((node, piece, list(ranks), slices[0][0], [length for _, _, length in slices]))
     for node, piece, group, dim, lengths in agreed:
         with graph.inserting_before(node):
             if len(set(lengths)) == 1:
                 total = _emit(graph, node, _OPERATORS["reduce_scatter"], node.args[0], group, dim)
             else:
                 parts = _emit(graph, node, aten.split_with_sizes.default, node.args[0], lengths, dim)
-                terms = [_emit(graph, node, operator.getitem, parts, i) for i in range(len(group))]
-                own = terms[group.index(comm.rank())]
-                total = _emit(graph, node, _OPERATORS["reduce_scatter_list"], terms, own, group, "sum", True)
+                inputs = [_emit(graph, node, operator.getitem, parts, i) for i in range(len(group))]
+                own = inputs[group.index(comm.rank())]
+                total = _emit(graph, node, _OPERATORS["reduce_scatter_list"], inputs, own, group, "sum", True)
             if total.meta["val"].shape != piece.meta["val"].shape:
                 total = _emit(graph, node, aten.squeeze.dim, total, dim)
-        cutter = piece.args[0] if piece.target is operator.getitem else None
-        for old, new in ((piece, total), *([(cutter, None)] if cutter else []), (node, None)):
+        slicer = piece.args[0] if piece.target is operator.getitem else None
+        for old, new in ((piece, total), *([(slicer, None)] if slicer else []), (node, None)):
             _replace(graph, old, new)  # type: ignore[arg-type]
     return graph
 
 
 def _window(node: Any, time: _Timeline) -> tuple[int, int]:
-    """The sum could as well run just after any position from the first up to, but not including, the second."""
+    """The all-reduce could as well run just after any position from the first up to, but not including, the second."""
     operand = node.args[0]
     owner = time.memory.owner[operand]
     before, after = time.around((time.uses if traits(node.target).writes else time.writes)[owner], node)
     return max(before, time.position[operand]), min([after, *(time.position[user] for user in node.users)])
 
 
-def _reach(nodes: list[fx.Node], start: int, time: _Timeline) -> int:
-    """How many sums from `start` on could share one collective on this rank."""
+def _bucket_length(nodes: list[fx.Node], start: int, time: _Timeline) -> int:
+    """How many all-reduces from `start` on could share one collective on this rank."""
     earliest, latest, size = 0, len(time.nodes), 0
     owners: set[fx.Node] = set()
     for count, node in enumerate(nodes[start:]):
@@ -249,15 +250,15 @@ def _reach(nodes: list[fx.Node], start: int, time: _Timeline) -> int:
     return len(nodes) - start
 
 
-def bucket_sums(graph: fx.Graph, exchange: Exchange) -> fx.Graph:
-    """Small sums that can be moved to one point, with no other effect in between, become one sum there."""
+def bucket_all_reduces(graph: fx.Graph, exchange: Exchange) -> fx.Graph:
+    """Bucket small all-reduces, as DDP does, if they can be moved to one point with no other effect in between."""
     graph, _ = copy_graph(graph)
     time, buckets = _Timeline(graph), []
     for nodes in collectives(graph).values():
-        everyone = exchange("bucket", nodes, [_reach(nodes, start, time) for start in range(len(nodes))])
+        everyone = exchange("bucket", nodes, [_bucket_length(nodes, start, time) for start in range(len(nodes))])
         start = 0
         while start < len(nodes):
-            count = min(reaches[start] for reaches in everyone)
+            count = min(lengths[start] for lengths in everyone)
             if count > 1:
                 members = nodes[start : start + count]
                 buckets.append((members, min(time.position[members[-1]], *(_window(n, time)[1] for n in members))))

@@ -63,14 +63,14 @@ def _entry(node: fx.Node) -> Entry:
 
 def check_all(graph: fx.Graph, group: comm.Group) -> None:
     own = [_entry(node) for node in calls(graph) if "communicates" in traits(node.target).effects]
-    _rehearse(dict(zip(group.ranks, group.gather_json(own), strict=True)))
+    _simulate(dict(zip(group.ranks, group.gather_json(own), strict=True)))
 
 
 class Agreements:
-    """What the ranks have settled about one function's programs.
+    """A cache of what the ranks have exchanged about one function's programs.
 
-    A rank may trace again when the others do not, say for a shorter last batch. So it speaks to them only if what it
-    has to say is new, and otherwise stands by the earlier agreement.
+    A rank may retrace when the others do not, say for a shorter last batch. So it communicates only if its own
+    contribution is new, and otherwise reuses the earlier replies.
     """
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ class Agreements:
         new = sorted(ranks for ranks, key in keys.items() if key not in self._said)
         for ranks in new:
             schedules.update(zip(ranks, _gather(ranks, "pairing", own), strict=True))
-        _rehearse(schedules)
+        _simulate(schedules)
         self._said.update((keys[ranks], []) for ranks in new)
         self._checked = graph
 
@@ -116,22 +116,22 @@ def _gather(ranks: Ranks, topic: str, own: Any) -> list[Any]:
     return [reply["says"] for reply in replies]
 
 
-def _rehearse(schedules: Mapping[int, list[Entry]]) -> None:
-    """Play the schedules against each other. A rank that has none is taken to do its part."""
+def _simulate(schedules: Mapping[int, list[Entry]]) -> None:
+    """Run the schedules in lockstep, and raise on a deadlock. A rank that has none is assumed to match."""
     queues = {rank: deque(entries) for rank, entries in sorted(schedules.items())}
-    letters: dict[tuple[int, int], list[Entry]] = defaultdict(list)
+    in_flight: dict[tuple[int, int], list[Entry]] = defaultdict(list)
 
     def advance(rank: int) -> bool:
         ranks, text, _, role = entry = queues[rank][0]
         involved = [rank] if role else [member for member in ranks if member in queues]
         if role == "send" and ranks[0] in queues:
-            letters[rank, ranks[0]].append(entry)
+            in_flight[rank, ranks[0]].append(entry)
         elif role == "recv" and ranks[0] in queues:
-            waiting, tag = letters[ranks[0], rank], text.rpartition(" ")[2]
-            letter = next((sent for sent in waiting if sent[1].endswith(" " + tag)), None)
-            if letter is None or letter[1].removeprefix("send") != text.removeprefix("recv"):
+            waiting, tag = in_flight[ranks[0], rank], text.rpartition(" ")[2]
+            message = next((sent for sent in waiting if sent[1].endswith(" " + tag)), None)
+            if message is None or message[1].removeprefix("send") != text.removeprefix("recv"):
                 return False
-            waiting.remove(letter)
+            waiting.remove(message)
         elif not all(queues[member] and queues[member][0][:2] == [ranks, text] for member in involved):
             return False
         for member in involved:
@@ -140,7 +140,7 @@ def _rehearse(schedules: Mapping[int, list[Entry]]) -> None:
 
     while any(queue and advance(rank) for rank, queue in queues.items()):
         pass
-    unread = [(sender, entry) for (sender, _), entries in letters.items() for entry in entries]
+    unread = [(sender, entry) for (sender, _), entries in in_flight.items() for entry in entries]
     if unread or any(queues.values()):
         lines = [f"  rank {rank}: {_line(queue[0]) if queue else 'no more calls'}" for rank, queue in queues.items()]
         lines += [f"  nobody receives from rank {sender}: {_line(entry)}" for sender, entry in unread]

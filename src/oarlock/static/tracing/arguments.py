@@ -12,9 +12,10 @@ from torch import Tensor
 
 from oarlock import _torch
 from oarlock.layout import Mesh, Partial, Replicate, Shard
-from oarlock.static.tracing.guards import VALUES, facts
+from oarlock.static.tracing.guards import VALUES, metadata
 from oarlock.tensor import DistTensor
-from oarlock.tensor.ops import random as spread_random
+from oarlock.tensor.local import is_linked, shard_of, spec_of
+from oarlock.tensor.ops import random
 
 BY_VALUE = (*VALUES, enum.Enum, Mesh, Replicate, Shard, Partial, torch.Size)
 _WHOLE = (Tensor, *BY_VALUE, type, torch.nn.Module)
@@ -55,12 +56,8 @@ def in_order(kwargs: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return kwargs if len(kwargs) < 2 else {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
-def shard_of(tensor: Tensor) -> Tensor:
-    return tensor._local if isinstance(tensor, DistTensor) else tensor
-
-
-class Call:
-    """Calls with equal keys can share a trace, as far as their arguments and torch's modes go."""
+class CallArguments:
+    """One call's arguments, flattened. Calls with equal keys can share a trace, if its guards hold too."""
 
     def __init__(self, args: tuple, kwargs: dict[str, Any]) -> None:
         self.leaves, self.structure = flatten((args, kwargs))
@@ -76,9 +73,9 @@ class Call:
 
 def _key(leaf: Any) -> Any:
     if isinstance(leaf, DistTensor):
-        return leaf._spec, leaf._link is None, facts(leaf._local)
+        return spec_of(leaf), is_linked(leaf), metadata(shard_of(leaf))
     if isinstance(leaf, Tensor):
-        return facts(leaf)
+        return metadata(leaf)
     if isinstance(leaf, float):
         return type(leaf), leaf.hex()
     return (type(leaf), leaf) if isinstance(leaf, BY_VALUE) else id(leaf)
@@ -89,4 +86,4 @@ def _modes() -> tuple:
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
     )
     grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    return grad, casts, torch.get_default_dtype(), spread_random._Mode.exact
+    return grad, casts, torch.get_default_dtype(), random._Mode.exact

@@ -1,4 +1,4 @@
-"""Make a static function differentiable: record its backward as well, and split the graph in two."""
+"""Make a static function differentiable, as AOTAutograd does: trace a joint graph, and partition it in two."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ class Backward:
 
 
 @contextlib.contextmanager
-def _bare(leaves: list[Tensor]) -> Iterator[None]:
+def _without_grads(leaves: list[Tensor]) -> Iterator[None]:
     """Without gradients or hooks. Those come into play when autograd takes the program's results."""
     grads, hooks = (
         [leaf.grad for leaf in leaves],
@@ -63,13 +63,13 @@ def record_backward(recorder: Recorder, roots: list[Tensor], modes: Callable[[],
     backward.reached = [{n for n, x in inputs.items() if id(x) in below} for below in map(_leaves_below, roots)]
     cotangents = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots]
     backward.cotangents = [recorder.add_input(x, f"result{i}.grad") for i, x in enumerate(cotangents)]
-    recorder.randomness.mark()
+    recorder.rng.mark()
     recorder.batches_pushes = False  # the program will run inside a real backward pass, which does that
     try:
-        with _bare(list(inputs.values())):
+        with _without_grads(list(inputs.values())):
             with modes(), _torch.dispatch.no_autocast():
                 torch.autograd.backward(roots, cotangents)
-            recorder.randomness.before_draw()
+            recorder.rng.before_draw()
             backward.gradients = {node: recorder.node_of(x.grad) for node, x in inputs.items() if x.grad is not None}
     except Exception as error:
         backward.error = error.with_traceback(None)
@@ -89,30 +89,30 @@ def must_not_change(graph: fx.Graph) -> list[bool]:
     return [node.meta["val"] is not float and memory.owner[node] not in memory.written for node in placeholders(graph)]
 
 
-class Differentiated(torch.autograd.Function):
-    """One node for a whole call. `plan` is the trace, which has both halves."""
+class CompiledFunction(torch.autograd.Function):
+    """One autograd node for a whole call. `trace` has the forward and the backward program."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Any, results: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-        saved = [results[i] for i in plan.saved]
-        ctx.plan, ctx.others = plan, [None if check else x for x, check in zip(saved, plan.checked, strict=True)]
-        ctx.save_for_backward(*[x if check else None for x, check in zip(saved, plan.checked, strict=True)])
+    def forward(ctx: Any, trace: Any, results: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        saved = [results[i] for i in trace.saved]
+        ctx.trace, ctx.others = trace, [None if check else x for x, check in zip(saved, trace.checked, strict=True)]
+        ctx.save_for_backward(*[x if check else None for x, check in zip(saved, trace.checked, strict=True)])
         ctx.set_materialize_grads(False)
-        return tuple(results[i].detach() for i in plan.roots)
+        return tuple(results[i].detach() for i in trace.roots)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan, backward = ctx.plan, ctx.plan.backward
+        trace, backward = ctx.trace, ctx.trace.backward
         if backward.error:
             raise backward.error
         if torch.is_grad_enabled():
-            raise plan.no_second_derivative()
-        kinds: list[TensorType] = [node.meta["val"] for node in placeholders(plan.backward_graph)[: len(given)]]
+            raise trace.no_second_derivative()
+        kinds: list[TensorType] = [node.meta["val"] for node in placeholders(trace.backward_graph)[: len(given)]]
         cotangents = [
             kind.empty().zero_() if x is None else x.contiguous() for kind, x in zip(kinds, given, strict=True)
         ]
         saved = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        gradients = plan.run_backward([*cotangents, *saved])
+        gradients = trace.run_backward([*cotangents, *saved])
         # An optimizer treats a gradient of zeros differently from none.
         unused = (
             set()

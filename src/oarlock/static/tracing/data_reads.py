@@ -1,4 +1,4 @@
-"""Catch the calls that read a tensor's memory without dispatching, and so would see a hollow tensor's garbage."""
+"""Intercept the calls that read a tensor's memory without dispatching, and so would see uninitialised data."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from oarlock import _torch
 from oarlock.static.ir.graph import TensorType
-from oarlock.static.tracing.scalars import Number, Numbers
+from oarlock.static.tracing.scalars import Scalars, SymbolicFloat
 from oarlock.tensor import DistTensor
 
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__format__, Tensor.__reduce_ex__}
@@ -18,8 +18,8 @@ _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
-class Reads(TorchFunctionMode):
-    def __init__(self, numbers: Numbers) -> None:
+class DataReads(TorchFunctionMode):
+    def __init__(self, numbers: Scalars) -> None:
         super().__init__()
         self._numbers, self._recorder = numbers, numbers.recorder
         self.ran_backward = False
@@ -68,7 +68,9 @@ class Reads(TorchFunctionMode):
             like = args[0] if position else data
             copy = _whole(data).detach().to(kwargs.get("device") or like.device, kwargs.get("dtype") or like.dtype)
             return copy.clone().requires_grad_(kwargs.get("requires_grad", False))
-        if not isinstance(data, Tensor) and any(isinstance(x, Tensor | Number) for x in _torch.tree.leaves(data)):
+        if not isinstance(data, Tensor) and any(
+            isinstance(x, Tensor | SymbolicFloat) for x in _torch.tree.leaves(data)
+        ):
             data = _torch.tree.map_leaves(self._literal, data)
             kwargs = {name: value for name, value in kwargs.items() if name not in ("data", "obj")}
             args = (*args[:position], data, *args[position + 1 :])
@@ -77,7 +79,7 @@ class Reads(TorchFunctionMode):
     def _literal(self, item: Any) -> Any:
         if isinstance(item, Tensor) and (item := self._recorder.value_of(_whole(item))) is None:
             self._recorder.refuse("this reads tensors' values into a new tensor", "Use torch.stack.")
-        return item.owner.ask(float, item) if isinstance(item, Number) else item
+        return item.owner.guard(float, item) if isinstance(item, SymbolicFloat) else item
 
     def _backward(self, func: Any, args: tuple, kwargs: Any) -> Any:
         """Hooks and custom Functions run in there, so this mode has to stay on."""

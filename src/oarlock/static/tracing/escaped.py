@@ -1,4 +1,4 @@
-"""Deal with the hollow tensors that outlive a trace which will never run, such as one in a library's cache."""
+"""Fill the uninitialised tensors that escape from a trace which will never run, such as into a library's cache."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from oarlock.static.ir.graph import Memory, calls, traits
 
-Kept = list[tuple[torch.UntypedStorage, fx.Node]]
+Escaped = list[tuple[torch.UntypedStorage, fx.Node]]
 
 
 def tensor_on(storage: torch.UntypedStorage, node: fx.Node) -> Tensor:
@@ -17,19 +17,19 @@ def tensor_on(storage: torch.UntypedStorage, node: fx.Node) -> Tensor:
     return torch.empty(0, dtype=kind.dtype, device=kind.device).set_(storage, 0, kind.shape, kind.strides)
 
 
-def fill_leftovers(graph: fx.Graph, inputs: dict[fx.Node, Any], kept: Kept) -> None:
+def fill_escaped(graph: fx.Graph, inputs: dict[fx.Node, Any], escaped: Escaped) -> None:
     """Give each its value, if that takes no effect and no write to an input. Fill any other with NaN, or zeros."""
-    if not kept:
+    if not escaped:
         return
     memory = Memory(graph)
-    spoiled: set[fx.Node] = set()
+    tainted: set[fx.Node] = set()
     for node in calls(graph):
         targets = memory.writes[node]
-        if traits(node.target).effects or spoiled & memory.touched(node) or any(x in inputs for x in targets):
-            spoiled.update((node, *targets))
-    needed, steps = {node for _, node in kept} - spoiled, []
+        if traits(node.target).effects or tainted & memory.touched(node) or any(x in inputs for x in targets):
+            tainted.update((node, *targets))
+    needed, steps = {node for _, node in escaped} - tainted, []
     for node in reversed(calls(graph)):
-        if node not in spoiled and (node in needed or needed.intersection(memory.writes[node])):
+        if node not in tainted and (node in needed or needed.intersection(memory.writes[node])):
             needed.update(node.all_input_nodes, memory.touched(node))
             steps.append(node)
     values = dict(inputs)
@@ -39,9 +39,9 @@ def fill_leftovers(graph: fx.Graph, inputs: dict[fx.Node, Any], kept: Kept) -> N
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     complete = all(node in values for node in steps)
-    for storage, node in kept:
+    for storage, node in escaped:
         tensor = tensor_on(storage, node)
-        if complete and node in values and node not in spoiled:
+        if complete and node in values and node not in tainted:
             tensor.copy_(values[node].detach())
         else:
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)

@@ -1,7 +1,8 @@
-"""Notice when the Python state that a function can reach has changed, since a trace has all of it built in.
+"""Guards, as in TorchDynamo: a trace is reused only while the Python state that its function can reach is unchanged.
 
 The walk follows closures, the globals that the user's code names, attributes and containers. Checking is a comparison
-of identities, which takes a fraction of a millisecond for a model and its optimizer.
+of identities, which takes a fraction of a millisecond for a model and its optimizer. An accumulator is a variable that
+the function only adds to, such as a counter or a log, and needs no guard.
 """
 
 import argparse
@@ -29,14 +30,15 @@ from torch import Tensor, nn
 
 from oarlock import _torch
 from oarlock.tensor import DistTensor
+from oarlock.tensor.local import shard_of, shard_reader
 
 MAX_ITEMS, MAX_ARRAY_BYTES = 20_000, 1 << 20
-"""Of a larger container only the length is watched, and of a larger array that is no argument only its identity."""
+"""Of a larger container only the length is guarded, and of a larger array that is no argument only its identity."""
 VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, np.generic)
-_OPEN = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.autocast)
+_GUARDED_TYPES = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.autocast)
 _NAMESPACES: tuple[type, ...] = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _NAMESPACES += (collections.ChainMap,)
-_CLOSED = {*sys.stdlib_module_names, "torch", "numpy", "oarlock"}
+_OPAQUE_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "oarlock"}
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[2]) + os.sep,
@@ -46,7 +48,7 @@ _ABSENT = object()
 _chain = itertools.chain.from_iterable
 # What follows the load of a variable in `n += 1`, `d["n"] += 1` and `seen.append(...)`.
 _OPERAND = r"(LOAD_(CONST|SMALL_INT|ATTR)|COPY|BINARY_SUBSCR):\S* |BINARY_OP:\[] "
-_TALLY = re.compile(rf"LOAD_(ATTR|METHOD):(append|add) |({_OPERAND})+BINARY_OP:\+= ")
+_ACCUMULATES = re.compile(rf"LOAD_(ATTR|METHOD):(append|add) |({_OPERAND})+BINARY_OP:\+= ")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,7 +61,7 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozen
         loads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
         used.update([step.argval] * (loads or step.opname == "STORE_GLOBAL"))
         replaces = step.opname in ("STORE_GLOBAL", "STORE_DEREF") and words[i - 1] != "BINARY_OP:+= "
-        if replaces or (loads and not _TALLY.match("".join(words[i + 1 : i + 9]))):
+        if replaces or (loads and not _ACCUMULATES.match("".join(words[i + 1 : i + 9]))):
             read.add(step.argval)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
@@ -79,15 +81,19 @@ def _imports(code: types.CodeType) -> frozenset[str]:
 def _is_users(thing: Any) -> bool:
     module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(thing.__module__)
     file = getattr(module, "__file__", None)
-    return not file.startswith(_LIBRARIES) if file else getattr(module, "__name__", "").split(".")[0] not in _CLOSED
+    return (
+        not file.startswith(_LIBRARIES)
+        if file
+        else getattr(module, "__name__", "").split(".")[0] not in _OPAQUE_PACKAGES
+    )
 
 
-def is_setting(value: Any) -> bool:
+def is_hyperparameter(value: Any) -> bool:
     """Whether this entry of an optimizer's group is an input of the program, and so may change freely."""
     return isinstance(value, float) or (type(value) in (tuple, list) and {*map(type, value)} == {float})
 
 
-def facts(tensor: Tensor) -> tuple:
+def metadata(tensor: Tensor) -> tuple:
     """All that a trace may have read of a plain tensor, other than its elements."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return (tensor.layout,)
@@ -95,11 +101,11 @@ def facts(tensor: Tensor) -> tuple:
     if not tensor.is_leaf:
         return found
     hooks = tuple(_chain(_torch.autograd.saved_hooks(tensor))) if found[-1] else None
-    return *found, hooks, None if tensor.grad is None else facts(tensor.grad)
+    return *found, hooks, None if tensor.grad is None else metadata(tensor.grad)
 
 
-def _glance(tensors: list[Tensor]) -> Callable[[], bool] | None:
-    """A faster way to see that the tensors' `facts` are still what they are now. It may fail when they are."""
+def _fast_check(tensors: list[Tensor]) -> Callable[[], bool] | None:
+    """A faster way to see that the tensors' `metadata` are still what they are now. It may fail when they are."""
     leaves = [tensor for tensor in tensors if tensor.is_leaf]
     tracked = [tensor for tensor in leaves if tensor.requires_grad]
 
@@ -108,7 +114,7 @@ def _glance(tensors: list[Tensor]) -> Callable[[], bool] | None:
         hooks = [tuple(hooks or ()) for pair in map(_torch.autograd.hook_tables, tracked) for hooks in pair]
         return [*tensors, *[grad for grad in grads if grad is not None]], [hooks, [grad is None for grad in grads]]
 
-    def glance() -> bool:
+    def check() -> bool:
         now = present()
         return now[1] == pattern and guard(*now[0])
 
@@ -116,7 +122,7 @@ def _glance(tensors: list[Tensor]) -> Callable[[], bool] | None:
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in everything):
         return None
     guard = _torch.compiler.tensor_guard(everything)
-    return glance
+    return check
 
 
 class _Slot:
@@ -126,25 +132,25 @@ class _Slot:
         self.label, self.read, self.write, self.value = label, read, write, read()
 
 
-class Watch:
+class Guards:
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
         self.tensors: list[Tensor] = []
         """Plain ones, shards among them."""
-        self.spread: list[DistTensor] = []
+        self.dist_tensors: list[DistTensor] = []
         self.labels: dict[int, str] = {}
         self.optimizers: list[torch.optim.Optimizer] = []
         self.generators: list[torch.Generator] = []
         self.code_names: set[str] = set()
-        self.unwatchable: str | None = None
+        self.unguardable: str | None = None
         self.pinned: dict[int, Tensor] = {}
         """Arguments that must be these very tensors, by position: they have hooks, or the function also names them."""
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[str, Any, Any]] = []
         self._slots: list[_Slot] = []
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
-        self._facts: list[tuple] = []
-        self._tallies: list[tuple[str, Any]] = []
-        self._glance: Callable[[], bool] | None = None
+        self._metadata: list[tuple] = []
+        self._accumulators: list[tuple[str, Any]] = []
+        self._fast_check: Callable[[], bool] | None = None
         self._modules: list[tuple[str, types.ModuleType, set[str]]] = []
         self._undo: list[Callable[[], None]] = []
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in _torch.modules.global_hooks())])
@@ -167,7 +173,7 @@ class Watch:
     def add_tensor(self, tensor: Tensor) -> None:
         self._seen[id(tensor)] = tensor
         self.tensors.append(tensor)
-        self._facts.append(facts(tensor))
+        self._metadata.append(metadata(tensor))
 
     def _visit(self, label: str, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -195,7 +201,7 @@ class Watch:
         elif probe := _probe(value, id(value) in self._roots):
             self._probes.append((label, probe, probe()))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self.unwatchable = f"it may draw from the iterator {label}"
+            self.unguardable = f"it may draw from the iterator {label}"
         elif not isinstance(value, types.ModuleType):
             self._visit_object(label, value)
         elif _is_users(value):
@@ -203,17 +209,17 @@ class Watch:
 
     def _visit_modules(self) -> None:
         """Any of the code may read a module that is an argument or an attribute, such as one of settings."""
-        for label, module, watched in self._modules:
-            for name in sorted((self.code_names & vars(module).keys()) - watched):
-                watched.add(name)
+        for label, module, guarded in self._modules:
+            for name in sorted((self.code_names & vars(module).keys()) - guarded):
+                guarded.add(name)
                 self._entry(f"{label}.{name}", vars(module), name)
 
     def _visit_tensor(self, label: str, tensor: Tensor) -> None:
         if isinstance(tensor, DistTensor):
-            self.spread.append(tensor)
-            self.labels[id(tensor._local)] = label
-            self._slots.append(_Slot(label, functools.partial(getattr, tensor, "_local"), lambda _: None))
-            self._pending.append((label, tensor._local))
+            self.dist_tensors.append(tensor)
+            self.labels[id(shard_of(tensor))] = label
+            self._slots.append(_Slot(label, shard_reader(tensor), lambda _: None))
+            self._pending.append((label, shard_of(tensor)))
         else:
             self.add_tensor(tensor)
             self._pending += ((f"a hook of {label}", hooks) for hooks in _torch.autograd.saved_hooks(tensor))
@@ -224,7 +230,7 @@ class Watch:
         for key, item in copy.items() if isinstance(copy, dict) else enumerate(copy or ()):
             if isinstance(key, Tensor):
                 key = self.labels.get(id(key), "tensor")
-            self._pending.append((label if key in ("_modules", "_parameters", "_buffers") else f"{label}.{key}", item))
+            self._pending.append((label if key in _torch.modules.TABLE_NAMES else f"{label}.{key}", item))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
@@ -232,11 +238,11 @@ class Watch:
         names, used, read = _names(code) if own else (frozenset(), frozenset(), frozenset(code.co_freevars))
         self.code_names |= names
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name in read or not self._is_tally(name, _contents(cell)):
+            if name in read or not self._is_accumulator(name, _contents(cell)):
                 self._attribute(name, cell, "cell_contents", names=names)
         self._pending += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
         for name in sorted(used & names & function.__globals__.keys()):
-            if name in read or not self._is_tally(name, function.__globals__[name]):
+            if name in read or not self._is_accumulator(name, function.__globals__[name]):
                 self._entry(name, function.__globals__, name, names)
         if own:
             self._pending.append((function.__name__, vars(function)))
@@ -244,29 +250,29 @@ class Watch:
             for name in sorted(name for name in _imports(code) if package or not name.startswith(".")):
                 self._entry(name, sys.modules, importlib.util.resolve_name(name, package), names)
 
-    def _is_tally(self, name: str, value: Any) -> bool:
-        """Whether a variable that the function only adds to may go unwatched, as what it prints does."""
+    def _is_accumulator(self, name: str, value: Any) -> bool:
+        """Whether a variable that the function only adds to may go unguarded, as what it prints does."""
         if not isinstance(value, int | list | set | dict | collections.deque) or _holds_tensors(value):
             return False
-        self._tallies.append((name, value))
+        self._accumulators.append((name, value))
         return True
 
-    def tally_with_tensors(self) -> str | None:
-        return next((name for name, value in self._tallies if _holds_tensors(value)), None)
+    def accumulator_with_tensors(self) -> str | None:
+        return next((name for name, value in self._accumulators if _holds_tensors(value)), None)
 
-    def _entry(self, label: str, home: dict, key: Any, names: frozenset[str] = frozenset()) -> None:
+    def _entry(self, label: str, owner: dict, key: Any, names: frozenset[str] = frozenset()) -> None:
         self._follow(
-            _Slot(label, functools.partial(home.get, key, _ABSENT), functools.partial(home.__setitem__, key)), names
+            _Slot(label, functools.partial(owner.get, key, _ABSENT), functools.partial(owner.__setitem__, key)), names
         )
 
     def _attribute(
-        self, label: str, home: Any, name: str, get: Any = None, names: frozenset[str] = frozenset()
+        self, label: str, owner: Any, name: str, get: Any = None, names: frozenset[str] = frozenset()
     ) -> None:
-        read = functools.partial(get, name) if get else functools.partial(getattr, home, name, _ABSENT)
+        read = functools.partial(get, name) if get else functools.partial(getattr, owner, name, _ABSENT)
         try:
-            self._follow(_Slot(label, read, functools.partial(setattr, home, name)), names)
+            self._follow(_Slot(label, read, functools.partial(setattr, owner, name)), names)
         except ValueError:  # a variable that has not been assigned yet
-            self.unwatchable = f"{label} has no value yet"
+            self.unguardable = f"{label} has no value yet"
 
     def _follow(self, slot: _Slot, names: frozenset[str]) -> None:
         self._slots.append(slot)
@@ -279,10 +285,12 @@ class Watch:
     def _visit_object(self, label: str, value: Any) -> None:
         kind = type(value)
         if isinstance(value, torch.amp.GradScaler):
-            self._undo.append(
-                _torch.optim.scaler_restorer(value)
-            )  # to watch it would mean a new trace after each update()
-        if not isinstance(value, _OPEN + _NAMESPACES) and kind.__module__.partition(".")[0] in _CLOSED:
+            # A guard on it would mean a new trace after each update().
+            self._undo.append(_torch.optim.scaler_restorer(value))
+        if (
+            not isinstance(value, _GUARDED_TYPES + _NAMESPACES)
+            and kind.__module__.partition(".")[0] in _OPAQUE_PACKAGES
+        ):
             if "__wrapped__" in (attributes := getattr(value, "__dict__", {})):
                 self._pending.append((label, attributes["__wrapped__"]))
                 for name in [name for name in attributes if not name.startswith("_")]:
@@ -304,8 +312,10 @@ class Watch:
             self._seen[id(group)] = group
             for key, value in group.items():
                 name = f"{label}.param_groups.{number}.{key}"
-                if is_setting(value):
-                    self._probes.append((name, functools.partial(lambda g, k: is_setting(g.get(k)), group, key), True))
+                if is_hyperparameter(value):
+                    self._probes.append(
+                        (name, functools.partial(lambda g, k: is_hyperparameter(g.get(k)), group, key), True)
+                    )
                 else:
                     self._entry(name, group, key)
 
@@ -321,11 +331,11 @@ class Watch:
             if name := self._changed_value():
                 return name
             self._items = items
-        if not (self._glance and self._glance()):
-            for tensor, known in zip(self.tensors, self._facts, strict=True):
-                if facts(tensor) != known:
+        if not (self._fast_check and self._fast_check()):
+            for tensor, known in zip(self.tensors, self._metadata, strict=True):
+                if metadata(tensor) != known:
                     return f"the shape, dtype, hooks or gradient of {self.labels.get(id(tensor), 'a tensor')}"
-            self._glance = _glance(self.tensors)
+            self._fast_check = _fast_check(self.tensors)
         return next((label for label, probe, value in self._probes if probe() != value), None)
 
     def _changed_value(self) -> str | None:

@@ -1,7 +1,7 @@
 """Bring into the pairing check a rank whose program lacks the collectives that the others' have.
 
-Such a rank cannot join a check of its own accord: for all it knows, it runs the function alone. So ranks leave word in
-the job's store, and one whose code names a collective, but whose trace has none, looks there for a short while.
+Such a rank cannot tell that it should join: it may be running the function alone. So each rank posts its groups in the
+job's key-value store, and one whose code names a collective, but whose trace has none, polls there for a short while.
 """
 
 import collections
@@ -15,7 +15,7 @@ from oarlock.comm.world import current
 from oarlock.static.passes.pairing import Ranks, collectives
 from oarlock.static.tracing.tracer import Recording
 
-PATIENCE = 5.0
+WAIT_SECONDS = 5.0
 _COLLECTIVES = {"broadcast", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", "full_tensor"}
 _made: collections.Counter[str] = collections.Counter()
 
@@ -31,12 +31,12 @@ class RollCall:
         """Those in which another rank's first program of this function has collectives, if ours has none at all."""
         place, self._place = self._place, None
         own = list(collectives(recording.graph))
-        if place is None or not _COLLECTIVES & recording.watch.code_names or (job := current().job) is None:
+        if place is None or not _COLLECTIVES & recording.guards.code_names or (job := current().job) is None:
             return []
         _made[place] += 1
         keys = [f"static function {place} {_made[place]} rank {rank}" for rank in range(job.size)]
         job.store.set(keys[job.rank], json.dumps(own))
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_SECONDS
         while not own and not job.store.check(keys) and time.monotonic() < deadline:
             time.sleep(0.01)
         posted = [json.loads(job.store.get(key)) for key in keys if not own and job.store.check([key])]

@@ -1,7 +1,7 @@
-"""Write down the ATen calls that a function makes, without running them.
+"""A dispatch mode that records a function's ATen calls in a graph, without running them.
 
-Each call is answered with a hollow tensor: real in every way, but with memory that holds no value yet. So autograd,
-optimizers and DistTensor work as they always do, no weight changes, and no rank waits for another.
+Each call returns an uninitialised tensor. Unlike a FakeTensor it is real in every way, with memory that holds no value
+yet. So autograd, optimizers and DistTensor work as they always do, no weight changes, and no rank waits for another.
 """
 
 import linecache
@@ -20,7 +20,7 @@ from oarlock.static.errors import TraceError
 from oarlock.static.ir import tables
 from oarlock.static.ir.graph import TensorType, add_call, aten, traits, type_of, written
 from oarlock.static.ir.shapes import infer
-from oarlock.static.tracing.rng import Randomness
+from oarlock.static.tracing.rng import RngTracker
 from oarlock.tensor import DistTensor
 
 _POISONED_BYTES = 1 << 14
@@ -32,11 +32,11 @@ BRANCH_FIX = (
 
 class Recorder(_torch.dispatch.DispatchMode):
     def __init__(self, on_state: Callable[[Tensor], str]) -> None:
-        """`on_state` hears of each outside tensor that the function uses, and names it."""
+        """`on_state` is called with each outside tensor that the function uses, and returns its label."""
         super().__init__()
         self.graph = fx.Graph()
         self.inputs: dict[fx.Node, Any] = {}
-        self.randomness = Randomness(self)
+        self.rng = RngTracker(self)
         self.substitute: Callable[[float], Any] | None = None
         """While set, gives the node that a float argument stands for, or the float."""
         self.error: TraceError | None = None
@@ -119,7 +119,7 @@ class Recorder(_torch.dispatch.DispatchMode):
 
     def _require_plain(self, tensor: Tensor) -> None:
         exotic = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
-        if exotic or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if exotic or _torch.tensors.is_wrapper(tensor):
             self.refuse("this uses a sparse, nested, quantized or wrapper tensor", "Use dense tensors or DistTensors.")
 
     def withholds(self, tensor: Tensor) -> bool:
@@ -147,8 +147,8 @@ class Recorder(_torch.dispatch.DispatchMode):
             self.refuse("this needs a tensor's value, which depends on data", BRANCH_FIX)
         return value
 
-    def survivors(self) -> list[tuple[torch.UntypedStorage, fx.Node]]:
-        """The memory of hollow tensors that something still holds, each with the step that makes its value."""
+    def escaped(self) -> list[tuple[torch.UntypedStorage, fx.Node]]:
+        """The storage of each traced tensor that something still holds, with the step that makes its value."""
         return [(storage, node) for ref, node in self._made.values() if (storage := ref()) is not None]
 
     def live_tensors(self) -> Iterator[Tensor]:
@@ -203,7 +203,7 @@ class Recorder(_torch.dispatch.DispatchMode):
         if any(returned) and any(map(self._resize, targets, kind if type(kind) is tuple else [kind])):
             return self.call(func, *args, **kwargs)
         if "random" in about.effects:
-            self.randomness.before_draw([x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)])
+            self.rng.before_draw([x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)])
         if self.batches_pushes and {"reads_table", "writes_table"}.intersection(about.effects):
             held = tables.accumulating()
             self.enter_batch(self.backward_pass if held is self._outer_batch else held)
@@ -211,7 +211,7 @@ class Recorder(_torch.dispatch.DispatchMode):
         self._written.update(self._owners[self.node_of(target)] for target in targets)
         result = (targets[0] if len(returned) == 1 else tuple(targets)) if any(returned) else self._results(node, kind)
         if "random" in about.effects:
-            self.randomness.mark()
+            self.rng.mark()
         return result if returned else None
 
     def enter_batch(self, batch: object | None) -> None:

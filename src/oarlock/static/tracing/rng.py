@@ -27,7 +27,7 @@ class _Stream:
     marks: dict[bytes, fx.Node] = field(default_factory=dict)
 
 
-class Randomness:
+class RngTracker:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
         self._streams: dict[int, _Stream] = {}
