@@ -61,7 +61,7 @@ class Scopes:
         self.attributes: dict[str, list[Any]] = defaultdict(list)
         self.stars: list[Any] = []
         self.texts: list[Any] = []
-        self.debug_fields: list[strings.Field] = []
+        self.debug_fields: list[strings.DebugField] = []
         # Placing the fields of an f-string is slow, so it is done only for those that hold an imported name.
         self._formatted: list[Any] = []
         tree: Any = source.tree
