@@ -116,6 +116,59 @@ def replace_tensors(value: Any, tensors: Iterable[Any]) -> Any:
     return map_tensors(lambda _: next(remaining), value)
 
 
+def _entries(value: Any) -> dict[Any, Any] | None:
+    """Children by key, position or attribute, of a container that can be copied and then updated from its copy."""
+    if isinstance(value, dict | UserDict):
+        return dict(value.items())
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return dict(enumerate(value))
+    if _is_record(value):
+        return {name: getattr(value, name) for name in _fields(value)} | getattr(value, "__dict__", {})
+    return None
+
+
+def _assign(container: Any, entries: dict[Any, Any]) -> None:
+    if isinstance(container, list):
+        container[:] = entries.values()
+    elif isinstance(container, dict | UserDict):
+        container.clear()
+        for key, item in entries.items():
+            container[key] = item
+    else:
+        for name, item in entries.items():
+            object.__setattr__(container, name, item)
+
+
+def map_named(
+    change: Callable[[str, Tensor], Any], name: str, value: Any, copies: list | None, _inside: tuple[int, ...] = ()
+) -> Any:
+    """Change each tensor, given its dotted path from `name`, in the arguments of a callee that may write to them.
+
+    Only a container in which something changed is copied, and `copies` receives it with its copy, for `write_back`.
+    """
+    if isinstance(value, Tensor):
+        return change(name, value)
+    if not (old := _entries(value)) or id(value) in _inside:
+        return value
+    new = {key: map_named(change, f"{name}.{key}", item, copies, (*_inside, id(value))) for key, item in old.items()}
+    if all(new[key] is old[key] for key in old):
+        return value
+    if isinstance(value, tuple):
+        copied = getattr(value, "_make", tuple)(new.values())
+    else:
+        _assign(copied := copy.copy(value), new)
+    if copies is not None:
+        copies.append((value, copied))
+    return copied
+
+
+def write_back(copied: Any, container: Any, restore: Callable[[Any], Any]) -> None:
+    """Give `container` the children that its copy from `map_named` has by now, each passed through `restore`."""
+    old, new = _entries(container) or {}, {key: restore(item) for key, item in (_entries(copied) or {}).items()}
+    if old.keys() != new.keys() or any(old[key] is not new[key] for key in old):
+        _assign(container, new)
+
+
 class Structure(NamedTuple):
     """Containers without their leaves, which can be compared and filled again.
 

@@ -1,4 +1,4 @@
-"""Where a tensor's data lives on a mesh, and the cheapest way to move it. Pure: nothing here starts or asks a rank."""
+"""Where a tensor's data lives on a mesh, and the cheapest way to reshard it. Pure: nothing here communicates."""
 
 from oarlock.layout.attr import DistAttr
 from oarlock.layout.layout import Layout, Placements

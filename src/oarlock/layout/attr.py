@@ -1,4 +1,4 @@
-"""A layout said from the tensor's side: for each tensor dimension, the mesh dimension that splits it."""
+"""A layout as JAX's `PartitionSpec` gives it: for each tensor dimension, the mesh dimension that splits it."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,20 @@ from oarlock.layout.placements import Shard
 
 
 class DistAttr:
-    """`DistAttr(mesh, ["dp", None])` splits a matrix's rows over the mesh dimension "dp"."""
+    """A mesh and placements in one value, as in Paddle. Any rank may make one: it never communicates.
+
+    Args:
+        mesh: The mesh, which is kept as `process_mesh`.
+        sharding_specs: For each tensor dimension, the name of the mesh dimension that splits it, or None.
+
+    Raises:
+        LayoutError: `sharding_specs` is not a list, or repeats a name.
+        MeshError: The mesh has no dimension of that name.
+
+    Example:
+        >>> ol.DistAttr(ol.init_mesh(dp=2), [None, "dp"]).placements
+        [Shard(1)]
+    """
 
     def __init__(self, mesh: Mesh, sharding_specs: Sequence[str | None]) -> None:
         if not isinstance(sharding_specs, list | tuple):
@@ -25,13 +38,14 @@ class DistAttr:
 
     @classmethod
     def of(cls, layout: Layout) -> "DistAttr":
-        """Keeps what `sharding_specs` cannot say (groups, units, Partial, inner splits) in `placements`."""
+        """That of `layout`. Only `placements` keeps its groups, units, partial values and inner splits."""
         attr = cls(layout.mesh, [layout.mesh.names[split[0][0]] if split else None for split in layout.splits])
         attr._placements = layout.placements
         return attr
 
     @property
     def placements(self) -> list:
+        """One placement for each mesh dimension."""
         return list(self._placements)
 
     @property
@@ -41,6 +55,7 @@ class DistAttr:
 
     @property
     def sharding_specs(self) -> list[str | None]:
+        """As `dims_mapping`, with names, or None."""
         return [None if axis < 0 else self.process_mesh.names[axis] for axis in self._mapping]
 
     def _identity(self) -> tuple:

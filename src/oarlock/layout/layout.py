@@ -126,7 +126,7 @@ class Layout:
         return self.map(dual)
 
     def reduced(self) -> "Layout":
-        """The same shards with nothing pending: also the layout in which a user sees this value's gradient."""
+        """The same shards with partial values reduced: also the layout in which a user sees this value's gradient."""
         return self.map(lambda p: p if isinstance(p, Shard) else REPLICATE)
 
 

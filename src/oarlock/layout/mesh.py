@@ -22,14 +22,17 @@ class Mesh:
 
     @property
     def ndim(self) -> int:
+        """The number of mesh dimensions."""
         return len(self.shape)
 
     @property
     def process_ids(self) -> list[int]:
+        """The ranks, in row-major order."""
         return list(self.ranks)
 
     @property
     def dim_names(self) -> list[str]:
+        """The names of the mesh dimensions."""
         return list(self.names)
 
     def axis(self, dim: str | int) -> int:
@@ -70,6 +73,7 @@ class Mesh:
         return self.ranks == other.ranks and self.shape == other.shape
 
     def tolist(self) -> list[Any]:
+        """The grid of ranks, as nested lists."""
         return self._grid.tolist()
 
     def __eq__(self, other: object) -> bool:

@@ -1,4 +1,4 @@
-"""What the ranks along one mesh dimension hold of a tensor: a copy each, a piece each, or a term each."""
+"""What the ranks along one mesh dimension hold of a tensor: a replica, a shard, or a partial value each."""
 
 import math
 import operator
@@ -22,15 +22,22 @@ class Replicate(Placement):
 
 @dataclass(frozen=True, repr=False)
 class Fanned(Placement):
-    """A replicated value that each rank is about to use differently, so that its gradient is a pending sum.
+    """The result of Megatron's *f*: a replicated value that each rank uses differently, so its gradient is partial.
 
-    It exists only between a move and the operation that asked for it, and in gradients. Users never see it.
+    It exists only between a reshard and the operation that asked for it, and in gradients. Users never see it.
     """
 
 
 @dataclass(frozen=True, repr=False)
 class Partial(Placement):
-    """Every rank holds a term of full shape. The value is their "sum", "avg", "max" or "min"."""
+    """Every rank holds a partial value of the full shape, which is still to be reduced.
+
+    Args:
+        op: The reduction that gives the tensor's value: "sum", "avg", "max" or "min".
+
+    Raises:
+        LayoutError: `op` is none of those.
+    """
 
     op: str = "sum"
 
@@ -44,7 +51,21 @@ class Partial(Placement):
 
 @dataclass(frozen=True, repr=False)
 class Shard(Placement):
-    """Read dimension `dim` as `[groups, n, unit]`, and split `n` as `torch.chunk` does."""
+    """Every rank holds a shard: dimension `dim` is read as `[groups, n, unit]`, and `n` is split as by `torch.chunk`.
+
+    Args:
+        dim: The tensor dimension to split.
+        groups: The number of equal blocks that are each split alike, such as 3 for a fused query, key and value.
+        unit: The number of neighbouring elements that stay on one rank, such as an attention head's width.
+
+    Raises:
+        LayoutError: An argument is not an integer, or `groups` or `unit` is below 1.
+
+    Example:
+        >>> x = ol.shard_tensor(torch.arange(8), ol.init_mesh(tp=2), [ol.Shard(0, groups=2)])
+        >>> x.to_local().tolist() == [[0, 1, 4, 5], [2, 3, 6, 7]][ol.rank()]
+        True
+    """
 
     dim: int
     groups: int = 1
@@ -61,20 +82,22 @@ class Shard(Placement):
             raise LayoutError(f"{self} cannot split anything. Give groups and unit of 1 or more.")
 
     def fits(self, size: int) -> bool:
+        """Whether a dimension of `size` elements divides into whole groups and units."""
         return size % (self.groups * self.unit) == 0
 
     def span(self, size: int, parts: int, index: int) -> tuple[int, int]:
-        """The start and length, in elements, of piece `index` inside each group."""
+        """The start and length, in elements, of shard `index` of `parts` in each group of a dimension of `size`."""
         period = size // self.groups
         chunk = -(-period // (self.unit * parts)) * self.unit
         start = min(chunk * index, period)
         return start, min(chunk, period - start)
 
     def length(self, size: int, parts: int, index: int) -> int:
+        """The elements in shard `index` of `parts`, of a dimension of `size`."""
         return self.groups * self.span(size, parts, index)[1]
 
     def canonical(self, size: int, parts: int) -> "Shard":
-        """The one spelling of this split: two Shards give the same pieces if their canonical forms are equal."""
+        """The normal form for `size` elements on `parts` ranks. Shards with equal ones give the same pieces."""
         if self.groups == self.unit == 1 or size == 0:
             return Shard(self.dim)
         period, chunk = size // self.groups, self.span(size, parts, 0)[1]
@@ -93,7 +116,7 @@ REPLICATE, FANNED, SUM = Replicate(), Fanned(), Partial("sum")
 
 
 def dual(placement: Placement) -> Placement:
-    """How the gradient of a value is placed. The transpose of the move a -> b is the move dual(b) -> dual(a)."""
+    """How the gradient of a value is placed. The transpose of the reshard a -> b is dual(b) -> dual(a)."""
     if isinstance(placement, Partial):
         return FANNED
     return SUM if isinstance(placement, Fanned) else placement

@@ -1,4 +1,4 @@
-"""The cheapest sequence of one-axis steps from one layout to another on the same mesh.
+"""Plan a reshard: the cheapest sequence of one-axis steps from one layout to another on the same mesh.
 
 A step changes one axis's placement, and costs the elements that the busiest rank receives. Only the innermost split
 of a dimension can be undone, and a new split goes innermost, so nested splits may force a detour through Replicate.
@@ -49,7 +49,7 @@ class Route:
 @functools.lru_cache(maxsize=2048)
 def find_route(source: Layout, target: Layout) -> Route:
     """No steps means that every rank holds the right elements already."""
-    source, target = _essence(source), _essence(target)
+    source, target = _normalized(source), _normalized(target)
     ties = itertools.count()
     frontier: list[tuple[float, int, Layout, tuple[Step, ...]]] = [(0.0, next(ties), source, ())]
     done = set()
@@ -63,7 +63,7 @@ def find_route(source: Layout, target: Layout) -> Route:
                 heapq.heappush(frontier, (cost + step.cost, next(ties), step.after, (*steps, step)))
 
 
-def _essence(layout: Layout) -> Layout:
+def _normalized(layout: Layout) -> Layout:
     """Drop the differences in spelling that make no difference to the data."""
     placements = list(layout.placements)
     for axis, placement in enumerate(placements):

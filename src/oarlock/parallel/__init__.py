@@ -1,4 +1,4 @@
-"""Spread a model and its batches over a mesh."""
+"""Shard a model, its optimizer and its batches over a mesh, by hand or by an automatic plan."""
 
 from oarlock.parallel.data import shard_dataloader
 from oarlock.parallel.layers import shard_layer

@@ -1,8 +1,6 @@
-"""Split each batch of a loader along its first dimension."""
+"""The input side of data parallelism: shard each batch of a loader along its first dimension."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DistributedSampler
 
+from oarlock._torch import tree
 from oarlock.errors import LayoutError
 from oarlock.layout import Mesh, Shard
 from oarlock.layout.layout import read_placements
@@ -21,7 +20,22 @@ _FIX = "Give every rank the same loader, with the whole batch size and no Distri
 
 
 def shard_dataloader(loader: Iterable[Any], mesh: Mesh, dim: str | int = "dp") -> "ShardedLoader":
-    """The batches that `loader` gives one process, with each tensor split over the mesh dimension `dim`."""
+    """Yield the batches that `loader` gives one process, with each tensor sharded by rows. Every rank iterates.
+
+    Args:
+        loader: The same loader on every rank, with the whole batch size and no `DistributedSampler`.
+        mesh: The model's mesh.
+        dim: The mesh dimension that splits the batch.
+
+    Raises:
+        LayoutError: The loader has a `DistributedSampler`.
+        CommError: While iterating, if the ranks' batches differ.
+
+    Example:
+        >>> (batch,) = ol.shard_dataloader([{"x": torch.ones(8, 3)}], ol.init_mesh(dp=2))
+        >>> batch["x"].shape, batch["x"].to_local().shape
+        (torch.Size([8, 3]), torch.Size([4, 3]))
+    """
     return ShardedLoader(loader, mesh, dim)
 
 
@@ -43,11 +57,10 @@ class ShardedLoader:
     def __iter__(self) -> Iterator[Any]:
         share_random_state(self.mesh, self._generators)  # so that all shuffle alike
         for number, batch in enumerate(self.loader):
-            tensors: list[Tensor] = []
-            _map_batch(tensors.append, batch)
+            tensors = [leaf for leaf in tree.leaves(batch, _is_packed) if isinstance(leaf, Tensor)]
             own = {f"shard_dataloader: batch {number}": ", ".join(map(checksum_of, tensors))}
             require_same(self.mesh, own, _FIX)
-            yield _map_batch(self._split, batch)
+            yield tree.map_tensors(self._split, batch, _is_packed)
         # A rank whose loader is longer meets this with its next batch, instead of waiting for ever.
         require_same(self.mesh, {"shard_dataloader: the loader": "at its end"}, _FIX)
 
@@ -61,21 +74,6 @@ class ShardedLoader:
         return getattr(vars(self).get("loader"), name)
 
 
-def _map_batch(change: Callable[[Tensor], Any], batch: Any) -> Any:
-    if isinstance(batch, Tensor):
-        return change(batch)
-    if isinstance(batch, Mapping):
-        # A copy keeps the class, such as a tokenizer's, with its methods.
-        result: Any = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, value in batch.items():
-            result[key] = _map_batch(change, value)
-        return result
-    if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):  # its rows are not samples
-        items = [_map_batch(change, item) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_make") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        result = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(result, field.name, _map_batch(change, getattr(batch, field.name)))
-        return result
-    return batch
+def _is_packed(value: Any) -> bool:
+    """Its rows are not samples, so it stays whole."""
+    return isinstance(value, PackedSequence)

@@ -1,8 +1,7 @@
-"""Turn a model's parameters into DistTensors by a plan, leaving its code as it is."""
+"""Data and tensor parallelism: turn a model's parameters into DistTensors by a plan, leaving its code as it is."""
 
 import itertools
 import zlib
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +16,8 @@ from oarlock.parallel.plans import apply
 from oarlock.parallel.plans.patterns import Patterns, asked_layouts
 from oarlock.parallel.plans.plan import Plan, layouts_of
 from oarlock.tensor import DistTensor, is_dist, reshard
-from oarlock.tensor.dispatch import hooks as steering
+from oarlock.tensor.dispatch import hooks
+from oarlock.tensor.local import become
 from oarlock.tensor.mesh import require_in_job
 from oarlock.tensor.replica_check import checksum_of, require_same, share_random_state
 
@@ -27,10 +27,24 @@ CHECKED_CALLS = 3
 
 
 def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -> Model:
-    """Shard `model` in place, and return it. Every rank gets the first rank's weights, buffers and random state.
+    """Turn the parameters of `model` into DistTensors, in place, and return it. Every rank of the mesh calls it.
 
-    `plan` comes from `ol.plan`; or maps `fnmatch` patterns over parameter names to placements, the first match winning;
-    or is a function `(name, parameter) -> placements or None`. The rest are replicated, and tied parameters stay tied.
+    All get the first rank's weights, buffers and random state. Tied parameters stay tied, and buffers stay plain.
+
+    Args:
+        model: The same module on every rank. It may be on the meta device.
+        mesh: The ranks to shard over.
+        plan: A `Plan` from `ol.plan`; or a dict from `fnmatch` patterns over parameter names to placements, the first
+            match winning; or a function `(name, parameter) -> placements or None`. Other parameters are replicated.
+
+    Raises:
+        LayoutError: The plan does not fit the model or the mesh. The model is then unchanged.
+        CommError: The ranks' models or plans differ.
+
+    Example:
+        >>> model = ol.shard_layer(nn.Linear(4, 6), ol.init_mesh(tp=2), {"weight": {"tp": ol.Shard(0)}})
+        >>> model.weight.to_local().shape, model.bias.placements
+        (torch.Size([3, 4]), [Replicate()])
     """
     if not isinstance(model, nn.Module):
         raise LayoutError(f"shard_layer takes an nn.Module, not a {type(model).__name__}. For a tensor, shard_tensor.")
@@ -51,7 +65,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
     share_random_state(mesh)
     meta_buffers.note(model)
     for parameter, layout in layouts.items():
-        _become(parameter, reshard(parameter.detach(), mesh, layout.placements))
+        become(parameter, reshard(parameter.detach(), mesh, layout.placements))
     if len(mesh.ranks) > 1:
         model.register_forward_pre_hook(_InputCheck(mesh), with_kwargs=True)
     if follow is not None:
@@ -63,8 +77,8 @@ def _layouts(model: nn.Module, mesh: Mesh, plan: Plan | Patterns) -> dict[Tensor
     """Everything is checked here, before the model is touched."""
     asked = asked_layouts("shard_layer", model, mesh, {} if isinstance(plan, Plan) else plan)
     # What was sharded earlier, with a submodule, stays as it is unless the plan names it.
-    rest = {p: Layout.parse(mesh, p.shape, {}) for p in model.parameters() if not isinstance(p, DistTensor)}
-    return rest | (layouts_of(plan, model, mesh) if isinstance(plan, Plan) else asked)
+    replicated = {p: Layout.parse(mesh, p.shape, {}) for p in model.parameters() if not isinstance(p, DistTensor)}
+    return replicated | (layouts_of(plan, model, mesh) if isinstance(plan, Plan) else asked)
 
 
 def _require_separate(state: dict[str, Tensor]) -> None:
@@ -83,7 +97,7 @@ def _require_separate(state: dict[str, Tensor]) -> None:
 
 
 def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Its reducer reads parameters' memory and autograd nodes directly, and would crash the process on a shell."""
+    """Its reducer reads parameters' memory and autograd nodes directly, and would crash the process on a DistTensor."""
     if isinstance(parent, DistributedDataParallel) and child is not None and any(map(is_dist, child.parameters())):
         raise UnsupportedError(
             "DistributedDataParallel cannot wrap a sharded model, and is not needed. Call ol.shard_layer with a mesh "
@@ -94,21 +108,6 @@ def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 _torch.patches.on_submodule_assigned(_refuse_ddp)
 
 
-def _become(parameter: Any, value: DistTensor) -> None:
-    """Change the object itself, so that ties, and an optimizer made earlier, see the sharded parameter."""
-    value.requires_grad_(parameter.requires_grad)
-    value.grad = parameter.grad
-    hooks, accumulate_hooks = _torch.autograd.hooks_of(parameter)
-    attributes = parameter._attributes() if isinstance(parameter, DistTensor) else dict(vars(parameter))
-    _torch.tensors.swap_contents(parameter, value)
-    parameter.__class__, parameter.__dict__ = DistTensor, {**attributes, **vars(value)}
-    _torch.tensors.mark_parameter(parameter)
-    for hook in hooks:
-        parameter.register_hook(hook)
-    for hook in accumulate_hooks:
-        parameter.register_post_accumulate_grad_hook(hook)
-
-
 class _InputCheck:
     """Catches the commonest mistake, a data loader that gives each rank its own batch, on a model's first calls."""
 
@@ -116,16 +115,14 @@ class _InputCheck:
         self.mesh, self.calls = mesh, 0
 
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.calls >= CHECKED_CALLS or steering.observer() is not None:
+        if self.calls >= CHECKED_CALLS or hooks.observer() is not None:
             return
         self.calls += 1
         own = {
             f"{type(model).__name__}: the plain input {name!r}{f' (tensor {i})' * bool(i)}": checksum_of(tensor)
             for name, value in (*enumerate(args), *kwargs.items())
-            for i, tensor in enumerate(_torch.tree.leaves(dict(value) if isinstance(value, Mapping) else value))
-            if isinstance(tensor, Tensor)
-            and not isinstance(tensor, DistTensor)
-            and not _torch.dispatch.is_transformed(tensor)
+            for i, tensor in enumerate(_torch.tree.tensors_in(value))
+            if not isinstance(tensor, DistTensor) and not _torch.dispatch.is_transformed(tensor)
         }
         fix = (
             "A plain tensor counts as replicated, so every rank must pass the same one. To split batches, load the "

@@ -1,4 +1,4 @@
-"""How each operation may be sharded. Pure: shapes and layouts in, layouts out."""
+"""Sharding propagation, by factors as in Shardy. Pure: shapes and layouts in, layouts out."""
 
 from oarlock.rules import indexing, layers, losses, products, reductions, shapes  # noqa: F401  (they fill the table)
 from oarlock.rules.call import Call, Unbound

@@ -49,7 +49,7 @@ def pointwise(call: Call) -> Factors | None:
 
 
 def _is_linear(call: Call) -> bool:
-    # A pending sum times a tensor is left out: were it to hold an infinity, terms of both signs would add up to NaN.
+    # A partial sum times a tensor is left out: were it to hold an infinity, terms of both signs would add up to NaN.
     if call.name in _ADDITIVE:
         return len(call.operands) == len(call.args) == 2 and _is_ordinary(call.kwargs.get("alpha", 1))
     if call.name in _SCALING:

@@ -46,7 +46,7 @@ class Factors:
     added: Tensor | None = None
     """An operand that is added to a sum, so must be counted once."""
     linear: Sequence[Tensor] = ()
-    """If all of these are pending sums, so is the result."""
+    """If all of these are partial sums, so is the result."""
     kernel: str | None = None
     """The code that runs on the shards, where the operation itself would not do."""
     empty_ok: bool = False

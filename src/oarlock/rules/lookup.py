@@ -1,4 +1,4 @@
-"""From a function, a method, an operator or an ATen overload to the one operation that it spells, and its rule."""
+"""From a function, a method, an operator or an ATen overload to the one operation that it stands for, and its rule."""
 
 import inspect
 from dataclasses import dataclass

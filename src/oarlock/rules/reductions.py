@@ -24,7 +24,7 @@ def total(call: Call) -> Factors | None:
     kernel = "mean" if call.name == "mean" else None
     inputs = {call.x: range(call.x.ndim)}
     if call.out.dtype in (torch.float16, torch.bfloat16):
-        # One process adds in float32 and rounds once. Terms rounded on each rank could overflow, or cancel wrongly.
+        # One process adds in float32 and rounds once. Partial sums, each rounded, could overflow, or cancel wrongly.
         return Factors(inputs, _reduced(call, dims), merged=dims, kernel="wide_total", empty_ok=True)
     return Factors(inputs, _reduced(call, dims), summed=dims, linear=linear, kernel=kernel, empty_ok=True)
 

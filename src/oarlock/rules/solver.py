@@ -27,7 +27,7 @@ def solve(
 ) -> Choice | None:
     """In place, the first operand keeps its shards. None if no choice allows that.
 
-    With `wished`, the choice is made as if the operands had those layouts already.
+    With `hinted`, the choice is made as if the operands had those layouts already.
     """
     start = hinted or layouts
     choices = [c for c in legal_choices(call, factors, start) if not inplace or _stays(layouts[0], c)]

@@ -64,6 +64,13 @@ def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
     return tensor
 
 
+def wrap_borrowed(shard: Tensor, spec: Spec) -> DistTensor:
+    """`wrap_exposed`, for a caller's tensor, which may be only a part of its storage."""
+    tensor = wrap_exposed(shard, spec)
+    tensor._partial_view = True
+    return tensor
+
+
 def swap_reshard_cache(tensor: Any, cache: dict | None = None) -> dict | None:
     """Returns the cache that it had. A trace sets that aside, so as neither to use real entries nor leave fake ones."""
     cache, tensor._moved = tensor._moved, cache

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from oarlock.parallel.planner.ilp import Edge, Program, Reader
+from oarlock.parallel.planner.ilp import Edge, Ilp, Reader
 from tests.parallel.planner.common import Block, Stack, least_memory, line, quick_links, state_bytes
 
 R, ROW, COLUMN = ol.Replicate(), ol.Shard(0), ol.Shard(1)
@@ -81,8 +81,8 @@ def test_heads_that_do_not_divide_stay_whole():
 
 
 def test_repeated_layers_are_solved_once(monkeypatch):
-    sizes, solve = [], Program.fastest
-    monkeypatch.setattr(Program, "fastest", lambda self, cap: sizes.append(len(self.seconds)) or solve(self, cap))
+    sizes, solve = [], Ilp.fastest
+    monkeypatch.setattr(Ilp, "fastest", lambda self, cap: sizes.append(len(self.seconds)) or solve(self, cap))
     for depth in (3, 12):
         ol.plan(Stack(depth=depth), line(), torch.randn(4, 16))
     assert len(sizes) == 2 and len(set(sizes)) == 1
@@ -233,7 +233,7 @@ def test_a_second_reader_pays_for_its_own_copy():
     assert least_memory(model, line(), x) <= ol.plan(model, line(), x).prediction.memory
 
 
-def test_the_turns_of_a_loop_are_solved_once(monkeypatch):
+def test_the_iterations_of_a_loop_are_solved_once(monkeypatch):
     class Recurrent(Block):
         def forward(self, x):
             h = x[0]
@@ -241,8 +241,8 @@ def test_the_turns_of_a_loop_are_solved_once(monkeypatch):
                 h = (super().forward(h) + self.norm(row)).tanh()
             return h
 
-    sizes, solve = [], Program.fastest
-    monkeypatch.setattr(Program, "fastest", lambda self, cap: sizes.append(len(self.seconds)) or solve(self, cap))
+    sizes, solve = [], Ilp.fastest
+    monkeypatch.setattr(Ilp, "fastest", lambda self, cap: sizes.append(len(self.seconds)) or solve(self, cap))
     for turns in (8, 20):
         ol.plan(Recurrent(16), line(), torch.randn(turns, 4, 16))
     assert len(sizes) == 2 and len(set(sizes)) == 1
@@ -299,19 +299,21 @@ def test_a_sparse_table_is_not_touched():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_program_finds_what_trying_everything_finds(seed):
-    rng, ways = np.random.default_rng(seed), [3, 2, 4, 3, 3]
+def test_the_ilp_finds_what_trying_everything_finds(seed):
+    rng, strategies = np.random.default_rng(seed), [3, 2, 4, 3, 3]
 
     def edge():
         source, *readers = rng.integers(5, size=rng.integers(2, 5))
-        tables = [Reader(r, rng.integers(3, size=ways[r]), rng.random((2, 3)), rng.random() < 0.7) for r in readers]
-        return Edge(source, rng.integers(2, size=ways[source]), *rng.random((2, 2, 3)), tables)
+        tables = [
+            Reader(r, rng.integers(3, size=strategies[r]), rng.random((2, 3)), rng.random() < 0.7) for r in readers
+        ]
+        return Edge(source, rng.integers(2, size=strategies[source]), *rng.random((2, 2, 3)), tables)
 
-    program = Program(*([rng.random(n) for n in ways] for _ in range(2)), [edge() for _ in range(5)])
-    costs = np.array([program.cost(list(picks)) for picks in itertools.product(*map(range, ways))])
+    ilp = Ilp(*([rng.random(n) for n in strategies] for _ in range(2)), [edge() for _ in range(5)])
+    costs = np.array([ilp.cost(list(picks)) for picks in itertools.product(*map(range, strategies))])
     least = costs[:, 1].min()
-    assert program.cost(program.smallest())[1] == pytest.approx(least, rel=1e-4)
-    assert program.fastest(least * 0.99) is None
+    assert ilp.cost(ilp.smallest())[1] == pytest.approx(least, rel=1e-4)
+    assert ilp.fastest(least * 0.99) is None
     for cap in (np.inf, *np.quantile(costs[:, 1], [0.05, 0.4])):
-        seconds, memory = program.cost(program.fastest(cap))
+        seconds, memory = ilp.cost(ilp.fastest(cap))
         assert memory <= cap * (1 + 1e-6) and seconds == pytest.approx(costs[costs[:, 1] <= cap, 0].min(), rel=5e-3)

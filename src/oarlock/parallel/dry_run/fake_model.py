@@ -1,4 +1,4 @@
-"""Stand-ins for a model's tensors, with which it can run unchanged, with no weights and on any layouts."""
+"""Swap a model's tensors for fake ones, so that it runs unchanged, with no weights and in any layouts."""
 
 import contextlib
 import copy
@@ -21,11 +21,12 @@ from oarlock.errors import PlanError
 from oarlock.layout import Layout, Mesh
 from oarlock.tensor import DistTensor
 from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.local import shard_of, spec_of
 from oarlock.tensor.operands import is_dense
-from oarlock.tensor.spec import Spec, spec_for
+from oarlock.tensor.spec import spec_for
 
 
-def imagined(mesh: Mesh) -> Mesh:
+def fake_mesh(mesh: Mesh) -> Mesh:
     """A mesh of the same shape on which this process is the first rank, and no other exists."""
     ranks = torch.arange(len(mesh.ranks), device="cpu") + IMAGINARY
     ranks[0] = comm.rank()
@@ -44,7 +45,7 @@ def require_traceable(name: str, model: Any) -> None:
             )
         if sparse and isinstance(module, sparse.Embedding | sparse.EmbeddingBag):
             raise PlanError(
-                f"{name}: {path or 'the model'} reads a sparse table, which a trial run would change. "
+                f"{name}: {path or 'the model'} reads a sparse table, which a dry run would change. "
                 "Pass the dense part of the model, with the rows as its input."
             )
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -52,8 +53,8 @@ def require_traceable(name: str, model: Any) -> None:
             raise PlanError(f"{name}: {path} has no shape yet. Run the model once first.")
 
 
-class Doubles:
-    """Makes the stand-ins. They are fake tensors, or with `concrete` real ones, for code that reads their values."""
+class FakeTensors:
+    """Makes the substitutes: torch's fake tensors, or with `concrete` real ones, for code that reads their values."""
 
     def __init__(self, concrete: bool) -> None:
         self.concrete = concrete
@@ -63,7 +64,7 @@ class Doubles:
         """Whether the model's own layouts give way to a plan's."""
 
     @contextlib.contextmanager
-    def inside(self, model: nn.Module, layouts: Mapping[Tensor, Layout] | None) -> Iterator[None]:
+    def swapped_into(self, model: nn.Module, layouts: Mapping[Tensor, Layout] | None) -> Iterator[None]:
         """In these layouts, or with None its own. Afterwards the model is as it was, whatever its forward assigned."""
         self._replaces = layouts is not None
         before = [(module, dict(vars(module))) for module in model.modules()]
@@ -89,7 +90,7 @@ class Doubles:
         return [value for value in self._made.values() if isinstance(value, Tensor)]
 
     def of(self, value: Any, objects: int = 0) -> Any:
-        """A container's copy, with stand-ins for its tensors. So too for `objects` levels of objects, as in a cache."""
+        """A container's copy, with its tensors substituted. So too for `objects` levels of objects, as in a cache."""
         if id(value) in self._made:
             return self._made[id(value)]
         if isinstance(value, Tensor):
@@ -101,36 +102,36 @@ class Doubles:
         if not (holds or isinstance(value, dict | list | set | deque)):
             return value
         try:
-            twin = self._made[id(value)] = copy.copy(value)
+            copied = self._made[id(value)] = copy.copy(value)
             if isinstance(value, dict | list | deque):
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    if (double := self.of(item, objects)) is not item:
-                        twin[key] = double
+                    if (fake := self.of(item, objects)) is not item:
+                        copied[key] = fake
         except TypeError:  # it is frozen, or holds a handle
-            self._made[id(value)] = twin = value
-        if holds and twin is not value:
-            vars(twin).update({name: self.of(field, max(objects - 1, 0)) for name, field in vars(value).items()})
-        return twin
+            self._made[id(value)] = copied = value
+        if holds and copied is not value:
+            vars(copied).update({name: self.of(field, max(objects - 1, 0)) for name, field in vars(value).items()})
+        return copied
 
     def _of_state(self, tensor: Tensor, layout: Layout | None) -> Tensor:
         is_float, is_parameter = tensor.is_floating_point() or tensor.is_complex(), isinstance(tensor, nn.Parameter)
         # A plan must not depend on weights that ranks may have drawn differently.
         drawn = self._replaces and is_parameter and is_float
-        double = self._double(tensor, layout, real=not is_float, blank=0, drawn=drawn)
+        fake = self._substitute(tensor, layout, real=not is_float, blank=0, drawn=drawn)
         if is_parameter:
-            _torch.tensors.mark_parameter(double)
-        return double
+            _torch.tensors.mark_parameter(fake)
+        return fake
 
     def _of_input(self, tensor: Tensor) -> Tensor:
         """It keeps its values where it has them, since masks and lengths choose a model's path."""
-        return self._double(tensor, None, real=not (tensor.is_meta and tensor.is_floating_point()), blank=1)
+        return self._substitute(tensor, None, real=not (tensor.is_meta and tensor.is_floating_point()), blank=1)
 
-    def _double(self, tensor: Any, layout: Layout | None, real: bool, blank: int, drawn: bool = False) -> Tensor:
+    def _substitute(self, tensor: Any, layout: Layout | None, real: bool, blank: int, drawn: bool = False) -> Tensor:
         device, spec, values = _device(tensor), None, tensor
         if isinstance(tensor, DistTensor):
-            old: Spec = tensor._spec
+            old = spec_of(tensor)
             spec = None if self._replaces else spec_for(old.layout, old.dtype, device, old.strides, old.working)
-            values = tensor._local if spec or old.layout.is_whole else None
+            values = shard_of(tensor) if spec or old.layout.is_whole else None
         if layout is not None:
             spec = spec_for(layout, tensor.dtype, device)
         shape = tensor.shape if spec is None else spec.local_shape
@@ -153,7 +154,7 @@ class Doubles:
 
 @contextlib.contextmanager
 def _seeded(devices: set[torch.device]) -> Iterator[None]:
-    """Every rehearsal, on every rank, draws the same numbers, and leaves the generators as they were."""
+    """Every dry run, on every rank, draws the same numbers, and leaves the generators as they were."""
     pythons, numpys = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=list(devices)):
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):

@@ -1,11 +1,10 @@
-"""One training step of a model on stand-ins, through the very dispatch that will run it, with no other rank.
+"""A dry run: one training step on fake tensors, through the very dispatch that will run it, with no other rank.
 
-It finds what the step would send and what it would keep for backward, and where in the model each comes from.
+It finds the step's collectives and the tensors that it saves for backward, and where in the model each comes from.
 """
 
 import bisect
 import contextlib
-import sys
 import threading
 import warnings
 from collections import Counter
@@ -19,22 +18,23 @@ from torch import Tensor, nn
 
 from oarlock import _torch
 from oarlock._torch.tree import tensors_in
+from oarlock._util import callsite
 from oarlock.comm.intercept import intercepting
 from oarlock.comm.mirror import DryRunCollectives
 from oarlock.comm.recording import Collective
 from oarlock.errors import PlanError
-from oarlock.layout import Layout, Mesh
-from oarlock.parallel.dry_run.fake_model import Doubles
+from oarlock.layout import Mesh
+from oarlock.parallel.dry_run.fake_model import FakeTensors
 from oarlock.parallel.plans import apply
-from oarlock.parallel.plans.plan import Plan, Site, Traffic, layouts_of
+from oarlock.parallel.plans.plan import Plan, layouts_of
+from oarlock.parallel.plans.records import Site, Traffic
 from oarlock.tensor import DistTensor
-from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dispatch.op import Op
-from oarlock.tensor.ops.autograd_api import local_of
+from oarlock.tensor.local import layout_of, reduced, shard_of, swap_reshard_cache
 
 CONCRETE_BYTES = 2 << 30
-"""The most that real stand-ins for the parameters may take."""
+"""The most that real substitutes for the parameters may take."""
 COPIES = 4
 """Of a trained parameter: itself, its gradient, and Adam's two moments."""
 
@@ -64,7 +64,7 @@ class Origin(NamedTuple):
 class Event(NamedTuple):
     traffic: Traffic
     origin: Origin | None
-    """None for the sums of parameters' gradients, which travel together."""
+    """None for the all-reduces of parameters' gradients, which are bucketed."""
 
 
 @dataclass
@@ -77,11 +77,11 @@ class Saved:
     """False if it is a parameter's or a buffer's memory, or an earlier call saved it too."""
 
 
-class Rehearsal:
+class DryRun:
     """Call `run` once, and read the attributes."""
 
     def __init__(self, model: nn.Module, example: Example, concrete: bool) -> None:
-        self.model, self.example, self.doubles = model, example, Doubles(concrete)
+        self.model, self.example, self.fakes = model, example, FakeTensors(concrete)
         self.events: list[Event] = []
         self.fallbacks: list[tuple[str, Origin]] = []
         self.saved: list[Saved] = []
@@ -96,27 +96,27 @@ class Rehearsal:
         """The outputs that backward starts from."""
         self._stack: list[tuple[str, Counter[str]]] = [("", Counter())]
         self._phase = "forward"
-        self._remembered: dict[int, tuple[DistTensor, dict | None]] = {}
-        """Real tensors' earlier moves. One that a closure holds must not remember a mirrored result."""
+        self._reshard_caches: dict[int, tuple[DistTensor, dict | None]] = {}
+        """Real tensors' cached reshards. One that a closure holds must not cache a fake collective's result."""
         self._origin: Origin | None = None
         self._base: FrameType | None = None
 
     @property
     def memory(self) -> int:
         """Bytes on this rank for parameters, their gradients, Adam's state, buffers and saved activations."""
-        state = sum(local_of(p).nbytes * (COPIES if p.requires_grad else 1) for p in self.parameters.values())
+        state = sum(shard_of(p).nbytes * (COPIES if p.requires_grad else 1) for p in self.parameters.values())
         return state + self.buffer_bytes + sum(saved.nbytes for saved in self.saved if saved.is_new)
 
     @property
     def buffer_bytes(self) -> int:
-        return sum(local_of(buffer).nbytes for buffer in self.buffers.values() if not buffer.is_sparse)
+        return sum(shard_of(buffer).nbytes for buffer in self.buffers.values() if not buffer.is_sparse)
 
     def run(self, mesh: Mesh | None = None, plan: Plan | None = None, backward: bool = True) -> None:
         """Under this plan on this mesh, or with none, in the layouts that the model has."""
-        model, thread, real = self.model, threading.get_ident(), list(map(local_of, self.model.parameters()))
+        model, thread, real = self.model, threading.get_ident(), list(map(shard_of, self.model.parameters()))
         layouts = None if plan is None or mesh is None else layouts_of(plan, model, mesh)
         with (
-            self.doubles.inside(model, layouts),
+            self.fakes.swapped_into(model, layouts),
             intercepting(DryRunCollectives(self._note), lambda: threading.get_ident() == thread),
             torch.autograd.set_multithreading_enabled(False),
             warnings.catch_warnings(action="ignore"),
@@ -128,12 +128,12 @@ class Rehearsal:
             spread = [t.process_mesh for t in self.parameters.values() if isinstance(t, DistTensor)]
             self.meshes = list(dict.fromkeys([mesh] if mesh else spread))
             self._hook_modules()
-            args, kwargs = self.doubles.of(tuple(self.example), objects=4)
-            self._base = sys._getframe()
+            args, kwargs = self.fakes.of(tuple(self.example), objects=4)
+            self._base = next(callsite.frames())
             output = model(*args, **kwargs)
             self._phase = "output"
             self._find_roots(output)
-            nodes = _graph_of(tensors_of(output))
+            nodes = _graph_of(tensors_in(output, objects=2))
             self._find_saved(nodes)
             if backward:
                 self._backward(
@@ -147,8 +147,8 @@ class Rehearsal:
             yield
         finally:
             hooks.observe(None)
-            for tensor, moved in self._remembered.values():
-                tensor._moved = moved
+            for tensor, cache in self._reshard_caches.values():
+                swap_reshard_cache(tensor, cache)
             self._base = None
 
     def _hook_modules(self) -> None:
@@ -161,7 +161,7 @@ class Rehearsal:
         def leave(module: nn.Module, args: tuple, output: Any) -> None:
             self._stack.pop()
             if self._phase == "forward":
-                shown = [t._spec.layout if isinstance(t, DistTensor) else t.shape for t in tensors_of(output, 1)]
+                shown = [layout_of(t) if isinstance(t, DistTensor) else t.shape for t in tensors_in(output, 1)]
                 self.outputs[names[module]] = shown
 
         for module in names:
@@ -172,14 +172,13 @@ class Rehearsal:
         for tensor in tensors_in((args, kwargs)):
             if (
                 isinstance(tensor, DistTensor)
-                and id(tensor) not in self._remembered
-                and not _torch.compiler.is_fake(tensor._local)
+                and id(tensor) not in self._reshard_caches
+                and not _torch.compiler.is_fake(shard_of(tensor))
             ):
-                self._remembered[id(tensor)] = (tensor, tensor._moved)
-                tensor._moved = None
+                self._reshard_caches[id(tensor)] = (tensor, swap_reshard_cache(tensor))
         module, counts = self._stack[-1]
         outer, self._origin = self._origin, self._locate(Site(module, op.name, counts[op.name]))
-        counts[op.name] += not whole  # as steering counts
+        counts[op.name] += not whole  # as placement hints count calls
         self.marks.append((_torch.autograd.next_priority(), self._origin))
         try:
             return run()
@@ -191,15 +190,12 @@ class Rehearsal:
 
     def _locate(self, site: Site) -> Origin:
         """At the innermost line of the user's code, or of torch's in a model that is all torch's."""
-        frame: FrameType | None = sys._getframe(1)
         found = Origin(site, "", 0)
-        while frame is not None and frame is not self._base:
-            name = frame.f_globals.get("__name__", "")
-            if (package := name.partition(".")[0]) not in ("oarlock", "torch"):
+        for frame in callsite.frames(until=self._base):
+            if callsite.is_users(frame):
                 return Origin(site, frame.f_code.co_filename, frame.f_lineno)
-            if package == "torch" and not found.file and frame.f_code.co_name == "forward":
+            if not found.file and frame.f_code.co_name == "forward" and callsite.package_of(frame) == "torch":
                 found = Origin(site, frame.f_code.co_filename, frame.f_lineno)
-            frame = frame.f_back
         return found
 
     def _note(self, collective: Collective) -> None:
@@ -229,23 +225,23 @@ class Rehearsal:
 
     def _find_roots(self, output: Any) -> None:
         """The loss if the model returns one. Otherwise its first output, of which the caller will compute a loss."""
-        tracked = [t for t in tensors_of(output) if t.requires_grad]
+        tracked = [t for t in tensors_in(output, objects=2) if t.requires_grad]
         self.roots = [t for t in tracked if t.ndim == 0][:1] or tracked[:1]
 
     def _find_saved(self, nodes: set[Any]) -> None:
-        state = [local_of(t) for t in (*self.parameters.values(), *self.buffers.values())]
+        state = [shard_of(t) for t in (*self.parameters.values(), *self.buffers.values())]
         seen = {_torch.tensors.storage_id(t) for t in state if t.layout is torch.strided}
         for node in sorted(nodes, key=_torch.autograd.priority):
-            for tensor in map(local_of, _torch.autograd.saved_by(node)):
+            for tensor in map(shard_of, _torch.autograd.saved_by(node)):
                 if tensor.layout is torch.strided and (mark := self._mark_of(node)) is not None:
                     storage = _torch.tensors.storage_id(tensor)
                     self.saved.append(Saved(mark, storage, tensor.untyped_storage().nbytes(), storage not in seen))
                     seen.add(storage)
 
     def _backward(self, leaves: list[Tensor]) -> None:
-        """A closure can reach real tensors past their stand-ins. Their gradients and graphs must stay as they are."""
-        roots = [local_of(_reduced(root)) for root in self.roots]
-        own = {id(local_of(double)) for double in self.doubles.made()}
+        """A closure can reach real tensors past their substitutes. Their gradients and graphs must stay as they are."""
+        roots = [shard_of(reduced(root)) for root in self.roots]
+        own = {id(shard_of(fake)) for fake in self.fakes.made()}
         real = [
             leaf for leaf in leaves if leaf.requires_grad and id(leaf) not in own and not _torch.compiler.is_fake(leaf)
         ]
@@ -260,34 +256,12 @@ class Rehearsal:
 
 
 def _graph_of(tensors: list[Tensor]) -> set[Any]:
-    pending, nodes = [local_of(tensor).grad_fn for tensor in tensors], set()
+    pending, nodes = [shard_of(tensor).grad_fn for tensor in tensors], set()
     while pending:
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return nodes
-
-
-def _reduced(tensor: Tensor) -> Tensor:
-    layout: Layout | None = tensor._spec.layout if isinstance(tensor, DistTensor) else None
-    return reshard_to(tensor, layout.reduced()) if layout and layout.has_partial else tensor
-
-
-def tensors_of(value: Any, objects: int = 2) -> list[Tensor]:
-    """Also those inside `objects` levels of objects, such as a dataclass or a distribution."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping | list | tuple):
-        items = value.values() if isinstance(value, Mapping) else value
-    elif objects and not callable(value):
-        items, objects = [getattr(value, name, None) for name in _fields_of(value)], objects - 1
-    else:
-        return []
-    return [tensor for item in items for tensor in tensors_of(item, objects)]
-
-
-def _fields_of(value: Any) -> list[str]:
-    return list(getattr(type(value), "__dataclass_fields__", None) or getattr(value, "__dict__", ()))
 
 
 def attempt(name: str, model: nn.Module, run: Callable[[bool], Result]) -> Result:

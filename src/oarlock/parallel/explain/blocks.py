@@ -9,6 +9,7 @@ from torch import Tensor
 from oarlock.errors import LayoutError
 from oarlock.layout import Layout, Partial
 from oarlock.tensor import DistTensor
+from oarlock.tensor.local import layout_of
 
 MAX_RUNS = 12
 """Along one dimension. The rest are left out, and counted."""
@@ -79,13 +80,17 @@ def draw(layout: Layout) -> str:
 
 
 def visualize(x: Tensor) -> str:
-    """Print which ranks hold which block of a DistTensor, and return the text. One rank alone may call it."""
+    """Print which ranks hold which block of the DistTensor `x`, and return the text. One rank alone may call it.
+
+    Raises:
+        LayoutError: `x` is not a DistTensor.
+    """
     if not isinstance(x, DistTensor):
         raise LayoutError(
             f"visualize takes a DistTensor, not a {type(x).__name__}. A plain tensor is whole on every rank, "
             "and for a model there is ol.explain."
         )
-    layout = x._spec.layout
+    layout = layout_of(x)
     placed = ", ".join(f"{name}: {p}" for name, p in zip(layout.mesh.names, layout.placements, strict=True))
     text = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}  {placed}\n{draw(layout)}"
     print(text)

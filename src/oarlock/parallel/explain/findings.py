@@ -26,7 +26,7 @@ class Row:
         return [*self.parameters.items(), *(("output", output) for output in self.outputs[:3])]
 
     def messages(self) -> list["Message"]:
-        """Fallbacks first. Equal ones are told once, with their count."""
+        """Fallbacks first. Equal ones are listed once, with their count."""
         said = [Message(f"FALLBACK {name}", "gathers its operands", origin, True) for name, origin in self.fallbacks]
         for traffic, origin in self.events:
             cause = "sums parameters' gradients" if origin is None else f"for {origin.site.op}"

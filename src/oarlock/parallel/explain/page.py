@@ -35,7 +35,7 @@ p.fallback { padding: 8px 14px; border-left: 4px solid var(--red) }
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LEGEND = (
     "Bytes are this rank's, and a module's own. In the pictures, blocks of one colour are on the same ranks, "
-    "grey is on all of them, and stripes mark a sum that is still to be made."
+    "grey is on all of them, and stripes mark a partial value, which is still to be reduced."
 )
 
 

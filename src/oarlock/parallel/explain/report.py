@@ -1,4 +1,4 @@
-"""`ol.explain`: rehearse a step, and sort what it did by module."""
+"""`ol.explain`: dry-run a step, and group what it did by module."""
 
 import math
 import os
@@ -12,13 +12,14 @@ from torch import nn
 from oarlock import comm
 from oarlock.errors import OarlockError, PlanError
 from oarlock.layout import Mesh
-from oarlock.parallel.dry_run.fake_model import imagined, require_traceable
-from oarlock.parallel.dry_run.run import Example, Rehearsal, attempt
+from oarlock.parallel.dry_run.fake_model import fake_mesh, require_traceable
+from oarlock.parallel.dry_run.run import DryRun, Example, attempt
 from oarlock.parallel.explain import page, table
 from oarlock.parallel.explain.findings import Findings, Row
-from oarlock.parallel.plans.plan import Plan, Traffic
+from oarlock.parallel.plans.plan import Plan
+from oarlock.parallel.plans.records import Traffic
 from oarlock.tensor import DistTensor
-from oarlock.tensor.ops.autograd_api import local_of
+from oarlock.tensor.local import grad_store, layout_of, shard_of
 
 
 class Report:
@@ -48,9 +49,26 @@ class Report:
 def explain(
     model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, plan: Plan | None = None
 ) -> Report:
-    """What `model(*args, **kwargs)` and its backward hold and send, in the layouts that the model has, or in `plan`'s.
+    """Report the layouts, memory and collectives of `model(*args, **kwargs)` and its backward.
 
-    It runs on fake tensors, changes nothing and never communicates, so one rank alone may call it.
+    It is a dry run on fake tensors, which changes nothing and never communicates, so one rank alone may call it.
+
+    Args:
+        model: A sharded model, or with `plan` any model.
+        args: One whole batch, as for `ol.plan`.
+        kwargs: Forward's keyword arguments.
+        plan: Layouts to use in place of those that the model has.
+
+    Returns:
+        A report that prints as a table, with `to_html(path)`, `collectives`, `fallbacks` and `memory`.
+
+    Raises:
+        PlanError: The model fails on the batch or cannot be traced, or `plan` is for another model.
+
+    Example:
+        >>> model = ol.shard_layer(nn.Linear(4, 2), ol.init_mesh(tp=2), {"weight": [ol.Shard(1)]})
+        >>> [collective.op for collective in ol.explain(model, torch.ones(3, 4)).collectives][0]
+        'all_reduce'
     """
     require_traceable("explain", model)
     example, mesh = Example.of("explain", args, kwargs), None
@@ -60,41 +78,41 @@ def explain(
         shape = list(plan.mesh.values())
         mesh = Mesh(np.arange(math.prod(shape)).reshape(shape), list(plan.mesh))
 
-    def run(concrete: bool) -> Rehearsal:
-        rehearsal = Rehearsal(model, example, concrete)
-        rehearsal.run(mesh and imagined(mesh), plan)
-        return rehearsal
+    def run(concrete: bool) -> DryRun:
+        dry_run = DryRun(model, example, concrete)
+        dry_run.run(mesh and fake_mesh(mesh), plan)
+        return dry_run
 
-    return Report(_sort(attempt("explain", model, run), mesh))
+    return Report(_by_module(attempt("explain", model, run), mesh))
 
 
-def _sort(rehearsal: Rehearsal, planned: Mesh | None) -> Findings:
-    rows = {name: Row(name, type(module).__name__) for name, module in rehearsal.model.named_modules()}
-    for name, parameter in rehearsal.parameters.items():
+def _by_module(dry_run: DryRun, planned: Mesh | None) -> Findings:
+    rows = {name: Row(name, type(module).__name__) for name, module in dry_run.model.named_modules()}
+    for name, parameter in dry_run.parameters.items():
         owner, _, own = name.rpartition(".")
-        rows[owner].parameters[own] = parameter._spec.layout if isinstance(parameter, DistTensor) else parameter.shape
-        rows[owner].parameter_bytes += local_of(parameter).nbytes
-    for name, outputs in rehearsal.outputs.items():
+        rows[owner].parameters[own] = layout_of(parameter) if isinstance(parameter, DistTensor) else parameter.shape
+        rows[owner].parameter_bytes += shard_of(parameter).nbytes
+    for name, outputs in dry_run.outputs.items():
         rows[name].outputs = outputs
-    for saved in rehearsal.saved:
-        rows[rehearsal.marks[saved.mark][1].site.module].saved_bytes += saved.nbytes * saved.is_new
-    for event in rehearsal.events:
+    for saved in dry_run.saved:
+        rows[dry_run.marks[saved.mark][1].site.module].saved_bytes += saved.nbytes * saved.is_new
+    for event in dry_run.events:
         rows[event.origin.site.module if event.origin else ""].events.append(event)
-    for name, origin in rehearsal.fallbacks:
+    for name, origin in dry_run.fallbacks:
         rows[origin.site.module].fallbacks.append((name, origin))
     # In the order in which they ran, and then those that only hold parameters.
-    shown = [rows[name] for name in dict.fromkeys(["", *rehearsal.outputs, *(n for n in rows if rows[n].parameters)])]
+    shown = [rows[name] for name in dict.fromkeys(["", *dry_run.outputs, *(n for n in rows if rows[n].parameters)])]
     notes = []
-    if rehearsal.doubles.concrete:
+    if dry_run.fakes.concrete:
         notes.append("The model's path depends on its values, so other batches and weights may send other amounts.")
-    if any(getattr(p, "_split_grad", None) is not None for p in rehearsal.model.parameters()):
+    if any(isinstance(p, DistTensor) and grad_store(p) is not None for p in dry_run.model.parameters()):
         notes.append("shard_optimizer turns the gradients' sums into reduce-scatters, which is not shown.")
     return Findings(
         shown,
-        [planned] if planned else rehearsal.meshes,
+        [planned] if planned else dry_run.meshes,
         0 if planned else comm.rank(),
-        rehearsal.memory,
-        rehearsal.events,
-        rehearsal.fallbacks,
+        dry_run.memory,
+        dry_run.events,
+        dry_run.fallbacks,
         notes,
     )

@@ -1,1 +1,1 @@
-"""Choose every layout of a model by an integer program, and make the model follow the result."""
+"""Automatic parallelisation, as in Alpa: choose every layout of a model by an integer linear program (ILP)."""

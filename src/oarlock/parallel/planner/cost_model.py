@@ -1,4 +1,4 @@
-"""What a call and a move take on the busiest rank: seconds, backward included, and bytes kept for backward."""
+"""The cost of a call or a reshard on the busiest rank: seconds, backward included, and bytes saved for backward."""
 
 import functools
 import math
@@ -34,35 +34,35 @@ class Costs:
         self.mesh, self.speeds, self.links = mesh, speeds, speeds.links(mesh)
         self._route = functools.cache(self._measure_route)
 
-    def move(self, value: Value, source: Layout, target: Layout, is_leaf: bool) -> float:
+    def reshard(self, value: Value, source: Layout, target: Layout, is_leaf: bool) -> float:
         forward = self._route(source, target, value.itemsize, False)[0]
         if not value.tracked:
             return forward
         return forward + self._route(target.dual(), source.dual(), value.itemsize, is_leaf)[0]
 
-    def kept(self, value: Value, source: Layout, target: Layout, saves: int | None) -> float:
-        """The memory of an operand that its call saves: a moved copy is new, and a slice holds on to the whole."""
+    def saved_bytes(self, value: Value, source: Layout, target: Layout, saves: int | None) -> float:
+        """The memory of an operand that its call saves: a resharded copy is new, and a slice holds on to the whole."""
         if saves is None:
             return 0.0
         if self._route(source, target, value.itemsize, False)[1]:
             return value.nbytes * share(target)
         return saves * share(source)
 
-    def _measure_route(self, source: Layout, target: Layout, itemsize: int, pooled: bool) -> tuple[float, bool]:
-        """Its seconds, and whether it copies. With `pooled`, plain sums travel in buckets, and share their latency."""
+    def _measure_route(self, source: Layout, target: Layout, itemsize: int, bucketed: bool) -> tuple[float, bool]:
+        """Its seconds, and whether it copies. With `bucketed`, all-reduces are bucketed, and share their latency."""
         steps = find_route(source, target).steps
-        pooled = pooled and all(step.kind == "all_reduce" for step in steps)
-        return sum(self._step(step, itemsize, pooled) for step in steps), any(step.cost >= LATENCY for step in steps)
+        bucketed = bucketed and all(step.kind == "all_reduce" for step in steps)
+        return sum(self._step(step, itemsize, bucketed) for step in steps), any(step.cost >= LATENCY for step in steps)
 
-    def _step(self, step: Step, itemsize: int, pooled: bool) -> float:
+    def _step(self, step: Step, itemsize: int, bucketed: bool) -> float:
         if step.cost < LATENCY:
             written = 0 if step.kind == "keep_shard" else step.after.largest * itemsize
             return LOCAL_STEP + written / self.speeds.memory_bandwidth
         latency, bandwidth = self.links[step.axis]
-        # All but a plain sum cut their tensor into pieces, or join it from them.
+        # All but an all-reduce cut their tensor into pieces, or join it from them.
         copied = 0 if step.kind == "all_reduce" else max(step.before.largest, step.after.largest) * itemsize
         seconds = (step.cost - LATENCY) * itemsize / bandwidth + copied / self.speeds.memory_bandwidth
-        return seconds + (LOCAL_STEP if pooled else latency)
+        return seconds + (LOCAL_STEP if bucketed else latency)
 
     def call(self, node: Node, inputs: Sequence[Layout], outputs: Sequence[Layout], merged: Sequence[int]) -> Cost:
         """`merged` are the axes along which the call's kernel communicates by itself."""
@@ -76,8 +76,8 @@ class Costs:
         memory = node.scratch * work + sum(nbytes * share(outputs[i]) for i, nbytes in node.saves_results.items())
         return Cost(seconds, memory)
 
-    def reluctance(self, node: Node, layout: Layout) -> float:
-        """Of a parameter or an input. It tips even choices, so that "dp", or the first axis, splits the batch."""
+    def tie_break_cost(self, node: Node, layout: Layout) -> float:
+        """Of a parameter or an input. It breaks ties, so that "dp", or the first axis, splits the batch."""
         mesh, parameter = self.mesh, node.results[0]
         axis = mesh.axis("dp") if "dp" in mesh.names else 0
         if node.kind is INPUT:
@@ -86,7 +86,7 @@ class Costs:
             return 0.0
         return layout.largest * parameter.itemsize / self.links[axis][1] / 2
 
-    def update(self, nbytes: float) -> float:
+    def optimizer_step(self, nbytes: float) -> float:
         return OPTIMIZER_PASSES * nbytes / self.speeds.memory_bandwidth
 
     def _work(self, inputs: Sequence[Layout]) -> float:
@@ -108,6 +108,6 @@ def _is_nested(layout: Layout) -> bool:
     return len(dims) > 1 and len(set(dims)) == 1
 
 
-def makes_terms(source: Layout, target: Layout) -> bool:
-    """Whether a move turns a value into a pending sum, which eager dispatch does to nothing but a bias."""
+def makes_partial(source: Layout, target: Layout) -> bool:
+    """Whether a reshard turns a value into a partial one, which eager dispatch does to nothing but a bias."""
     return any(isinstance(b, Partial) and a != b for a, b in zip(source.placements, target.placements, strict=True))

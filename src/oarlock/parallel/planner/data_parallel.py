@@ -1,10 +1,10 @@
-"""The solution that any other must beat: split the batch, keep parameters whole, and let dispatch do the rest."""
+"""The baseline that any other solution must beat: shard the batch, replicate parameters, and propagate greedily."""
 
 from collections.abc import Mapping
 
 from oarlock.layout import FANNED, REPLICATE, Layout, Shard
 from oarlock.parallel.planner.graph import Unit
-from oarlock.parallel.planner.splits import Placing
+from oarlock.parallel.planner.splits import AxisStrategy
 from oarlock.parallel.planner.strategies import Pricing, Solution
 from oarlock.parallel.planner.trace import INPUT, Node, Value
 from oarlock.tensor.dispatch.hooks import fitted
@@ -12,18 +12,18 @@ from oarlock.tensor.dispatch.hooks import fitted
 _ROWS = (Shard(0),)
 
 
-def data_parallel(pricing: Pricing, placings: Mapping[Unit, list[list[Placing]]]) -> Solution:
-    """The batch is the first input's first dimension. Each list of `placings` starts with the whole or pinned one."""
+def data_parallel(pricing: Pricing, candidates: Mapping[Unit, list[list[AxisStrategy]]]) -> Solution:
+    """The batch is the first input's first dimension. Each list of `candidates` starts replicated or pinned."""
     solution: Solution = {}
     batch: Layout | None = None
-    for unit, own in placings.items():
+    for unit, own in candidates.items():
         node, offered = unit.node, [along[:1] for along in own]
         if node.kind is INPUT and (batch is None or node.results[0].shape[0] == batch.shape[0]):
             offered = [[_ROWS] * (_ROWS in along) + along[:1] for along in own]
         elif node.operands:
             hinted = _greedy(pricing, node, pricing.operand_layouts(node, solution), batch)
             offered = [[tuple(at.placements[axis] for at in hinted), *rest] for axis, rest in enumerate(offered)]
-        (solution[unit],) = pricing.ways(unit, offered, most=1)
+        (solution[unit],) = pricing.strategies(unit, offered, most=1)
         if node.kind is INPUT and batch is None:
             (batch,) = solution[unit].hinted
     return solution

@@ -1,8 +1,8 @@
-"""Fold a trace into the few decisions that it holds.
+"""Fold a trace into the decision nodes of the ILP.
 
-An anchor is a decision: a parameter, an input, a heavy operation, or one whose operands stem from different anchors.
-Any other call follows one anchor, and does what eager dispatch would do. Repeated blocks share their anchors, so
-eighty layers are one layer counted eighty times.
+A decision node is a parameter, an input, a compute-heavy operation, or one whose operands stem from different decision
+nodes. Any other call follows one decision node, by the sharding propagation of eager dispatch. Repeated blocks share
+their decision nodes, so eighty layers are one layer counted eighty times.
 """
 
 import math
@@ -35,7 +35,7 @@ class Port(NamedTuple):
 
 
 class Unit:
-    """Calls that run alike. `node` is the first of them, and `root` the anchor that they follow, or the unit itself."""
+    """Calls that share a strategy. `node` is the first, and `root` the decision node that they follow, or this unit."""
 
     def __init__(self, node: Node, root: "Unit | None") -> None:
         self.node, self.root, self.count = node, root or self, 0
@@ -47,14 +47,14 @@ class Unit:
 
 
 class Use(NamedTuple):
-    anchor: Unit
+    decision: Unit
     position: int
     saves: int | None
     """As in `Node.saves`, or None."""
 
 
-class Fan(NamedTuple):
-    """A value and the anchors that read it. Those that want it in one layout share one move."""
+class Fanout(NamedTuple):
+    """A value and the decision nodes that read it. Those that need it in one layout share one reshard."""
 
     port: Port
     uses: tuple[Use, ...]
@@ -63,7 +63,7 @@ class Fan(NamedTuple):
 class Graph:
     def __init__(self, nodes: list[Node], pins: Mapping[str, Any]) -> None:
         self.nodes, self.unit_of = nodes, dict[Node, Unit]()
-        twins = _twins(nodes, pins)
+        repeats = _repeats(nodes, pins)
         units: dict[Hashable, Unit] = {}
         readers: dict[Value, list[Use]] = {}
         origin_of: dict[Node, Node] = {}  # by call, not by unit: where two layers' results meet is a decision too
@@ -72,7 +72,7 @@ class Graph:
             origins = {origin_of[value.node] for value in node.operands if value.node}
             follows = len(origins) == 1 and node.kind.reading is not None and not node.kind.is_heavy
             origin = origin_of[node] = origins.pop() if follows else node
-            key = (node.kind, *ports, *_habits(node)) if follows else twins.find(node)
+            key = (node.kind, *ports, *_autograd_signature(node)) if follows else repeats.find(node)
             if (unit := units.get(key)) is None:
                 unit = units[key] = Unit(node, self.unit_of[origin] if follows else None)
             self.unit_of[node] = unit
@@ -83,19 +83,19 @@ class Graph:
                     if not follows:
                         readers.setdefault(value, []).append(Use(unit, position, node.saves.get(position)))
         self.units = list(units.values())
-        self.anchors = [unit for unit in self.units if unit.root is unit]
-        self.fans = Counter(Fan(self.port(value), tuple(dict.fromkeys(uses))) for value, uses in readers.items())  # type: ignore[arg-type]
+        self.decisions = [unit for unit in self.units if unit.root is unit]
+        self.fanouts = Counter(Fanout(self.port(value), tuple(dict.fromkeys(uses))) for value, uses in readers.items())  # type: ignore[arg-type]
 
     def port(self, value: Value) -> Port | None:
         return None if value.node is None else Port(self.unit_of[value.node], value.index)
 
 
-def _habits(node: Node) -> tuple:
+def _autograd_signature(node: Node) -> tuple:
     tracked = tuple(value.tracked for value in (*node.operands, *node.results))
     return tracked, tuple(node.saves.items()), tuple(node.saves_results.items()), node.scratch
 
 
-class _Sets:
+class _UnionFind:
     """Disjoint sets of nodes."""
 
     def __init__(self) -> None:
@@ -111,12 +111,12 @@ class _Sets:
             self._parents[other] = first
 
 
-def _twins(nodes: list[Node], pins: Mapping[str, Any]) -> _Sets:
+def _repeats(nodes: list[Node], pins: Mapping[str, Any]) -> _UnionFind:
     """Join the calls of sibling modules that are numbered and do the same, and a module's calls each time it runs."""
-    sets, blocks = _Sets(), dict[str, list[Node]]()
+    sets, blocks = _UnionFind(), dict[str, list[Node]]()
     firsts: dict[Hashable, Node] = {}
     for node in nodes:
-        sets.join(firsts.setdefault((node.site, _outline(node)), node), node)
+        sets.join(firsts.setdefault((node.site, _signature(node)), node), node)
         words = node.site.module.split(".")
         for end, word in enumerate(words[: len(words) - (not node.operands)], start=1):
             if _NUMBER.search(word):
@@ -127,7 +127,7 @@ def _twins(nodes: list[Node], pins: Mapping[str, Any]) -> _Sets:
         # Single layers in a row must stay free to alternate, as column and row do.
         if sum(node.kind is PARAMETER and len(node.results[0].shape) > 1 for node in members) > 1:
             parent, _, own = name.rpartition(".")
-            calls = tuple((n.site.module[len(name) :], _outline(n), str(pins.get(n.site.module))) for n in members)
+            calls = tuple((n.site.module[len(name) :], _signature(n), str(pins.get(n.site.module))) for n in members)
             for first, node in zip(
                 alike.setdefault((parent, _NUMBER.sub("", own), calls), members), members, strict=True
             ):
@@ -135,18 +135,18 @@ def _twins(nodes: list[Node], pins: Mapping[str, Any]) -> _Sets:
     return sets
 
 
-def _join_loops(nodes: list[Node], sets: _Sets) -> None:
-    """Join the turns of a long loop, such as a recurrent cell's, if they use the same weights."""
+def _join_loops(nodes: list[Node], sets: _UnionFind) -> None:
+    """Join the iterations of a long loop, such as a recurrent cell's, if they use the same weights."""
     weights = {node.results[0].storage for node in nodes if node.kind is PARAMETER}
-    turns: dict[Hashable, list[Node]] = {}
+    iterations: dict[Hashable, list[Node]] = {}
     for node in nodes:
         used = tuple(value.storage in weights and value.storage for value in node.operands)
-        turns.setdefault((node.site.module, node.line, used, _outline(node)), []).append(node)
-    for members in turns.values():
+        iterations.setdefault((node.site.module, node.line, used, _signature(node)), []).append(node)
+    for members in iterations.values():
         for node in members if len(members) >= LONG_LOOP else ():
             sets.join(members[0], node)
 
 
-def _outline(node: Node) -> Hashable:
+def _signature(node: Node) -> Hashable:
     values = (*node.operands, *node.results)
     return node.kind, tuple((v.shape, v.itemsize, v.tracked, v.node is None) for v in values)

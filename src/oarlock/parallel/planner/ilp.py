@@ -1,11 +1,11 @@
-"""The integer program: pick one way for each anchor, for the least time within a cap on memory.
+"""The integer linear program: pick one strategy for each decision node, for the least time within a cap on memory.
 
-    minimise    the anchors' seconds + the seconds of each distinct move that the picks imply
-    subject to  one way an anchor                                            (`_Matrix.__init__`)
-                each reader of a value takes it in the layout that its source gives,
-                and to the layout that its own way needs                     (`_Matrix._add_edge`)
-                a move is paid for if any reader makes it, and kept if any saves it (`_Matrix._add_edge`)
-                the anchors' memory + that of the kept moves <= the cap      (`Program.fastest`)
+    minimise    the strategies' seconds + the seconds of each distinct reshard that the picks imply
+    subject to  one strategy for each decision node                                     (`_Matrix.__init__`)
+                each reader of a value reshards it from the layout that its source gives
+                to the layout that its own strategy needs                               (`_Matrix._add_edge`)
+                a reshard is paid for if any reader makes it, and kept if any saves it  (`_Matrix._add_edge`)
+                the strategies' memory + that of the kept reshards <= the cap           (`Ilp.fastest`)
 
 Only the picks are integers. This module knows numbers, and nothing of tensors.
 """
@@ -26,9 +26,9 @@ Picks = list[int]
 
 @dataclass(eq=False)
 class Reader:
-    anchor: int
+    decision: int
     wants: np.ndarray
-    """For each of its ways, the number of the layout that it needs."""
+    """For each of its strategies, the number of the layout that it needs."""
     seconds: np.ndarray
     """By the layout given and the layout needed. They are its own, and not shared."""
     keeps: bool
@@ -37,16 +37,16 @@ class Reader:
 
 @dataclass
 class Edge:
-    anchor: int
+    decision: int
     gives: np.ndarray
     seconds: np.ndarray
     memory: np.ndarray
-    """Of the move, and of keeping its result: both by the layout given and the layout needed."""
+    """Of the reshard, and of keeping its result: both by the layout given and the layout needed."""
     readers: list[Reader]
 
     def cost(self, picks: Picks) -> np.ndarray:
-        given = self.gives[picks[self.anchor]]
-        wants = {reader: reader.wants[picks[reader.anchor]] for reader in self.readers}
+        given = self.gives[picks[self.decision]]
+        wants = {reader: reader.wants[picks[reader.decision]] for reader in self.readers}
         seconds = sum(reader.seconds[given, want] for reader, want in wants.items())
         seconds += sum(self.seconds[given, want] for want in set(wants.values()))
         kept = {want for reader, want in wants.items() if reader.keeps}
@@ -54,10 +54,10 @@ class Edge:
 
 
 @dataclass
-class Program:
+class Ilp:
     seconds: list[np.ndarray]
     memory: list[np.ndarray]
-    """Both for each way of each anchor."""
+    """Both for each strategy of each decision node."""
     edges: list[Edge]
 
     def cost(self, picks: Picks) -> np.ndarray:
@@ -74,7 +74,7 @@ class Program:
         matrix = self._matrix
         capped = [optimize.LinearConstraint(matrix.memory / cap * 1e3, ub=1e3)] if 0 < cap < np.inf else []
         picks = matrix.solve(matrix.seconds, sum(s.min() for s in self.seconds) / 100, capped) if cap > 0 else None
-        return picks if picks is None else self._polished(picks, cap)
+        return picks if picks is None else self._local_search(picks, cap)
 
     def smallest(self) -> Picks:
         matrix = self._matrix
@@ -82,47 +82,47 @@ class Program:
         memory, seconds = (sum(table.min() for table in side) for side in (self.memory, self.seconds))
         picks = matrix.solve(matrix.memory + matrix.seconds * (1e-6 * memory / (seconds or 1)), memory, [], gap=1e-4)
         assert picks is not None, "without a cap any picks will do"
-        return self._polished(picks, self.cost(picks)[1])
+        return self._local_search(picks, self.cost(picks)[1])
 
-    def _polished(self, picks: Picks, cap: float) -> Picks:
-        """Change one pick at a time while that helps. It removes the needless small moves that fit in the gap."""
+    def _local_search(self, picks: Picks, cap: float) -> Picks:
+        """Change one pick at a time while that helps. It removes the needless small reshards that fit in the gap."""
         touching: list[list[Edge]] = [[] for _ in picks]
         for edge in self.edges:
-            for anchor in {edge.anchor, *(reader.anchor for reader in edge.readers)}:
-                touching[anchor].append(edge)
+            for decision in {edge.decision, *(reader.decision for reader in edge.readers)}:
+                touching[decision].append(edge)
 
-        def local(anchor: int, way: int) -> np.ndarray:
-            picks[anchor] = way
-            own = np.array([self.seconds[anchor][way], self.memory[anchor][way]])
-            return sum((edge.cost(picks) for edge in touching[anchor]), own)
+        def local(decision: int, strategy: int) -> np.ndarray:
+            picks[decision] = strategy
+            own = np.array([self.seconds[decision][strategy], self.memory[decision][strategy]])
+            return sum((edge.cost(picks) for edge in touching[decision]), own)
 
         room, improved = max(cap - self.cost(picks)[1], 0), True
         while improved:
             improved = False
-            for anchor, best in enumerate(picks):
-                now = local(anchor, best)
-                for way in range(len(self.seconds[anchor])):
-                    then = local(anchor, way)
+            for decision, best in enumerate(picks):
+                now = local(decision, best)
+                for strategy in range(len(self.seconds[decision])):
+                    then = local(decision, strategy)
                     if then[0] < now[0] * (1 - 1e-9) and then[1] - now[1] <= room:
-                        room, now, best, improved = room - (then[1] - now[1]), then, way, True
-                picks[anchor] = best
+                        room, now, best, improved = room - (then[1] - now[1]), then, strategy, True
+                picks[decision] = best
         return picks
 
 
 class _Matrix:
-    """The variables are the picks, then for each edge its readers' pairs of layouts, and its shared moves."""
+    """The variables are the picks, then for each edge its readers' pairs of layouts, and its shared reshards."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, ilp: Ilp) -> None:
         self._seconds: list[np.ndarray] = []
         self._memory: list[np.ndarray] = []
         self._entries: list[tuple[np.ndarray, np.ndarray, float]] = []
         self._bounds: list[tuple[float, float]] = []
         self._size = 0
-        self.picks = [self._variables(s - s.min(), m) for s, m in zip(program.seconds, program.memory, strict=True)]
+        self.picks = [self._variables(s - s.min(), m) for s, m in zip(ilp.seconds, ilp.memory, strict=True)]
         self._integers = self._size
         for variables in self.picks:
             self._rows(1, (1, 1), (np.zeros_like(variables), variables, 1))
-        for edge in program.edges:
+        for edge in ilp.edges:
             self._add_edge(edge)
         self.seconds, self.memory = (np.concatenate([[], *side]) for side in (self._seconds, self._memory))
 
@@ -140,7 +140,7 @@ class _Matrix:
     def _add_edge(self, edge: Edge) -> None:
         alone, keepers = len(edge.readers) == 1, sum(reader.keeps for reader in edge.readers)
         nothing = np.zeros_like(edge.seconds)
-        moves = None if alone else self._variables(edge.seconds, nothing)
+        reshards = None if alone else self._variables(edge.seconds, nothing)
         kept = None if keepers < 2 else self._variables(nothing, edge.memory)
         for reader in edge.readers:
             wanted, wants = np.unique(reader.wants, return_inverse=True)
@@ -148,9 +148,9 @@ class _Matrix:
             pairs = self._variables(seconds[:, wanted], memory[:, wanted])
             rows = np.arange(pairs.size)
             given, needed = np.divmod(rows, pairs.shape[1])
-            self._rows(pairs.shape[0], (0, 0), (given, pairs, 1), (edge.gives, self.picks[edge.anchor], -1))
-            self._rows(pairs.shape[1], (0, 0), (needed, pairs, 1), (wants, self.picks[reader.anchor], -1))
-            for shared in (moves, kept if reader.keeps else None):
+            self._rows(pairs.shape[0], (0, 0), (given, pairs, 1), (edge.gives, self.picks[edge.decision], -1))
+            self._rows(pairs.shape[1], (0, 0), (needed, pairs, 1), (wants, self.picks[reader.decision], -1))
+            for shared in (reshards, kept if reader.keeps else None):
                 if shared is not None:
                     self._rows(pairs.size, (0, np.inf), (rows, shared[:, wanted], 1), (rows, pairs, -1))
 

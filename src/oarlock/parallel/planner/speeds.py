@@ -18,16 +18,22 @@ from oarlock.tensor.mesh import require_in_job
 
 @dataclass(frozen=True)
 class Speeds:
-    """The defaults are those of CPU ranks on one host. The first two may be dicts by mesh dimension."""
+    """The hardware figures of the planner's cost model. Give every rank the same. The defaults are one host's CPUs.
+
+    Args:
+        latency: Seconds that a collective takes however small it is. A number, or a dict by mesh dimension.
+        bandwidth: Bytes a second that a rank receives. A number, or a dict by mesh dimension.
+        flops: A rank's floating-point operations a second, in a matrix product.
+        memory_bandwidth: Bytes a second that a rank reads or writes in its own memory.
+
+    Raises:
+        PlanError: A figure is not a finite number above 0.
+    """
 
     latency: float | Mapping[str, float] = 5e-5
-    """Seconds that a collective takes however small it is."""
     bandwidth: float | Mapping[str, float] = 3e9
-    """Bytes a second that a rank receives."""
     flops: float = 5e10
-    """A rank's floating-point operations a second, in a matrix product."""
     memory_bandwidth: float = 1e10
-    """Bytes a second that a rank reads or writes in its own memory."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -37,7 +43,7 @@ class Speeds:
                     raise PlanError(f"Speeds: {name} is {value!r}. Give a number above 0.")
 
     def links(self, mesh: Mesh) -> list[tuple[float, float]]:
-        """The latency and the bandwidth along each axis."""
+        """The latency and the bandwidth along each dimension of `mesh`."""
 
         def along(name: str) -> list[float]:
             value = getattr(self, name)
@@ -49,7 +55,7 @@ class Speeds:
 
     @classmethod
     def measure(cls, mesh: Mesh, device: torch.device | str = "cpu") -> "Speeds":
-        """Time this job's links and arithmetic, in about a second. Every rank of the mesh calls it, and all agree."""
+        """Time links and arithmetic on `device`, in about a second. Every rank of `mesh` calls it, and all agree."""
         require_in_job(mesh)
         if (coordinate := mesh.coordinate(comm.rank())) is None:
             raise PlanError(f"Speeds.measure: rank {comm.rank()} is outside {mesh}. Call it on the mesh's ranks.")

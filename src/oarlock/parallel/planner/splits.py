@@ -1,7 +1,7 @@
-"""The ways in which each anchor might be placed along one mesh dimension.
+"""Enumerate the candidate strategies of each decision node along one mesh dimension.
 
-A useful split may be spelled oddly far from where it is wanted: attention's heads are `Shard(1, groups=3, unit=64)` of
-a fused weight. So each heavy operation offers its plain splits, and the rules carry them up and down the graph.
+A useful split may look odd far from where it is needed: attention's heads are `Shard(1, groups=3, unit=64)` of a fused
+weight. So each compute-heavy operation seeds its plain splits, and the rules propagate them up and down the graph.
 """
 
 from collections import defaultdict
@@ -12,15 +12,15 @@ from oarlock.parallel.planner.graph import Graph, Port, Unit
 from oarlock.parallel.planner.trace import INPUT, OUTPUT, PARAMETER
 from oarlock.rules.factors import Option
 
-SPELLINGS = 3
+MAX_VARIANTS = 3
 """The most splits of one dimension of one value that are kept."""
 ROUNDS = 4
 
-Placing = tuple[Placement, ...]
-"""Along one axis: of each operand of a call, or of the one tensor that a parameter or an input is."""
+AxisStrategy = tuple[Placement, ...]
+"""The placements along one axis: of each operand of a call, or of the one tensor that a parameter or an input is."""
 
 
-def placings(graph: Graph, parts: int, pins: Mapping[str, Layout]) -> dict[Unit, list[Placing]]:
+def enumerate_strategies(graph: Graph, parts: int, pins: Mapping[str, Layout]) -> dict[Unit, list[AxisStrategy]]:
     """The first of each list keeps everything whole."""
     search = _Search(parts)
     if parts > 1:
@@ -29,7 +29,7 @@ def placings(graph: Graph, parts: int, pins: Mapping[str, Layout]) -> dict[Unit,
         for _ in range(ROUNDS):
             for unit in (*reversed(graph.units), *graph.units):
                 search.visit(unit)
-    return {unit: list(dict.fromkeys(search.of(unit))) for unit in graph.anchors}
+    return {unit: list(dict.fromkeys(search.of(unit))) for unit in graph.decisions}
 
 
 class _Search:
@@ -39,7 +39,7 @@ class _Search:
         self.options: dict[Unit, dict[Option, None]] = defaultdict(dict)
         self._tried: set[tuple] = set()
 
-    def of(self, unit: Unit) -> Iterator[Placing]:
+    def of(self, unit: Unit) -> Iterator[AxisStrategy]:
         node = unit.node
         if node.kind in (PARAMETER, INPUT):
             shards = [*self.shards[Port(unit, 0)], *self._plain(node.results[0].shape[: 1 + (node.kind is PARAMETER)])]
@@ -55,9 +55,9 @@ class _Search:
             yield tuple(SUM if position in linear else REPLICATE for position in range(len(node.operands)))
 
     def _plain(self, shape: tuple[int, ...]) -> list[Shard]:
-        return [Shard(dim) for dim, size in enumerate(shape) if self._goes_round(Shard(dim), size)]
+        return [Shard(dim) for dim, size in enumerate(shape) if self._fills_every_rank(Shard(dim), size)]
 
-    def _goes_round(self, shard: Shard, size: int) -> bool:
+    def _fills_every_rank(self, shard: Shard, size: int) -> bool:
         return shard.fits(size) and shard.length(size, self.parts, self.parts - 1) > 0
 
     def seed(self, unit: Unit, pins: Mapping[str, Layout]) -> None:
@@ -95,18 +95,22 @@ class _Search:
         shapes = [t.shape for t in (*call.operands, *call.outputs)]
         for option in options:
             placed = list(zip((*option.inputs, *option.outputs), shapes, strict=True))
-            if not all(self._goes_round(p, shape[p.dim]) for p, shape in placed if isinstance(p, Shard)):
+            if not all(self._fills_every_rank(p, shape[p.dim]) for p, shape in placed if isinstance(p, Shard)):
                 continue
-            spelled = [p.canonical(shape[p.dim], self.parts) if isinstance(p, Shard) else p for p, shape in placed]
-            inputs, outputs = tuple(spelled[: len(call.operands)]), tuple(spelled[len(call.operands) :])
+            canonical = [p.canonical(shape[p.dim], self.parts) if isinstance(p, Shard) else p for p, shape in placed]
+            inputs, outputs = tuple(canonical[: len(call.operands)]), tuple(canonical[len(call.operands) :])
             self.options[unit][Option(inputs, outputs)] = None
             ends = [*unit.sources, *([Port(unit, position)] for position in range(len(outputs)))]
-            for ports, placement in zip(ends, spelled, strict=True):
+            for ports, placement in zip(ends, canonical, strict=True):
                 for port in ports if isinstance(placement, Shard) else ():
                     self._offer(port, [placement])
 
     def _offer(self, port: Port, shards: Iterable[Placement]) -> None:
         known = self.shards[port]
         for shard in shards:
-            if isinstance(shard, Shard) and shard not in known and sum(s.dim == shard.dim for s in known) < SPELLINGS:
+            if (
+                isinstance(shard, Shard)
+                and shard not in known
+                and sum(s.dim == shard.dim for s in known) < MAX_VARIANTS
+            ):
                 known.append(shard)

@@ -1,4 +1,4 @@
-"""A model's calls on one rank, as a graph of global values. Equal calls share one reading of their rule."""
+"""Trace a model's calls as a graph of global values. Calls with equal arguments share one evaluation of their rule."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -12,13 +12,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from oarlock import _torch, comm, rules
 from oarlock._torch.tree import tensors_in
 from oarlock.layout import REPLICATE, Mesh
-from oarlock.parallel.dry_run.run import Example, Rehearsal
+from oarlock.parallel.dry_run.run import DryRun, Example
 from oarlock.parallel.plans import apply
-from oarlock.parallel.plans.plan import Plan, Site
+from oarlock.parallel.plans.plan import Plan
+from oarlock.parallel.plans.records import Site
 from oarlock.tensor import DistTensor
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dispatch.op_plan import Reading, read_call
-from oarlock.tensor.ops.autograd_api import local_of
+from oarlock.tensor.local import shard_of, strides_of
 
 
 @dataclass(eq=False)
@@ -70,7 +71,7 @@ class Node:
 PARAMETER, INPUT, OUTPUT = Kind("parameter"), Kind("input"), Kind("output")
 
 
-class Trace(Rehearsal):
+class Trace(DryRun):
     def __init__(self, model: nn.Module, example: Example, concrete: bool) -> None:
         super().__init__(model, example, concrete)
         self.nodes: list[Node] = []
@@ -111,8 +112,8 @@ class Trace(Rehearsal):
 
         def note(name: str, tensor: Tensor) -> Tensor:
             if isinstance(tensor, DistTensor) and self._phase == "forward" and len(self._stack) == 2:
-                self._inputs[name] = (tensor._local, _torch.tensors.version(tensor._local))
-                if id(tensor._local) not in self._values:
+                self._inputs[name] = (shard_of(tensor), _torch.tensors.version(shard_of(tensor)))
+                if id(shard_of(tensor)) not in self._values:
                     self._add(Node(INPUT, Site(name, "input", 0), []), [tensor])
             return tensor
 
@@ -143,18 +144,18 @@ class Trace(Rehearsal):
             value.node, value.index = node, index
             node.results.append(value)
             if isinstance(tensor, DistTensor):
-                self._alive.append(tensor._local)
-                self._values[id(tensor._local)] = self._values[value.storage, value.shape] = value
+                self._alive.append(shard_of(tensor))
+                self._values[id(shard_of(tensor))] = self._values[value.storage, value.shape] = value
 
     def _value(self, tensor: Tensor) -> Value:
         fresh = _describe(tensor)
         if not isinstance(tensor, DistTensor):
             return fresh
         # An autograd Function, or checkpointing, hands on another object for the same memory.
-        return self._values.get(id(tensor._local)) or self._values.get((fresh.storage, fresh.shape), fresh)
+        return self._values.get(id(shard_of(tensor))) or self._values.get((fresh.storage, fresh.shape), fresh)
 
     def _kind(self, op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor], whole: bool) -> Kind:
-        key = (op, whole, _outline((args, kwargs), op.ignores_numbers))
+        key = (op, whole, _signature((args, kwargs), op.ignores_numbers))
         if key not in self._kinds:
             dense = all(t.layout is torch.strided and not t.is_nested for t in tensors)
             reading = read_call(op, args, kwargs, tensors) if tensors and dense and not whole else None
@@ -167,21 +168,21 @@ class Trace(Rehearsal):
 
 
 def _describe(tensor: Tensor) -> Value:
-    local = local_of(tensor)
+    local = shard_of(tensor)
     if local.layout is not torch.strided or local.is_nested:
         return Value((), tensor.element_size(), False, 0)
     return Value(tuple(tensor.shape), tensor.element_size(), tensor.requires_grad, _torch.tensors.storage_id(local))
 
 
-def _outline(value: Any, ignore_numbers: bool) -> Hashable:
+def _signature(value: Any, ignore_numbers: bool) -> Hashable:
     if isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_nested:
             return id(value)
-        return value.shape, value._spec.strides if isinstance(value, DistTensor) else value.stride(), value.dtype
+        return value.shape, strides_of(value), value.dtype
     if isinstance(value, dict):
-        return tuple((key, _outline(item, ignore_numbers)) for key, item in value.items())
+        return tuple((key, _signature(item, ignore_numbers)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return type(value), *(_outline(item, ignore_numbers) for item in value)
+        return type(value), *(_signature(item, ignore_numbers) for item in value)
     if ignore_numbers and type(value) in (int, float) and 0 < abs(value) < math.inf:
         return type(value).__name__
     return repr(value)

@@ -1,4 +1,7 @@
-"""The hooks by which a model follows a plan: one places its inputs, and the others steer the calls that it names."""
+"""The module hooks by which a model follows a plan: they shard its inputs, and give dispatch its placement hints.
+
+Pickled models hold these hooks, so their names and fields are a stored format: see `_util/moved.py`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -15,7 +18,7 @@ from oarlock.parallel.plans.plan import Plan
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch import hooks
-from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.local import layout_of, shard_of, wrap_borrowed
 from oarlock.tensor.operands import is_dense
 from oarlock.tensor.spec import spec_for
 
@@ -37,27 +40,9 @@ def map_inputs(
 
     `copies` receives each container that had to be copied for that, with its copy.
     """
-
-    def visit(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return change(name, value)
-        if type(value) not in (dict, list, tuple) and not hasattr(type(value), "_make"):
-            return value
-        old = _entries(value)
-        new = {key: visit(f"{name}.{key}", item) for key, item in old.items()}
-        if all(new[key] is old[key] for key in old):
-            return value
-        twin = new if isinstance(value, dict) else getattr(value, "_make", type(value))(list(new.values()))
-        if copies is not None:
-            copies.append((value, twin))
-        return twin
-
-    positional = tuple(visit(names[i] if i < len(names) else str(i), value) for i, value in enumerate(args))
-    return positional, {name: visit(name, value) for name, value in kwargs.items()}
-
-
-def _entries(container: Any) -> dict:
-    return container if isinstance(container, dict) else dict(enumerate(container))
+    named = [(names[i] if i < len(names) else str(i), value) for i, value in enumerate(args)] + list(kwargs.items())
+    values = [_torch.tree.map_named(change, name, value, copies) for name, value in named]
+    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
 
 def is_placeable(tensor: Tensor) -> bool:
@@ -87,52 +72,50 @@ class _PlaceInputs(_Hook):
                 return tensor
             # Attention takes another path if its query is its key.
             if (key := (id(tensor), placements)) not in placed:
-                twin = placed[key] = self._place(tensor, placements)
-                if twin is not tensor:
-                    tensors.append((tensor, twin, views.stamp_of(twin)))
+                copied = placed[key] = self._place(tensor, placements)
+                if copied is not tensor:
+                    tensors.append((tensor, copied, views.stamp_of(copied)))
             return placed[key]
 
         return map_inputs(place, self.names, args, kwargs, containers)
 
-    def hand_back(self) -> None:
+    def write_back(self) -> None:
         """What the model wrote to the copies of its arguments reaches the caller's."""
         tensors, containers = (self.calls.get(get_ident()) or [([], [])]).pop()
-        for tensor, twin, stamp in tensors:
-            if twin._local is not tensor and views.stamp_of(twin) != stamp:
-                tensor.copy_(twin)
-        originals = {id(twin): own for own, twin, *_ in (*tensors, *containers)}
-        for container, twin in containers:
-            old, new = _entries(container), {key: originals.get(id(v), v) for key, v in _entries(twin).items()}
-            if old.keys() != new.keys() or any(old[key] is not new[key] for key in old):
-                container.clear()
-                container.update(new) if isinstance(container, dict) else container.extend(new.values())
+        for tensor, copied, stamp in tensors:
+            if shard_of(copied) is not tensor and views.stamp_of(copied) != stamp:
+                tensor.copy_(copied)
+        originals = {id(copied): own for own, copied, *_ in (*tensors, *containers)}
+        for container, copied in containers:
+            _torch.tree.write_back(copied, container, lambda item: originals.get(id(item), item))
 
     def _place(self, tensor: Tensor, placements: tuple[Placement, ...]) -> Any:
         whole = Layout.replicated(self.mesh, tensor.shape)
-        # A last, short batch, or a single prompt, may have too few rows to go round.
+        # A last, short batch, or a single prompt, may have fewer rows than there are ranks.
         target = hooks.fitted(whole, placements) or whole
         if isinstance(tensor, DistTensor):
-            stays = tensor._spec.layout == target or not tensor.process_mesh.same_grid(self.mesh)
+            stays = layout_of(tensor) == target or not tensor.process_mesh.same_grid(self.mesh)
             return tensor if stays else reshard_to(tensor, target)
         if not target.is_whole or comm.rank() not in self.mesh.ranks:
             return reshard_to(tensor, target)
         # It shares its memory, so that a write to it reaches the caller's tensor.
-        result = wrap(tensor, spec_for(target, tensor.dtype, tensor.device, tensor.stride()))
-        result._exposed = result._partial_view = True
-        return result
+        return wrap_borrowed(tensor, spec_for(target, tensor.dtype, tensor.device, tensor.stride()))
 
 
-class _HandBack(_Hook):
+class _WriteBack(_Hook):
     def __init__(self, placer: _PlaceInputs) -> None:
         self.placer = placer
 
     def __call__(self, model: nn.Module, args: tuple, output: Any) -> None:
-        self.placer.hand_back()
+        self.placer.write_back()
 
 
 class _Enter(_Hook):
     def __init__(self, hints: hooks.Hints) -> None:
         self.hints = hints
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        (self.hints,) = state.values()  # 0.1.0 stored it under another name
 
     def __call__(self, module: nn.Module, args: tuple) -> None:
         hooks.enter(module, self.hints)
@@ -160,7 +143,7 @@ def prepare(model: nn.Module, mesh: Mesh, plan: Plan) -> Callable[[], None]:
         if inputs:
             placer = _PlaceInputs(argument_names(model), mesh, inputs)
             model.register_forward_pre_hook(placer, with_kwargs=True)
-            model.register_forward_hook(_HandBack(placer), always_call=True)
+            model.register_forward_hook(_WriteBack(placer), always_call=True)
         for module in dict.fromkeys(m for overridden in hints for m in (overridden, *_callees(overridden))):
             module.register_forward_pre_hook(_Enter(hints.get(module, {})), prepend=True)
             module.register_forward_hook(_Leave(), always_call=True)

@@ -3,15 +3,18 @@
 import json
 import os
 import re
-import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from oarlock._util.files import write_atomically
 from oarlock.errors import LayoutError, PlanError
 from oarlock.layout import Mesh, Partial, Placement, Replicate, Shard
 from oarlock.layout.layout import read_placements
-from oarlock.parallel.plans.plan import Plan, Prediction, Site, Traffic
+from oarlock.parallel.plans.records import Prediction, Site, Traffic
+
+if TYPE_CHECKING:
+    from oarlock.parallel.plans.plan import Plan
 
 FORMAT, VERSION = "oarlock plan", 1
 MAX_BYTES = 64 << 20
@@ -21,7 +24,7 @@ _PARTIAL = re.compile(r"Partial\((?:['\"](\w+)['\"])?\)")
 _SECTIONS = ("format", "version", "mesh", "inputs", "parameters", "moves", "prediction")
 
 
-def to_text(plan: Plan) -> str:
+def to_text(plan: "Plan") -> str:
     # Stands for the plan's mesh where only the names count, so that an edit may give placements as a dict.
     names = Mesh(json.loads("[" * len(plan.mesh) + "0" + "]" * len(plan.mesh)), list(plan.mesh))
 
@@ -59,23 +62,19 @@ def _spread(value: Any, indent: str, depth: int = 2) -> str:
     return "{\n" + ",\n".join(inner + entry for entry in entries) + f"\n{indent}}}"
 
 
-def write(plan: Plan, path: str | os.PathLike) -> None:
+def write(plan: "Plan", path: str | os.PathLike) -> None:
     text, target = to_text(plan), Path(path)
-    draft = target.parent / f".{uuid.uuid4().hex}.plan"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(target, text.encode())
     except OSError as error:
         raise PlanError(
             f"cannot write the plan to {target}: {error.strerror}. Give a file in a writable folder."
         ) from None
 
 
-def read(path: str | os.PathLike) -> Plan:
+def read(path: str | os.PathLike) -> tuple:
+    """The plan's fields, in order."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -88,7 +87,7 @@ def read(path: str | os.PathLike) -> Plan:
             raise PlanError(
                 f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a plan. Give the file from Plan.save."
             )
-        return _plan(_parse(data))
+        return _plan_fields(_parse(data))
     except PlanError as error:
         raise PlanError(f"{os.fspath(path)}: {error}") from None
 
@@ -129,7 +128,7 @@ def _fields(where: str, value: Any, **kinds: type) -> list[Any]:
     return [_typed(f"{where}.{key}", entry.get(key), kind) for key, kind in kinds.items()]
 
 
-def _plan(document: Any) -> Plan:
+def _plan_fields(document: Any) -> tuple:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise PlanError(f'it is not a plan, which has "format": "{FORMAT}". Give the file from Plan.save.')
     if (version := _typed("version", document.get("version"), int)) != VERSION:
@@ -145,19 +144,18 @@ def _plan(document: Any) -> Plan:
             _refuse(where, value, f"one placement for each of {list(mesh)}")
         return [_placement(where, text) for text in value]
 
-    plan = Plan(mesh, {}, {})
+    parameters, shapes, inputs = {}, {}, {}
     for name, entry in _typed("parameters", document.get("parameters"), dict).items():
         where = f"parameters.{name}"
-        plan.parameters[name] = placements(f"{where}.placements", _typed(where, entry, dict).get("placements"))
+        parameters[name] = placements(f"{where}.placements", _typed(where, entry, dict).get("placements"))
         if "shape" in entry:
             sizes = _typed(f"{where}.shape", entry["shape"], list)
-            plan.shapes[name] = tuple(_typed(f"a size in {where}.shape", size, int) for size in sizes)
+            shapes[name] = tuple(_typed(f"a size in {where}.shape", size, int) for size in sizes)
     for name, value in _typed("inputs", document.get("inputs", {}), dict).items():
-        plan.inputs[name] = placements(f"inputs.{name}", value)
-    plan.moves = _moves(_typed("moves", document.get("moves", []), list), placements)
-    if document.get("prediction") is not None:
-        plan.prediction = _prediction(document["prediction"])
-    return plan
+        inputs[name] = placements(f"inputs.{name}", value)
+    moves = _moves(_typed("moves", document.get("moves", []), list), placements)
+    prediction = None if document.get("prediction") is None else _prediction(document["prediction"])
+    return mesh, parameters, shapes, inputs, moves, prediction
 
 
 def _moves(entries: list, placements: Callable[[str, Any], list[Placement]]) -> dict[Site, list[list[Placement]]]:

@@ -3,69 +3,46 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from oarlock.errors import OarlockError, PlanError
 from oarlock.layout import Layout, Mesh, Placement
-
-
-class Site(NamedTuple):
-    """The `call`-th operation named `op`, from 0, in the own code of the module named `module`."""
-
-    module: str
-    op: str
-    call: int
-
-
-class Traffic(NamedTuple):
-    """One collective. `op` and `nbytes` are as `ol.record` gives them on the mesh's first rank."""
-
-    op: str
-    nbytes: int
-    over: tuple[str, ...]
-    """The mesh dimensions that it spans."""
-    phase: str
-    """One of "forward", "output" for a sum that an output leaves to its first use, and "backward"."""
-
-
-@dataclass
-class Prediction:
-    """For one training step on the example. Editing the plan does not update it: `ol.explain` gives a fresh one."""
-
-    seconds: float
-    memory: int
-    collectives: list[Traffic]
+from oarlock.parallel.plans import files
+from oarlock.parallel.plans.records import Prediction, Site
 
 
 @dataclass(repr=False)
 class Plan:
-    """What `ol.plan` returns. Placements are lists with one entry for each mesh dimension."""
+    """What `ol.plan` returns. Give every rank's `shard_layer` the same one. No edit to it changes an answer.
+
+    Placements are lists with one entry for each mesh dimension.
+
+    Attributes:
+        mesh: The size of each mesh dimension, by name.
+        parameters: Placements, by the names of `model.named_parameters()`.
+        shapes: Each parameter's shape, by which another model is recognised.
+        inputs: Placements, by the names of forward's arguments, with dots into containers.
+        moves: The placements to reshard a call's operands to, where eager dispatch would choose others.
+        prediction: The seconds, memory and collectives of one training step.
+    """
 
     mesh: dict[str, int]
-    """The size of each mesh dimension, by name."""
     parameters: dict[str, list[Placement]]
-    """By the names of `model.named_parameters()`."""
     shapes: dict[str, tuple[int, ...]]
-    """Each parameter's shape, by which another model is recognised."""
     inputs: dict[str, list[Placement]] = field(default_factory=dict)
-    """By the names of forward's arguments, with dots into lists and dicts. The model places its inputs itself."""
     moves: dict[Site, list[list[Placement]]] = field(default_factory=dict)
-    """Where the operands of a call are to be, at the calls where eager dispatch would choose otherwise."""
     prediction: Prediction | None = None
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write it as JSON, atomically. Any or all ranks may call it."""
-        from oarlock.parallel.plans.files import write
-
-        write(self, path)
+        """Write it to `path` as JSON, atomically, or raise `PlanError`. Any or all ranks may call it."""
+        files.write(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike) -> "Plan":
-        from oarlock.parallel.plans.files import read
-
-        return read(path)
+        """Read the file that `save` wrote to `path`, or raise `PlanError`. Any or all ranks may call it."""
+        return Plan(*files.read(path))
 
     def __repr__(self) -> str:
         rows = {f"input {name}": placements for name, placements in self.inputs.items()}
@@ -77,7 +54,7 @@ class Plan:
             labels = [pattern] if len(names) > 1 and patterns.count(pattern) == 1 else names
             rows |= dict.fromkeys(labels, self.parameters[names[0]])
         width = max(map(len, rows), default=0)
-        lines = [f"Plan for {_describe(self.mesh)}, which steers {len(self.moves)} calls"]
+        lines = [f"Plan for {_describe(self.mesh)}, which overrides {len(self.moves)} calls"]
         lines += [f"  {name:<{width}}  {placements}" for name, placements in rows.items()]
         if (step := self.prediction) is not None:
             lines.append(

@@ -1,6 +1,8 @@
 """Planned models on real ranks: against one process, and against what the plan predicted."""
 
+import collections
 import copy
+import dataclasses
 import io
 import random
 
@@ -10,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from oarlock.parallel.plans.plan import Site
+from oarlock.parallel.plans.records import Site
 from tests.oracle import assert_same, job_mesh, traffic
 from tests.parallel.planner.common import Stack, held, least_memory, quick_links, sent, state_bytes
 from tests.parallel.test_transformers import CLOSE, NAMES, gradients
@@ -133,8 +135,36 @@ def test_a_write_to_an_input_reaches_the_caller(foreseen):
     assert torch.equal(x, want)
 
 
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    seen: object = None
+
+
 @pytest.mark.ranks(2)
-def test_a_tensor_in_a_closure_remembers_nothing_of_a_rehearsal():
+@pytest.mark.parametrize("kind", [Batch, collections.OrderedDict, collections.UserDict])
+def test_inputs_are_found_in_the_containers_that_a_sharded_loader_opens(kind):
+    def fields(batch):
+        return vars(batch) if kind is Batch else batch
+
+    class Opening(Stack):
+        def forward(self, batch):
+            assert type(batch) is kind
+            x = fields(batch)["x"]
+            fields(batch)["seen"] = getattr(x, "placements", None)
+            return super().forward(x)
+
+    model, x, mesh = Opening(), torch.randn(512, 16), job_mesh()
+    batch = kind(x=x)
+    sharded, plan = follow(model, mesh, (batch,), speeds=quick_links())
+    assert plan.inputs == {"batch.x": [ol.Shard(0)]}
+    (loaded,) = ol.shard_dataloader([batch], mesh, "tp")
+    assert_same([sharded(loaded), sharded(batch)], [model(kind(x=x))] * 2)
+    assert fields(batch)["x"] is x and fields(batch)["seen"] == [ol.Shard(0)]
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_in_a_closure_caches_nothing_from_a_dry_run():
     whole, mesh = torch.randn(4, 4), job_mesh()
     held_apart = ol.reshard(whole, mesh, [ol.Shard(1)]) * 1
 
@@ -202,7 +232,7 @@ def test_no_edit_to_a_plan_changes_an_answer(seed):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_code_is_steered_alike_both_times(reentrant):
+def test_checkpointed_code_is_resharded_alike_both_times(reentrant):
     class Checkpointed(Stack):
         def forward(self, x):
             def part(x):
@@ -217,7 +247,7 @@ def test_checkpointed_code_is_steered_alike_both_times(reentrant):
 
 
 @pytest.mark.ranks(2)
-def test_an_error_in_forward_leaves_nothing_steered():
+def test_an_error_in_forward_leaves_no_hint_behind():
     from oarlock.tensor.dispatch.hooks import overridden
 
     model, x, mesh = Stack(depth=1), torch.randn(2, 16), job_mesh()
