@@ -1,8 +1,8 @@
 """Embedding tables that grow as ids arrive, in one process or on servers, and readers for click logs."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from oarlock._util.lazy import LazyExports
 from oarlock.sparse.accessor import CtrAccessor
 from oarlock.sparse.errors import ClickLogError, ServerError, TableError, TableFileError
 from oarlock.sparse.logs import Batch, ClickLog, hash_ids
@@ -38,9 +38,6 @@ __all__ = [
     "variables",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # These load RPC, which a table in one process does not need.
-    if name in ("Servers", "start_servers"):
-        return getattr(importlib.import_module("oarlock.sparse.ps.cluster"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# These load RPC, which a table in one process does not need.
+_lazy = LazyExports(__name__, {".ps.cluster": "Servers start_servers"})
+__getattr__, __dir__ = _lazy.resolve, _lazy.listing

@@ -12,10 +12,34 @@ from oarlock.sparse.optimizers import check_number
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CtrAccessor:
-    """Column 0 of a row (Paddle's embed_w) trains from the first push; the others (embedx) once it is admitted.
+    """Count shows and clicks, and admit and evict rows. Rules, names and defaults are Paddle's CtrCommonAccessor's.
 
-    Names and defaults are Paddle's. With `paddle_rules` the table's optimizer follows Paddle's formula of the same
-    kind, and without it torch's. `max_rows` and `max_bytes` cap the whole table.
+    Column 0 of a row (Paddle's embed_w) trains from the first push, and the others (embedx) once the row is admitted.
+    Every trainer gives its `Table` the same settings.
+
+    Args:
+        embedx_threshold: The score at which a row is admitted.
+        nonclk_coeff: The score of a show without a click.
+        click_coeff: The score of a click.
+        show_click_decay_rate: What `Table.shrink` multiplies shows and clicks by.
+        delete_threshold: `Table.shrink` evicts rows that score less.
+        delete_after_unseen_days: It also evicts rows with no push for more calls of `Table.end_day` than this.
+        initial_range: New weights are uniform within plus or minus this.
+        initial_g2sum: The initial sum in Paddle's Adagrad rules.
+        weight_bounds: `(lowest, highest)`, to which weights are clipped after a push.
+        show_scale: Whether Paddle's Adagrad rules divide a gradient by its shows.
+        zero_init: Whether column 0 starts at zero.
+        paddle_rules: Whether the optimizer follows Paddle's formula of its kind, or else torch's.
+        max_rows: A cap on the whole table. A push that passes it evicts the lowest scores, down to 90% of the cap.
+        max_bytes: The same cap in bytes.
+
+    Raises:
+        TableError: A setting is out of range.
+
+    >>> table = ol.sparse.Table(4, accessor=ol.sparse.CtrAccessor(embedx_threshold=2))
+    >>> table.push([7, 8], torch.ones(2, 4), shows=2, clicks=[2, 0])
+    >>> table.export()["admitted"].flatten().tolist()
+    [1.0, 0.0]
     """
 
     embedx_threshold: float = 10.0
@@ -54,4 +78,5 @@ class CtrAccessor:
             raise TableError(f"CtrAccessor: show_click_decay_rate is {self.show_click_decay_rate}. Give 1 or less.")
 
     def score(self, show: np.ndarray, click: np.ndarray) -> np.ndarray:
+        """The score of rows with these `show` and `click` counts, which decides admission and eviction."""
         return (show - click) * np.float32(self.nonclk_coeff) + click * np.float32(self.click_coeff)

@@ -20,4 +20,4 @@ class ServerError(OarlockError):
 
 
 class ClickLogError(OarlockError, ValueError):
-    """A click log is malformed, or its layout cannot be told."""
+    """A click log is malformed, or its layout cannot be inferred."""

@@ -1,4 +1,4 @@
-"""`Embedding` and `EmbeddingBag`: the forms of input that they take, each brought down to one flat lookup."""
+"""`Embedding` and `EmbeddingBag`: every form of input is flattened into one lookup."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.sparse import lookup
-from oarlock.sparse.engine.batch import as_ids, is_traced, jagged_like, spread
+from oarlock.sparse.engine.batch import as_ids, expand_to_ids, is_traced, jagged_like
 from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError, TableTypeError
-from oarlock.sparse.storage.backend import Local
+from oarlock.sparse.storage.backend import LocalBackend
 from oarlock.sparse.table import Table
 
 
@@ -45,8 +45,8 @@ def _join(parts: Sequence[Tensor]) -> Tensor:
     return parts[0].reshape(-1) if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
 
 
-class _Split(NamedTuple):
-    """How DistTensors of ids are looked up: each rank's part by that rank, or else all of them by every rank."""
+class _IdSharding(NamedTuple):
+    """How DistTensors of ids are looked up: each rank its own shard or, with no mesh, every rank all of them."""
 
     mesh: Any = None
     placements: Any = None
@@ -89,33 +89,46 @@ class _Lookup(nn.Module):
 
     def prefetch(self, ids: Any) -> None:
         """On asynchronous servers, start the pull for a later call with these ids. Elsewhere, do nothing."""
-        if not self.table.home.is_synchronous:
+        if not self.table.backend.is_synchronous:
             slots = [x.values() if isinstance(x, Tensor) and x.is_nested else x for x in _by_slot("ids", ids, ids)]
             self.table.prefetch(_join([as_ids(slot) for slot in slots]), self.padding_id)
 
-    def _plan(self, slots: list[Any], can_split: bool) -> tuple[lookup.Use, _Split]:
-        home, first = self.table.home, slots[0]
+    def _prepare(self, slots: list[Any], can_split: bool) -> tuple[lookup.LookupOptions, _IdSharding]:
+        backend, first = self.table.backend, slots[0]
         # Each trainer's loss is taken to be the mean over its own batch, as DistributedDataParallel takes it.
-        split, scale, share = _Split(), 1 / home.trainers, 1.0
+        split, scale, share = _IdSharding(), 1 / backend.trainers, 1.0
         if any(map(_is_dist, slots)):
             alike = all(
                 _is_dist(x) and x.dist_attr == first.dist_attr and x.shape[:1] == first.shape[:1] for x in slots
             )
-            if alike and can_split and _split_by_sample(first) and len(first.process_mesh.process_ids) == home.trainers:
+            if (
+                alike
+                and can_split
+                and _split_by_sample(first)
+                and len(first.process_mesh.process_ids) == backend.trainers
+            ):
                 mesh, copies = first.process_mesh, 1
                 for size, placement in zip(mesh.shape, first.placements, strict=True):
                     copies *= 1 if hasattr(placement, "dim") else size
-                split, scale = _Split(mesh, first.placements), 1 / copies
+                split, scale = _IdSharding(mesh, first.placements), 1 / copies
             share = scale
-        elif isinstance(home, Local) and self.training and torch.is_grad_enabled():
-            lookup.refuse_copies()
-        return lookup.Use(self.table, self.padding_id, self.training, scale, share), split
+        elif isinstance(backend, LocalBackend) and self.training and torch.is_grad_enabled():
+            lookup.check_not_replicated()
+        return lookup.LookupOptions(self.table, self.padding_id, self.training, scale, share), split
 
 
 class Embedding(_Lookup):
-    """Rows of a table by id. Backward updates the table, so it needs no other optimizer. Eval mode freezes it.
+    """Look up a table's rows by id. Backward updates the table, so it needs no other optimizer. Eval mode freezes it.
 
-    `padding_id` gives zeros, and has no row.
+    On synchronous servers every trainer runs backward in every step, with no ids if need be.
+
+    Args:
+        table: Holds the rows.
+        padding_id: An id that gives zeros, and has no row.
+
+    >>> rows = ol.sparse.Embedding(ol.sparse.Table(8), padding_id=0)
+    >>> rows(torch.tensor([[5, 10**12, 0]])).shape, len(rows.table)
+    (torch.Size([1, 3, 8]), 2)
     """
 
     def __init__(self, table: Table, padding_id: int | None = None) -> None:
@@ -125,19 +138,19 @@ class Embedding(_Lookup):
         """`ids` has any shape, or is jagged, or is a list or dict of slots. `clicks` are labels for an accessor."""
         if not (slots := _by_slot("ids", ids, ids)):
             return {}
-        use, split = self._plan(slots, can_split=True)
+        options, split = self._prepare(slots, can_split=True)
         local = [as_ids(split.local(slot)) for slot in slots]
         values = [slot.values() if slot.is_nested else slot for slot in local]
         if clicks is not None and self.table.accessor:
             clicks = split.local(clicks)
-            clicks = _join([spread("clicks", clicks, slot) for slot in local])
+            clicks = _join([expand_to_ids("clicks", clicks, slot) for slot in local])
         else:
             clicks = None
         if len(values) == 1:
-            results = [lookup.rows(use, values[0], clicks)]
+            results = [lookup.rows(options, values[0], clicks)]
         else:
-            parts = lookup.rows(use, _join(values), clicks).split([value.numel() for value in values])
-            results = [part.view(*value.shape, use.table.dim) for part, value in zip(parts, values, strict=True)]
+            parts = lookup.rows(options, _join(values), clicks).split([value.numel() for value in values])
+            results = [part.view(*value.shape, options.table.dim) for part, value in zip(parts, values, strict=True)]
         results = [jagged_like(result, slot) for result, slot in zip(results, local, strict=True)]
         return _like_slots([split.joined(result, slot) for result, slot in zip(results, slots, strict=True)], ids)
 
@@ -179,9 +192,17 @@ def _bags(ids: Any, offsets: Any, weights: Any) -> _Bags:
 
 
 class EmbeddingBag(_Lookup):
-    """The "sum" or "mean" of each bag of rows. Otherwise as `Embedding`.
+    """Pool each bag of a table's rows. It trains as `Embedding` does, and the same trainers call it.
 
-    An empty bag gives zeros. A mean divides by the number of ids that are not padding, whatever their weights.
+    Args:
+        table: Holds the rows.
+        mode: "sum" or "mean". A mean divides by the number of ids that are not padding, whatever their weights.
+            An empty bag gives zeros.
+        padding_id: An id that gives zeros, and has no row.
+
+    >>> bags = ol.sparse.EmbeddingBag(ol.sparse.Table(8), mode="mean")
+    >>> bags(torch.tensor([3, 4, 5]), offsets=torch.tensor([0, 2])).shape
+    torch.Size([2, 8])
     """
 
     def __init__(self, table: Table, mode: str = "sum", padding_id: int | None = None) -> None:
@@ -200,7 +221,7 @@ class EmbeddingBag(_Lookup):
         """
         if not (slots := _by_slot("ids", ids, ids)):
             return {}
-        use, split = self._plan(slots, can_split=offsets is None)
+        options, split = self._prepare(slots, can_split=offsets is None)
         given = zip(slots, _by_slot("offsets", offsets, ids), _by_slot("weights", per_sample_weights, ids), strict=True)
         bags = [_bags(as_ids(split.local(x)), split.local(starts), split.local(w)) for x, starts, w in given]
         flat, starts, count, weights = _join([bag.ids for bag in bags]), [], 0, None
@@ -212,15 +233,15 @@ class EmbeddingBag(_Lookup):
             weights = _join([b.ids.new_ones(len(b.ids)).float() if b.weights is None else b.weights for b in bags])
         if clicks is not None and self.table.accessor:
             clicks = split.local(clicks)
-            clicks = _join([spread("clicks", clicks, bag.starts.view(bag.shape)) for bag in bags])
+            clicks = _join([expand_to_ids("clicks", clicks, bag.starts.view(bag.shape)) for bag in bags])
             clicks = clicks[lookup.bag_of_each_id(bounds, count)]
         else:
             clicks = None
-        pooled = lookup.sums(use, flat, bounds, weights, clicks)
+        pooled = lookup.sums(options, flat, bounds, weights, clicks)
         if self.mode == "mean":
             if self.padding_id is not None:
                 bounds = nn.functional.pad((flat != self.padding_id).cumsum(0), (1, 0))[bounds]
             pooled = pooled / bounds.diff().clamp(min=1).unsqueeze(1)
         parts = pooled.split([len(bag.starts) for bag in bags]) if len(bags) > 1 else [pooled]
-        results = [part.view(*bag.shape, use.table.dim) for part, bag in zip(parts, bags, strict=True)]
+        results = [part.view(*bag.shape, options.table.dim) for part, bag in zip(parts, bags, strict=True)]
         return _like_slots([split.joined(result, slot) for result, slot in zip(results, slots, strict=True)], ids)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from oarlock.ops import registry
 from oarlock.sparse import lookup, pending
-from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, is_traced, jagged_like, spread
+from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced, jagged_like
 from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError
-from oarlock.sparse.storage.backend import Local
+from oarlock.sparse.storage.backend import LocalBackend
 from oarlock.sparse.table import Table, find_table, plain
 
 _WITH_SLOTS = ("DownpourCtrAccessor", "DownpourCtrDymfAccessor")
@@ -36,7 +36,14 @@ _scope = _Scope()
 
 @contextlib.contextmanager
 def variables(named: Mapping[str, Any] | None = None, /, **more: Any) -> Iterator[None]:
-    """Name the tensors that `ctrlabel_name` can refer to: `with sparse.variables(click=labels): ...`."""
+    """Name the tensors that `ctrlabel_name` can refer to: `with sparse.variables(click=labels): ...`.
+
+    The names hold in this thread, inside the block. Each trainer gives its own batch's tensors.
+
+    Args:
+        named: Tensors by name, for names that are not Python identifiers.
+        more: Tensors by keyword.
+    """
     outer, given = _scope.variables, {**(named or {}), **more}
     _scope.variables = {**outer, **{name: _Variable(torch.as_tensor(x), is_traced()) for name, x in given.items()}}
     try:
@@ -90,7 +97,7 @@ def _flat(ids: Sequence[Tensor]) -> Tensor:
 
 def _pull(table: Table, ids: Tensor, padding: int | None, width: int, create: bool) -> Tensor:
     counted = _is_counted(table, width)
-    return torch.from_numpy(table.home.pull(table.keys_of(ids, padding), create, counted, True)).to(ids.device)
+    return torch.from_numpy(table.backend.pull(table.keys_of(ids, padding), create, counted, True)).to(ids.device)
 
 
 def _push(table: Table, keys: Keys, grads: np.ndarray, scale: float, clicks: Tensor | None, slots: Any = 0) -> None:
@@ -150,13 +157,13 @@ def _push_sparse_v2(
     for slot, grad in zip(ids, out_grad, strict=True):
         _check_gradient(slot, grad, embedding_dim)
     # Scaled, each gradient is one sample's own, so the trainers' add up. Otherwise each is of a mean, and they average.
-    scale = _samples(ids) if scale_sparse_grad and accessor_class in _SCALED else 1 / table.home.trainers
+    scale = _samples(ids) if scale_sparse_grad and accessor_class in _SCALED else 1 / table.backend.trainers
     clicks = None
     if ctrlabel_name and table.accessor:
-        clicks = torch.cat([spread(ctrlabel_name, _variable(ctrlabel_name).value, slot) for slot in ids])
+        clicks = torch.cat([expand_to_ids(ctrlabel_name, _variable(ctrlabel_name).value, slot) for slot in ids])
     slots = np.repeat(_slot_numbers(table, accessor_class, input_names, len(ids)), [slot.numel() for slot in ids])
     grads = np.concatenate([as_matrix(grad, embedding_dim) for grad in out_grad])
-    _push(table, Keys.of(_flat(ids), padding_id, table.home.shards), grads, scale, clicks, slots)
+    _push(table, Keys.of(_flat(ids), padding_id, table.backend.shards), grads, scale, clicks, slots)
 
 
 @registry.implements("pull_rows")
@@ -188,11 +195,11 @@ def _push_rows(
 ) -> None:
     table = find_table(table_id)
     _check_gradient(ids, out_grad, width)
-    keys = Keys.of(as_ids(ids), next(iter(padding), None), table.home.shards)
+    keys = Keys.of(as_ids(ids), next(iter(padding), None), table.backend.shards)
     if _is_counted(table, width):
         _push(table, keys, as_matrix(out_grad, width), scale, clicks)
     else:
-        lookup.Use(table, None, create, scale, share).push(keys, clicks, out_grad)
+        lookup.LookupOptions(table, None, create, scale, share).push(keys, clicks, out_grad)
 
 
 class _Record(torch.autograd.Function):
@@ -226,21 +233,21 @@ def pull_sequences(
     sizes = [len(slot) if lod is None else len(lod) - 1 for slot, lod in zip(ids, offsets, strict=True)]
     is_scaled = named["scale_sparse_grad"] and named["accessor_class"] in _SCALED
     # The operator averages over trainers what it does not scale itself.
-    scale = _batch_size(sizes) * table.home.trainers if is_scaled else 1
+    scale = _batch_size(sizes) * table.backend.trainers if is_scaled else 1
     clicks: list[Tensor | None] = [None] * len(ids)
     if label is not None and table.accessor:
         if label.numel() != _batch_size(sizes):
             raise TableError(f"The label has shape {list(label.shape)}, but the ids hold {sizes[0]} samples.")
         for number, (slot, lod) in enumerate(zip(ids, offsets, strict=True)):
             own = label.reshape(-1) if lod is None else label.reshape(-1)[lookup.bag_of_each_id(lod, len(slot))]
-            clicks[number] = spread("The label", own, slot).view(slot.shape)
+            clicks[number] = expand_to_ids("The label", own, slot).view(slot.shape)
     # Labels travel in the first two columns, so those are pulled even if the caller does not want them.
     hidden = 0 if _is_counted(table, width) or clicks[0] is None else 2
     if create:
         named |= {"embedding_dim": width + hidden, "ctrlabel_name": "", "scale_sparse_grad": False}
         pulled = registry.operators["pull_sparse_v2"](*named.values())
     else:
-        fixed = width + hidden, table.name, [named["padding_id"]], False, 1 / table.home.trainers, 1.0
+        fixed = width + hidden, table.name, [named["padding_id"]], False, 1 / table.backend.trainers, 1.0
         pulled = [registry.operators["pull_rows"](slot, None, *fixed) for slot in ids]
     records = [_Record.apply(x, own, scale, width + hidden != table.dim) for x, own in zip(pulled, clicks, strict=True)]
     return [rows[..., hidden:] for rows in records] if hidden else records
@@ -258,16 +265,39 @@ def pull_sparse_v2(
     input_names: Sequence[str] = (),
     is_distributed: bool = True,
 ) -> list[Tensor]:
-    """Paddle's operator: rows of the table `table_id` for each tensor of ids. Backward is `push_sparse_v2`.
+    """Paddle's operator: look up rows for each slot of ids. Its backward is `push_sparse_v2`.
 
-    A slot with LoD is a jagged tensor, and so is its result. `w` is never read. See `variables` for the label.
+    On synchronous servers every trainer runs that backward in every step.
+
+    Args:
+        ids: A list with a tensor for each slot. A slot with LoD is a jagged tensor, and so is its result.
+        w: Never read.
+        embedding_dim: The table's `dim` or, with an accessor, `dim + 2`, for show and click in the first columns.
+        table_id: That of a `Table`.
+        accessor_class: Paddle's name for the accessor, which decides whether gradients are scaled and slots recorded.
+        ctrlabel_name: The name that `variables` gave the click labels.
+        padding_id: An id that gives zeros, and is never sent.
+        scale_sparse_grad: Multiply gradients by the number of samples, for the accessor classes where Paddle does.
+        input_names: The number of each slot, as text.
+        is_distributed: Has no effect.
+
+    Returns:
+        For each slot, rows of shape `slot.shape + (embedding_dim,)`.
+
+    Raises:
+        TableError: There is no such table, or the arguments do not fit it.
+
+    >>> table = ol.sparse.Table(4, table_id=9)
+    >>> ol.sparse.pull_sparse_v2([torch.tensor([[1], [2]])], None, embedding_dim=4, table_id=9)[0].shape
+    torch.Size([2, 1, 4])
+    >>> table.close()
     """
     if not isinstance(ids, list | tuple):
         raise TableError(f"pull_sparse_v2 takes a list of tensors of ids, one a slot; got a {type(ids).__name__}.")
     slots, table = [as_ids(plain(slot)) for slot in ids], find_table(table_id)
     # What would stop the push is refused now, before a row is made.
-    if isinstance(table.home, Local) and torch.is_grad_enabled():
-        lookup.refuse_copies()
+    if isinstance(table.backend, LocalBackend) and torch.is_grad_enabled():
+        lookup.check_not_replicated()
     _is_counted(table, embedding_dim)
     _slot_numbers(table, accessor_class, input_names, len(slots))
     attributes: dict[str, Any] = {

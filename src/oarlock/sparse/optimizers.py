@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from oarlock.sparse.engine import kernels
 from oarlock.sparse.errors import TableError
 
-Columns = list[tuple[str, int, float]]  # name, width, first value
+Columns = list[tuple[str, int, float]]  # name, width, initial value
 
 
 def check_number(owner: str, name: str, value: Any, least: float = 0.0, under: float = math.inf) -> float:
@@ -24,8 +23,8 @@ def check_number(owner: str, name: str, value: Any, least: float = 0.0, under: f
 class Optimizer(torch.optim.Optimizer):
     """Set `lr` at any time, or hand this to one of torch's schedulers. There is no need to call `step`."""
 
-    rule: ClassVar[int]
-    paddle_rule: ClassVar[int]
+    rule: ClassVar[str]  # a key of `engine.kernels.RULES`
+    paddle_rule: ClassVar[str]
 
     def __init__(self, **settings: Any) -> None:
         # Schedulers need only these two. torch's own __init__ would import its compiler, which takes seconds.
@@ -35,6 +34,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def lr(self) -> float:
+        """The learning rate of the next push."""
         return self.param_groups[0]["lr"]
 
     @lr.setter
@@ -42,7 +42,7 @@ class Optimizer(torch.optim.Optimizer):
         self.param_groups[0]["lr"] = check_number(type(self).__name__, "lr", value)
 
     def settings(self) -> dict[str, Any]:
-        """The present settings, checked, as JSON holds them."""
+        """The current hyperparameters, validated, in JSON's types."""
         owner, values = type(self).__name__, {name: self.param_groups[0][name] for name in self.defaults}
         for name, value in values.items():
             if name == "betas":
@@ -54,7 +54,7 @@ class Optimizer(torch.optim.Optimizer):
         return values
 
     def columns(self, width: int, paddle: bool) -> Columns:
-        """The state kept beside `width` weights."""
+        """The state columns of `width` weights, under Paddle's rule if `paddle`."""
         return []
 
     def constants(self, step: int, paddle: bool) -> tuple[float, float, float, float]:
@@ -86,18 +86,29 @@ class Optimizer(torch.optim.Optimizer):
 
 
 class SGD(Optimizer):
-    """As `torch.optim.SGD`, without momentum or weight decay."""
+    """As `torch.optim.SGD`, without momentum or weight decay. Every trainer gives its `Table` the same settings.
 
-    rule = paddle_rule = kernels.SGD
+    Args:
+        lr: The learning rate.
+    """
+
+    rule = paddle_rule = "sgd"
 
     def __init__(self, lr: float = 1e-3) -> None:
         super().__init__(lr=lr)
 
 
 class Adagrad(Optimizer):
-    """As `torch.optim.Adagrad`, without weight decay."""
+    """As `torch.optim.Adagrad`, without weight decay. Every trainer gives its `Table` the same settings.
 
-    rule, paddle_rule = kernels.ADAGRAD, kernels.PADDLE_ADAGRAD
+    Args:
+        lr: The learning rate.
+        lr_decay: Step n uses `lr / (1 + (n - 1) * lr_decay)`.
+        initial_accumulator_value: A new row's sum of squared gradients.
+        eps: Added to the denominator.
+    """
+
+    rule, paddle_rule = "adagrad", "paddle_adagrad"
 
     def __init__(
         self, lr: float = 1e-2, lr_decay: float = 0.0, *, initial_accumulator_value: float = 0.0, eps: float = 1e-10
@@ -105,26 +116,42 @@ class Adagrad(Optimizer):
         super().__init__(lr=lr, lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps)
 
     def columns(self, width: int, paddle: bool) -> Columns:
+        """The accumulator of each of `width` weights. Under `paddle`'s rule it starts at 0."""
         return [("sum", width, 0.0 if paddle else self.param_groups[0]["initial_accumulator_value"])]
 
     def constants(self, step: int, paddle: bool) -> tuple[float, float, float, float]:
+        """The decayed learning rate at `step`, and eps, with or without `paddle`'s rule."""
         group = self.param_groups[0]
         return self.lr / (1 + (step - 1) * group["lr_decay"]), group["eps"], 0.0, 0.0
 
 
 class RowwiseAdagrad(Adagrad):
-    """Adagrad with one sum a row, of the mean of the squared gradient. It halves the memory."""
+    """Adagrad with one accumulator a row, of the mean squared gradient, as FBGEMM's. It halves the memory.
 
-    rule, paddle_rule = kernels.ROWWISE, kernels.PADDLE_ROWWISE
+    Every trainer gives its `Table` the same settings.
+
+    Args:
+        lr, lr_decay, initial_accumulator_value, eps: As for `Adagrad`.
+    """
+
+    rule, paddle_rule = "rowwise", "paddle_rowwise"
 
     def columns(self, width: int, paddle: bool) -> Columns:
+        """One accumulator for any `width`. Under `paddle`'s rule it starts at 0."""
         return super().columns(1, paddle)
 
 
 class Adam(Optimizer):
-    """As `torch.optim.SparseAdam`. With `lazy=False`, as `torch.optim.Adam`, which moves every row at every step."""
+    """As `torch.optim.SparseAdam`. Every trainer gives its `Table` the same settings.
 
-    rule, paddle_rule = kernels.ADAM, kernels.PADDLE_ADAM
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator.
+        lazy: Whether only pushed rows move. If false, every row moves at every step, as in `torch.optim.Adam`.
+    """
+
+    rule, paddle_rule = "adam", "paddle_adam"
 
     def __init__(
         self, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, *, lazy: bool = True
@@ -132,11 +159,13 @@ class Adam(Optimizer):
         super().__init__(lr=lr, betas=betas, eps=eps, lazy=lazy)
 
     def columns(self, width: int, paddle: bool) -> Columns:
+        """Two moments for each of `width` weights. `paddle`'s rule also keeps each row's powers of the betas."""
         beta1, beta2 = self.param_groups[0]["betas"]
         powers = [("beta1_pow", 1, beta1), ("beta2_pow", 1, beta2)] if paddle else []
         return [("exp_avg", width, 0.0), ("exp_avg_sq", width, 0.0), *powers]
 
     def constants(self, step: int, paddle: bool) -> tuple[float, float, float, float]:
+        """lr, eps and each 1 - beta at `step`. Under `paddle`'s rule the kernel corrects the bias, row by row."""
         group = self.param_groups[0]
         lr, eps, (beta1, beta2) = self.lr, group["eps"], group["betas"]
         if not paddle:

@@ -1,4 +1,4 @@
-"""The table that users hold. It checks their input, and behaves alike whether its rows are here or on servers."""
+"""`Table`: validates input, and behaves alike whether its rows are in this process or on parameter servers."""
 
 import collections
 import itertools
@@ -13,17 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
 from oarlock.sparse import pending
 from oarlock.sparse.accessor import CtrAccessor
-from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, is_traced, spread
+from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced
 from oarlock.sparse.engine.local_table import coldest
 from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.optimizers import Adagrad, Optimizer
 from oarlock.sparse.storage import import_export
-from oarlock.sparse.storage.backend import Home, Local
+from oarlock.sparse.storage.backend import Backend, LocalBackend
 
 # Eviction rebuilds the index, so it frees more than it must.
 _KEPT_AFTER_EVICTION = 0.9
@@ -49,16 +50,32 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _not_traced(call: str) -> None:
+def _check_not_traced(call: str) -> None:
     if is_traced():
         raise UnsupportedError(f"Table.{call} would run only while the function is traced. Call it outside.")
 
 
 class Table(nn.Module):
-    """Maps any int64 id to `dim` floats, made on first use. The optimizer defaults to `Adagrad(lr=0.05)`.
+    """An embedding table that maps any int64 id to a row of floats, made on first use.
 
-    `table_id` is the name by which operators find the table; the newest table of a name has it. `servers` is a number
-    for `start_servers`, a list of RPC workers, or a `Servers`. New rows are uniform within ±`initial_range`.
+    Without `servers` it belongs to this process. With them, every trainer makes the same tables in the same order.
+
+    Args:
+        dim: The floats in a row.
+        optimizer: Applied at each push. The default is `Adagrad(lr=0.05)`.
+        accessor: A `CtrAccessor`, to count shows and clicks, and admit and evict rows by them.
+        seed: With the id, it decides a row's initial value.
+        table_id: The name by which Paddle's operators find the table. The newest table of a name has it.
+        servers: A count for `start_servers`, a list of RPC workers, or a `Servers`.
+        initial_range: New rows are uniform within plus or minus this. The default is the accessor's, or 0.01.
+
+    Raises:
+        TableError: A setting is out of range, or differs from another trainer's.
+
+    >>> table = ol.sparse.Table(2, ol.sparse.SGD(lr=0.5), initial_range=0)
+    >>> table.push([10**15, 10**15], torch.ones(2, 2))
+    >>> table.pull([10**15]).tolist(), len(table)
+    ([[-1.0, -1.0]], 1)
     """
 
     def __init__(
@@ -82,15 +99,14 @@ class Table(nn.Module):
         self.table_id = None if table_id is None else check_integer("Table: table_id", table_id, 0, 2**63 - 1)
         self._handle = -1 - secrets.randbits(62)
         self._prefetched: collections.deque[tuple[Tensor, int | None, Keys]] = collections.deque(maxlen=4)
-        self._home: Home | None = None
+        self._backend: Backend | None = None
         if servers is None:
-            self._home = Local(spec.to_json())
+            self._backend = LocalBackend(spec.to_json())
         else:
             # A table in one process should not pay for loading RPC.
-            from oarlock.sparse.ps.client import Remote
-            from oarlock.sparse.ps.cluster import as_servers
+            from oarlock.sparse.ps.cluster import connect
 
-            self._home = Remote(as_servers(servers), spec.to_json(), self.table_id)
+            self._backend = connect(servers, spec.to_json(), self.table_id)
         _by_handle[self._handle] = self
 
     def _register(self) -> None:
@@ -99,25 +115,28 @@ class Table(nn.Module):
 
     @property
     def dim(self) -> int:
+        """The floats in a row."""
         return self.spec.dim
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimizer. Set its `lr`, or give it to a scheduler."""
         return self.spec.optimizer
 
     @property
     def accessor(self) -> CtrAccessor | None:
+        """The accessor, if the table has one."""
         return self.spec.accessor
 
     @property
     def steps(self) -> int:
         """How many updates the table has had."""
         self.flush()
-        return self.home.ask("status", only=0)[0][1]
+        return self.backend.call("status", only=0)[0][1]
 
     def __len__(self) -> int:
         self.flush()
-        return sum(count for count, _ in self.home.ask("status"))
+        return sum(count for count, _ in self.backend.call("status"))
 
     def extra_repr(self) -> str:
         named = {"accessor": self.accessor, "table_id": self.table_id}
@@ -126,46 +145,58 @@ class Table(nn.Module):
         )
 
     def pull(self, ids: Any, *, create: bool | None = None) -> Tensor:
-        """A copy of the rows, of shape `ids.shape + (dim,)`. Missing rows are made, except in eval mode."""
+        """A copy of the rows, of shape `ids.shape + (dim,)`, without a gradient. Any trainer may call it alone.
+
+        Args:
+            ids: Integers of any shape.
+            create: Whether missing rows are stored. By default they are, except in eval mode.
+        """
         ids = as_ids(plain(ids))
         create = self.training if create is None else create
         if is_traced():
             return registry.operators["pull_rows"](ids, None, self.dim, self.name, [], create, 1.0, 1.0).detach()
-        rows = self.home.pull(self.keys_of(ids), create, False, True)
+        rows = self.backend.pull(self.keys_of(ids), create, False, True)
         return torch.from_numpy(rows).view(*ids.shape, self.dim).to(ids.device)
 
     def push(self, ids: Any, grads: Any, *, shows: Any = 1, clicks: Any = 0, slot: int = 0) -> None:
-        """One step of the optimizer. The gradients of a repeated id are summed first.
+        """One step of the optimizer. On synchronous servers every trainer calls it, and their gradients are summed.
 
-        `shows` and `clicks` are for an accessor: one number for all ids, or one for each sample, or for each id.
+        Args:
+            ids: Integers of any shape. The gradients of a repeated id are summed first.
+            grads: Floats of shape `ids.shape + (dim,)`.
+            shows, clicks: For an accessor: one number for all ids, or one for each sample, or for each id.
+            slot: For an accessor: the slot number that these rows record.
+
+        Raises:
+            TableError: A gradient has the wrong shape or is not finite. The table is unchanged.
         """
         if is_traced() and not self.accessor:
             registry.operators["push_rows"](as_ids(ids), None, grads, self.dim, self.name, [], True, 1.0, 1.0)
             return
-        _not_traced("push with an accessor")
+        _check_not_traced("push with an accessor")
         try:
             ids = as_ids(plain(ids))
             keys, counts = self.keys_of(ids), None
             sums = keys.sum(self._matrix("grads", grads, ids))
             if self.accessor:
-                shows, clicks = spread("shows", plain(shows), ids), spread("clicks", plain(clicks), ids)
+                shows, clicks = expand_to_ids("shows", plain(shows), ids), expand_to_ids("clicks", plain(clicks), ids)
                 slot = check_integer("push: slot", slot, 0, 2**24)
                 counts = keys.counts(shows.numpy(force=True), clicks.numpy(force=True), slot)
         except TableError as error:
-            self.home.refuse(str(error))
+            self.backend.abort_step(str(error))
             raise
         pending.add(self, Update(keys.distinct, sums, counts))
 
     def assign(self, ids: Any, weights: Any) -> None:
-        """Set the weights of distinct ids, as from a trained embedding. Every trainer makes the same call."""
-        _not_traced("assign")
+        """Set the `weights` of distinct `ids`, as from a trained embedding. Every trainer makes the same call."""
+        _check_not_traced("assign")
         ids = as_ids(plain(ids))
         update = Update(ids.numpy(force=True).flatten(), self._matrix("weights", weights, ids))
         if len(Keys.of(ids).distinct) < ids.numel():
             raise TableError("assign: an id is repeated. Give each once.")
         update.check_finite("weight")
         with self.lock:
-            self.home.step("assign", update, together=True)
+            self.backend.step("assign", update, collective=True)
             self._keep_within_cap(len(self))
 
     def _matrix(self, name: str, values: Any, ids: Tensor) -> np.ndarray:
@@ -183,32 +214,36 @@ class Table(nn.Module):
         return as_matrix(values, self.dim)
 
     def prefetch(self, ids: Any, padding_id: int | None = None) -> None:
-        """On asynchronous servers, start the pull of ids that will be looked up soon. Elsewhere, do nothing."""
-        if not self.home.is_synchronous:
+        """On asynchronous servers, start the pull for a later lookup. Elsewhere, do nothing.
+
+        Args:
+            ids, padding_id: Those that the lookup will have.
+        """
+        if not self.backend.is_synchronous:
             ids = as_ids(plain(ids)).flatten().cpu().clone()
-            keys = Keys.of(ids, padding_id, self.home.shards)
-            self.home.prefetch(keys, self.training)
+            keys = Keys.of(ids, padding_id, self.backend.shards)
+            self.backend.prefetch(keys, self.training)
             self._prefetched.append((ids, padding_id, keys))
 
     def flush(self) -> None:
         """Wait until this trainer's pushes have been applied."""
         with self.lock:
-            self.home.flush()
-            if not self.home.is_synchronous and self.spec.max_rows:
-                self._keep_within_cap(sum(count for count, _ in self.home.ask("status")))
+            self.backend.flush()
+            if not self.backend.is_synchronous and self.spec.max_rows:
+                self._keep_within_cap(sum(count for count, _ in self.backend.call("status")))
 
     def shrink(self) -> int:
         """Decay shows and clicks, evict the rows that the accessor says to, and count them. Every trainer calls it."""
-        _not_traced("shrink")
+        _check_not_traced("shrink")
         with self.lock:
-            return sum(self.home.step("shrink", together=True) or ()) if self.accessor else 0
+            return sum(self.backend.step("shrink", collective=True) or ()) if self.accessor else 0
 
     def end_day(self) -> None:
         """Add one to every row's days unseen, which a push resets and `shrink` reads. Every trainer calls it."""
-        _not_traced("end_day")
+        _check_not_traced("end_day")
         with self.lock:
             if self.accessor:
-                self.home.step("end_day", together=True)
+                self.backend.step("end_day", collective=True)
 
     def export(self) -> dict[str, Tensor]:
         """Every row, in ascending order of "ids": its "weight", the optimizer's state and the accessor's counters."""
@@ -216,39 +251,54 @@ class Table(nn.Module):
         return {"ids": state["ids"]} | {name: state["rows"][:, part] for name, part in self.spec.layout.columns.items()}
 
     def save(self, path: str | os.PathLike, *, incremental: bool = False) -> None:
-        """Save in the folder `path`, replacing an earlier save atomically. One trainer's call is enough.
+        """Save rows, state and settings, replacing an earlier save atomically. One trainer's call is enough.
 
-        If `incremental`, and the folder holds this table's last save, only the changes since are added to it.
+        Args:
+            path: A folder, made if it is missing.
+            incremental: If the folder holds this table's last save, add only the changes since.
+
+        Raises:
+            TableFileError: The folder cannot be written. An earlier save is still whole.
         """
         import_export.save(self, Path(path), incremental)
 
     @classmethod
     def load(cls, path: str | os.PathLike, *, servers: Any = None, table_id: int | None = None) -> "Table":
-        """The table saved in `path`, here or on any number of servers. Every trainer calls it."""
+        """Return a saved table. Every trainer calls it.
+
+        Args:
+            path: The folder of a save.
+            servers: As for `Table`. Their number need not be that of the save.
+            table_id: Replaces the saved one.
+
+        Raises:
+            TableFileError: A file is missing, damaged or of another version.
+        """
         table = cls.__new__(cls)
         nn.Module.__init__(table)
         with import_export.opened(Path(path)) as (contents, index):
             table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers)
-            import_export.stage(table.home, contents, str(path))
-        import_export.commit(table.home, contents)
+            import_export.stage(table.backend, contents, str(path))
+        import_export.commit(table.backend, contents)
         table._register()
         return table
 
     def close(self) -> None:
         """Give up the rows and the `table_id`. Servers free them once every trainer has."""
-        home, self._home = self._home, None
+        backend, self._backend = self._backend, None
         if self.table_id is not None and _by_id.get(self.table_id) is self:
             del _by_id[self.table_id]
-        if home:
-            home.close()
+        if backend:
+            backend.close()
 
     # What follows is for the rest of this package.
 
     @property
-    def home(self) -> Home:
-        if self._home is None:
+    def backend(self) -> Backend:
+        """What holds the rows: this process, or servers."""
+        if self._backend is None:
             raise TableError("The table has been closed.")
-        return self._home
+        return self._backend
 
     @property
     def name(self) -> int:
@@ -256,38 +306,42 @@ class Table(nn.Module):
         return self.table_id if self.table_id is not None and _by_id.get(self.table_id) is self else self._handle
 
     @property
-    def waits_for_others(self) -> bool:
-        return self.home.trainers > 1 and self.home.is_synchronous
+    def is_collective(self) -> bool:
+        """Whether a push waits for other trainers."""
+        return self.backend.trainers > 1 and self.backend.is_synchronous
 
     def keys_of(self, ids: Tensor, padding: int | None = None) -> Keys:
+        """Deduplicate `ids`, leaving out `padding`. A prefetch of the same ids has done so already."""
         for number, (known, known_padding, keys) in enumerate(self._prefetched):
             if known_padding == padding and torch.equal(known, ids.flatten().cpu()):
                 del self._prefetched[number]
                 return keys
-        return Keys.of(ids, padding, self.home.shards)
+        return Keys.of(ids, padding, self.backend.shards)
 
     def check(self, update: Update) -> None:
+        """Raise `TableError` if `update` or the optimizer's settings cannot be applied."""
         update.check_finite("gradient")
         self.optimizer.settings()
 
     def commit(self, update: Update) -> None:
+        """Apply an `update` that has been checked, and evict rows if the table is over its cap."""
         with self.lock:
-            self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that it came first
-            if counts := self.home.step("push", update, self.optimizer.settings(), wait=False):
+            _torch.optim.note_step(self.optimizer)  # or a scheduler warns that it stepped first
+            if counts := self.backend.step("push", update, self.optimizer.settings(), wait=False):
                 self._keep_within_cap(sum(counts))
 
     def _keep_within_cap(self, count: int) -> None:
-        """The cut is chosen over all shards, so the same rows go whatever the number of servers."""
-        cap, home = self.spec.max_rows, self.home
+        """The eviction threshold is chosen over all shards, so the same rows go whatever the number of servers."""
+        cap, backend = self.spec.max_rows, self.backend
         if cap is None or count <= cap:
             return
-        home.flush()
+        backend.flush()
         kept = max(int(cap * _KEPT_AFTER_EVICTION), 1)
         # In asynchronous mode another trainer may have evicted since, so the count comes again with the candidates.
-        counts, candidates = zip(*home.ask("candidates", count - kept), strict=True)
+        counts, candidates = zip(*backend.call("candidates", count - kept), strict=True)
         if sum(counts) > cap:
-            doomed = coldest(np.concatenate(candidates), min(count, sum(counts)) - kept)
-            home.step("evict", doomed[-1].item())
+            victims = coldest(np.concatenate(candidates), min(count, sum(counts)) - kept)
+            backend.step("evict", victims[-1].item())
 
     def _restore(self, contents: import_export.Contents) -> None:
         saved = contents.spec
@@ -298,7 +352,7 @@ class Table(nn.Module):
                 " Make the table with the same dimension, kind of optimizer and accessor."
             )
         with self.lock:
-            import_export.replace(self.home, contents, "The table's state")
+            import_export.replace(self.backend, contents, "The table's state")
             self.optimizer.param_groups[0].update(saved.optimizer.settings())
             self.spec = Spec(saved.dim, self.optimizer, saved.accessor, saved.seed, saved.initial_range)
             self._prefetched.clear()
@@ -318,7 +372,7 @@ class Table(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a table of its own in this process, without a `table_id`."""
-        if not isinstance(self.home, Local):
+        if not isinstance(self.backend, LocalBackend):
             raise TableError("A table on servers cannot be pickled or copied. Use table.save(path) or state_dict().")
         return {"state": import_export.to_tensors(self), "optimizer": self.optimizer, "training": self.training}
 

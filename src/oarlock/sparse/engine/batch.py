@@ -1,4 +1,4 @@
-"""A batch on its way to a table: its ids checked and made distinct, and its gradients summed by id."""
+"""Prepare a batch for a table: validate and deduplicate its ids, and sum its gradients by id."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from oarlock.sparse.engine.memory import floats
 from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError, TableTypeError
 
-MOST_IDS = 2**29
+MAX_IDS = 2**29
 # A result this large would push the rows out of the cache before the push that follows needs them.
 _PAST_CACHE = 4 << 20
 _NO_SOURCES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0, np.float32)
 
 
 def is_traced() -> bool:
-    """Whether tensors may be stand-ins without values, so that only the registry's operators can touch a table."""
+    """Whether tensors may be fake, without values, so that only the registry's operators can touch a table."""
     return torch.compiler.is_compiling() or bool(_torch.dispatch.dispatch_modes())
 
 
@@ -54,7 +54,7 @@ def as_ids(ids: Any) -> Tensor:
     )
 
 
-def spread(name: str, values: Any, ids: Any) -> Tensor:
+def expand_to_ids(name: str, values: Any, ids: Any) -> Tensor:
     """A float for each id, from values whose shape is the start of the ids' shape."""
     values = torch.as_tensor(values).detach().to(ids.device, torch.float32)
     while values.ndim and values.shape[-1] == 1:
@@ -66,7 +66,7 @@ def spread(name: str, values: Any, ids: Any) -> Tensor:
         )
     if ids.is_nested:
         flat = ids.values()
-        return spread(name, values.expand(ids.shape[0]).repeat_interleave(ids.offsets().diff()), flat)
+        return expand_to_ids(name, values.expand(ids.shape[0]).repeat_interleave(ids.offsets().diff()), flat)
     return values.reshape(values.shape + (1,) * (ids.ndim - values.ndim)).expand(ids.shape).flatten()
 
 
@@ -101,8 +101,8 @@ class Keys(NamedTuple):
     @staticmethod
     def of(ids: Tensor | np.ndarray, padding: int | None = None, servers: int = 1) -> "Keys":
         """The ids come out grouped by server, so that neither a pull nor a push has to reorder rows."""
-        if (count := ids.numel() if isinstance(ids, Tensor) else ids.size) > MOST_IDS:
-            raise TableError(f"A call takes at most {MOST_IDS:,} ids, and got {count:,}. Split the batch.")
+        if (count := ids.numel() if isinstance(ids, Tensor) else ids.size) > MAX_IDS:
+            raise TableError(f"A call takes at most {MAX_IDS:,} ids, and got {count:,}. Split the batch.")
         flat = np.ascontiguousarray(ids.numpy(force=True) if isinstance(ids, Tensor) else ids).reshape(-1)
         seen = np.zeros(1 << (2 * count).bit_length(), np.int32)
         room, inverse = np.empty(count + 1, np.int64), np.empty(count, np.int32)

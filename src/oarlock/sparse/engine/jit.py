@@ -1,28 +1,15 @@
 """Compile each kernel when it is first called, in one process at a time, into numba's cache."""
 
 import contextlib
-import fcntl
 import functools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numba
 
+from oarlock._util.files import locked
+
 Kernel = Callable[..., Any]
-
-
-@contextlib.contextmanager
-def _alone_in(folder: str | None) -> Iterator[None]:
-    """Numba writes a function's index and its code apart, and ranks that start together would each compile it."""
-    with contextlib.ExitStack() as held:
-        if folder is not None:
-            with contextlib.suppress(OSError):  # some file systems have no locks
-                descriptor = os.open(folder, os.O_RDONLY)
-                held.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
-        yield
 
 
 def _compile(function: Kernel, signature: str) -> Kernel:
@@ -31,7 +18,11 @@ def _compile(function: Kernel, signature: str) -> Kernel:
         compiled = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder can be written
         compiled = numba.njit(**options)(function)
-    with _alone_in(compiled.stats.cache_path):
+    with contextlib.ExitStack() as stack:
+        # Numba writes a function's index and its code apart, and ranks that start together would each compile it.
+        if compiled.stats.cache_path is not None:
+            with contextlib.suppress(OSError):
+                stack.enter_context(locked(compiled.stats.cache_path))
         compiled.compile(signature)
     compiled.disable_compile()
     return compiled

@@ -1,4 +1,4 @@
-"""The loops over ids and rows. Each waits on memory, so each asks for what it will need a few items ahead."""
+"""Numba kernels over ids and rows. They are bound by memory latency, so each prefetches a few items ahead."""
 
 from typing import Any
 
@@ -10,6 +10,15 @@ from oarlock.sparse.engine.simd import Lanes, along_row, below, fence, first_equ
 # A bucket of the index is one cache line: five ids as int64, then five row numbers and a count as int32.
 BUCKET_IDS, FIRST_ROW, COUNT = 5, 10, 15
 SGD, ADAGRAD, ROWWISE, ADAM, PADDLE_ADAGRAD, PADDLE_ROWWISE, PADDLE_ADAM = range(7)
+RULES = {
+    "sgd": SGD,
+    "adagrad": ADAGRAD,
+    "rowwise": ROWWISE,
+    "adam": ADAM,
+    "paddle_adagrad": PADDLE_ADAGRAD,
+    "paddle_rowwise": PADDLE_ROWWISE,
+    "paddle_adam": PADDLE_ADAM,
+}
 
 _AHEAD = 32
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
@@ -137,7 +146,7 @@ def _adam(weight: Lanes, m: Lanes, v: Lanes, grad: Lanes, *, lr: Lanes, eps: Lan
 def take(source: Any, rows: Any, places: Any, out: Any, past_cache: bool) -> None:
     """out[i] = the first columns of source[rows[places[i]]], or zeros for a -1. Empty `rows` stand for all in order.
 
-    To write `past_cache`, each row of `out` must be whole cache lines.
+    For `past_cache` (non-temporal stores), each row of `out` must be whole cache lines.
     """
     base, stride, target, width = (
         np.int64(source.ctypes.data),

@@ -1,4 +1,4 @@
-"""The rows of a table that one process holds, and every operation on them. Callers have checked their input."""
+"""The shard of a table that one process holds, and every operation on its rows. Callers validate the input."""
 
 import functools
 import threading
@@ -22,7 +22,7 @@ COLDNESS = np.dtype([("score", np.float32), ("recency", np.float32), ("id", np.i
 
 def _locked(method: Method) -> Method:
     @functools.wraps(method)
-    def call(self: "Shard", *args: Any) -> Any:
+    def call(self: "LocalTable", *args: Any) -> Any:
         with self.lock:
             return method(self, *args)
 
@@ -36,23 +36,23 @@ def coldest(rows: np.ndarray, count: int) -> np.ndarray:
     return rows[np.lexsort((rows["id"], rows["recency"], rows["score"]))[:count]]
 
 
-class Moment(NamedTuple):
-    """What a shard says of itself when it takes a snapshot."""
+class SnapshotInfo(NamedTuple):
+    """A shard's row count and step count at the start of a snapshot."""
 
     count: int  # type: ignore[assignment]
     steps: int
     removed: np.ndarray | None  # None if the snapshot is whole, and else the ids removed since the last save
 
 
-class Shard:
+class LocalTable:
     def __init__(self, spec: dict[str, Any]) -> None:
         self.lock = threading.RLock()
         self._snapshots: dict[str, Snapshot] = {}
-        self._staged: Shard | None = None
+        self._staged: LocalTable | None = None
         self._spec = Spec.from_json(spec)
         self._store = Store(self._spec.width)
         self._steps = 0
-        # Changes are noted only once there is a save for them to be added to.
+        # Changed rows are tracked only once there is a base for an incremental save.
         self._last_save: str | None = None
         self._removed: list[np.ndarray] = []
         self._recent: tuple[np.ndarray, np.ndarray] | None = None
@@ -119,22 +119,21 @@ class Shard:
         self._before_change(rows)
         self._steps += 1
         if spec.accessor:
-            self._push_counted(spec.accessor, rows, update)
+            self._push_with_accessor(spec.accessor, rows, update)
         else:
-            self._descend(spec.layout.segments[0], rows, grads)
+            self._apply_optimizer(spec.layout.segments[0], rows, grads)
         return store.count
 
-    def _descend(self, segment: Segment, rows: np.ndarray, grads: np.ndarray) -> None:
+    def _apply_optimizer(self, segment: Segment, rows: np.ndarray, grads: np.ndarray) -> None:
         spec, data = self._spec, self._store.data
         rule = spec.optimizer.paddle_rule if spec.paddle else spec.optimizer.rule
         lr, eps, rate1, rate2 = spec.optimizer.constants(self._steps, spec.paddle)
-        if spec.accessor and rule in (kernels.PADDLE_ADAGRAD, kernels.PADDLE_ROWWISE):
+        if spec.accessor and rule in ("paddle_adagrad", "paddle_rowwise"):
             eps = spec.accessor.initial_g2sum
-        kernels.update(
-            rule, data, rows, np.ascontiguousarray(grads), segment.start, segment.state, lr, eps, rate1, rate2
-        )
+        grads = np.ascontiguousarray(grads)
+        kernels.update(kernels.RULES[rule], data, rows, grads, segment.start, segment.state, lr, eps, rate1, rate2)
 
-    def _push_counted(self, accessor: CtrAccessor, rows: np.ndarray, update: Update) -> None:
+    def _push_with_accessor(self, accessor: CtrAccessor, rows: np.ndarray, update: Update) -> None:
         assert update.counts is not None
         spec, data, grads = self._spec, self._store.data, update.values
         shows, clicks, slots = update.counts.T
@@ -143,12 +142,12 @@ class Shard:
         counters[:, CLICK] += clicks
         counters[:, DELTA] += accessor.score(shows, clicks)
         counters[:, SLOT], counters[:, UNSEEN] = slots, 0
-        if spec.paddle and accessor.show_scale and spec.optimizer.rule in (kernels.ADAGRAD, kernels.ROWWISE):
+        if spec.paddle and accessor.show_scale and spec.optimizer.rule in ("adagrad", "rowwise"):
             grads = grads / np.where(shows > 0, shows, 1)[:, None]
         admitted = counters[:, ADMITTED] > 0
-        self._descend(spec.layout.segments[0], rows, grads[:, :1])
+        self._apply_optimizer(spec.layout.segments[0], rows, grads[:, :1])
         if spec.dim > 1:
-            self._descend(spec.layout.segments[1], rows[admitted], grads[admitted, 1:])
+            self._apply_optimizer(spec.layout.segments[1], rows[admitted], grads[admitted, 1:])
         due = ~admitted & (accessor.score(counters[:, SHOW], counters[:, CLICK]) >= accessor.embedx_threshold)
         self._randomize(data, rows[due], update.ids[due], 1, spec.dim)
         counters[due, ADMITTED] = 1
@@ -166,13 +165,13 @@ class Shard:
         if self._spec.accessor:
             self._store.data[rows, ADMITTED] = 1
 
-    def _remove(self, doomed: np.ndarray) -> int:
-        if not doomed.any():
+    def _remove(self, evicted: np.ndarray) -> int:
+        if not evicted.any():
             return 0
         for snapshot in self._snapshots.values():
-            snapshot.preserve(np.concatenate([np.flatnonzero(doomed), self._store.moves(doomed)[0]]))
+            snapshot.preserve(np.concatenate([np.flatnonzero(evicted), self._store.compaction(evicted)[0]]))
         self._recent = None
-        removed = self._store.remove(doomed)
+        removed = self._store.remove(evicted)
         if self._last_save:
             self._removed.append(removed)
             # Past this, a whole save is as cheap, and the list would grow for ever in a job that saved once.
@@ -217,14 +216,14 @@ class Shard:
         return self._remove((rows["score"] < score) | ((rows["score"] == score) & is_older))
 
     @_locked
-    def begin_snapshot(self, name: str, is_save: bool, base: str | None) -> Moment:
+    def begin_snapshot(self, name: str, is_save: bool, base: str | None) -> SnapshotInfo:
         """If `base` names this shard's last save, the snapshot holds only what has changed since."""
         store, is_partial = self._store, base is not None and base == self._last_save
         self._snapshots[name] = Snapshot(store, is_partial)
         removed = np.unique(np.concatenate([np.empty(0, np.int64), *self._removed])) if is_partial else None
         if is_save:
             self._note_save(name)
-        return Moment(store.count, self._steps, removed)
+        return SnapshotInfo(store.count, self._steps, removed)
 
     def _note_save(self, name: str | None) -> None:
         self._last_save, self._removed = name, []
@@ -243,7 +242,7 @@ class Shard:
 
     @_locked
     def begin_load(self, spec: dict[str, Any] | None) -> None:
-        self._staged = Shard(spec) if spec else None
+        self._staged = LocalTable(spec) if spec else None
 
     def load_rows(self, update: Update) -> None:
         assert self._staged
@@ -255,9 +254,9 @@ class Shard:
     def load_removals(self, update: Update) -> None:
         assert self._staged
         rows, _ = self._staged._store.find(update.ids)
-        doomed = np.zeros(self._staged._store.count, np.bool_)
-        doomed[rows[rows >= 0]] = True
-        self._staged._remove(doomed)
+        evicted = np.zeros(self._staged._store.count, np.bool_)
+        evicted[rows[rows >= 0]] = True
+        self._staged._remove(evicted)
 
     def loaded(self) -> int:
         assert self._staged

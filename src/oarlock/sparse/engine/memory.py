@@ -1,4 +1,4 @@
-"""Memory straight from the system: it can grow without a copy, and takes huge pages, which random access needs."""
+"""Anonymous memory maps, which grow without a copy and use huge pages, for fast random access."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""What the kernels need and numba lacks: prefetching, hashing in 64 bits, and explicit vector loops over a row.
+"""LLVM intrinsics for the kernels: prefetching, 64-bit hashing, and explicit SIMD loops over a row.
 
 LLVM's own vectoriser pays off from 32 floats or so, and leaves a row of 16 to its scalar loop.
 """
@@ -21,7 +21,7 @@ def _declare(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _spread(builder: Any, value: Any, lanes: int) -> Any:
+def _splat(builder: Any, value: Any, lanes: int) -> Any:
     vector = ir.VectorType(value.type, lanes)(ir.Undefined)
     first = builder.insert_element(vector, value, _HALF_WORD(0))
     return builder.shuffle_vector(first, vector, ir.VectorType(_HALF_WORD, lanes)(None))
@@ -80,7 +80,7 @@ def below(builder: Any, hashed: Any, limit: Any) -> Any:
 def first_equal(builder: Any, address: Any, key: Any) -> Any:
     """Which of the eight words at `address` is the first to equal `key`, or 8."""
     words = builder.load(builder.inttoptr(address, ir.VectorType(_WORD, 8).as_pointer()), align=8)
-    equal = builder.bitcast(builder.icmp_unsigned("==", words, _spread(builder, key, 8)), ir.IntType(8))
+    equal = builder.bitcast(builder.icmp_unsigned("==", words, _splat(builder, key, 8)), ir.IntType(8))
     return builder.zext(builder.cttz(equal, ir.IntType(1)(0)), _WORD)
 
 
@@ -127,7 +127,7 @@ def along_row(formula: Callable[..., Any]) -> Any:
         whole, total = builder.and_(width, _WORD(-_LANES)), _FLOAT(0)
         for lanes, start, stop in ((_LANES, _WORD(0), whole), (1, whole, width)):
             kind = ir.VectorType(_FLOAT, lanes)
-            constants = {n: Lanes(builder, _spread(builder, s, lanes)) for n, s in zip(names, scalars, strict=True)}
+            constants = {n: Lanes(builder, _splat(builder, s, lanes)) for n, s in zip(names, scalars, strict=True)}
             sums = cgutils.alloca_once_value(builder, kind(None))
             with cgutils.for_range_slice(builder, start, stop, _WORD(lanes)) as (column, _):
                 offset = builder.mul(column, _WORD(4))

@@ -1,4 +1,4 @@
-"""A shard's rows as they were at one moment, read out in blocks while the shard goes on changing."""
+"""A consistent snapshot of a shard's rows, read in blocks while training goes on."""
 
 import collections
 

@@ -1,4 +1,4 @@
-"""Everything about a table but its rows: its settings, their JSON form, and the columns of a stored row."""
+"""A table's settings, their JSON form, and the columns of a stored row."""
 
 import dataclasses
 import functools
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.sparse.accessor import CtrAccessor
-from oarlock.sparse.engine.store import BYTES_BESIDE_A_ROW
+from oarlock.sparse.engine.store import ROW_OVERHEAD_BYTES
 from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.optimizers import OPTIMIZERS, Optimizer, check_number
 
-MOST_DIM = 1 << 16
+MAX_DIM = 1 << 16
 # With an accessor, these end each row.
 COUNTERS = ("show", "click", "slot", "unseen_days", "delta_score", "admitted")
 SHOW, CLICK, SLOT, UNSEEN, DELTA, ADMITTED = range(-len(COUNTERS), 0)
@@ -63,7 +63,7 @@ class Spec:
             raise TableError("Table: an accessor updates only the rows that are pushed. Leave out lazy=False.")
         if initial_range is None:
             initial_range = accessor.initial_range if accessor else 0.01
-        dim, seed = check_integer("Table: dim", dim, 1, MOST_DIM), as_int64("Table: seed", seed)
+        dim, seed = check_integer("Table: dim", dim, 1, MAX_DIM), as_int64("Table: seed", seed)
         spec = Spec(dim, optimizer, accessor, seed, check_number("Table", "initial_range", initial_range))
         if spec.max_rows == 0:
             raise TableError(f"CtrAccessor: max_bytes is less than one row, which takes {spec.row_bytes} bytes.")
@@ -113,7 +113,7 @@ class Spec:
 
     @property
     def row_bytes(self) -> int:
-        return 4 * self.width + BYTES_BESIDE_A_ROW
+        return 4 * self.width + ROW_OVERHEAD_BYTES
 
     @property
     def max_rows(self) -> int | None:

@@ -9,15 +9,15 @@ from oarlock.sparse.engine import kernels
 from oarlock.sparse.engine.memory import pages
 from oarlock.sparse.errors import TableError
 
-MOST_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1
 # The index takes 64 bytes for five ids. Between these loads that is 16 to 22.5 bytes a row.
-_FULLEST, _EMPTIEST = 0.8, 0.57
-BYTES_BESIDE_A_ROW = 24
+_MAX_LOAD, _MIN_LOAD = 0.8, 0.57
+ROW_OVERHEAD_BYTES = 24
 _BUCKETS_AT_ONCE = 1 << 14
 
 
 def _new_index(rows: int) -> np.ndarray:
-    buckets = max(math.ceil(rows / _EMPTIEST / kernels.BUCKET_IDS), 64)
+    buckets = max(math.ceil(rows / _MIN_LOAD / kernels.BUCKET_IDS), 64)
     return np.ndarray((buckets, 16), np.int32, pages(64 * buckets))
 
 
@@ -61,11 +61,11 @@ class Store:
     def add(self, ids: np.ndarray) -> np.ndarray:
         """Give rows, of unspecified content, to distinct ids that have none."""
         count = self.count + len(ids)
-        if count > MOST_ROWS:
-            raise TableError(f"One process holds at most {MOST_ROWS:,} rows of a table. Split it over more servers.")
+        if count > MAX_ROWS:
+            raise TableError(f"One process holds at most {MAX_ROWS:,} rows of a table. Split it over more servers.")
         if count > len(self.data):
             self._resize(count + count // 4)
-        if count > _FULLEST * kernels.BUCKET_IDS * len(self._index):
+        if count > _MAX_LOAD * kernels.BUCKET_IDS * len(self._index):
             index = _new_index(count)
             for old_ids, old_rows in _entries(self._index):
                 kernels.insert(index, index.view(np.int64), old_ids, old_rows)
@@ -82,15 +82,15 @@ class Store:
             ids[rows] = block_ids
         return ids
 
-    def moves(self, doomed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The last rows, and the gaps that they fill, when the rows under the mask `doomed` go."""
-        count = self.count - int(doomed.sum())
-        return count + np.flatnonzero(~doomed[count:]), np.flatnonzero(doomed[:count])
+    def compaction(self, evicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The trailing rows that move, and the gaps that they fill, once the rows masked by `evicted` are gone."""
+        count = self.count - int(evicted.sum())
+        return count + np.flatnonzero(~evicted[count:]), np.flatnonzero(evicted[:count])
 
-    def remove(self, doomed: np.ndarray) -> np.ndarray:
+    def remove(self, evicted: np.ndarray) -> np.ndarray:
         """Remove the rows under a mask, give their memory back, and return their ids."""
-        ids, (movers, gaps) = self.ids(), self.moves(doomed)
-        removed = ids[doomed]
+        ids, (movers, gaps) = self.ids(), self.compaction(evicted)
+        removed = ids[evicted]
         count = self.count - len(removed)
         index = _new_index(count)
         ids[gaps] = ids[movers]

@@ -1,4 +1,4 @@
-"""What the two kinds of click log, columns and slots, have in common."""
+"""The interface that both click-log parsers, `Columns` and `Slots`, implement."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

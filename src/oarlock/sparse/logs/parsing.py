@@ -141,7 +141,15 @@ def salt_of(column: str) -> int:
 
 
 def hash_ids(strings: Iterable[str], column: str = "") -> Tensor:
-    """The ids that `ClickLog` gives these strings in the column of that name, in every process and on every machine."""
+    """The int64 ids that `ClickLog` gives these strings, the same in every process and on every machine.
+
+    Args:
+        strings: The cells' text. Spaces and tabs at either end are ignored.
+        column: The column's name, in any case. It salts the hash.
+
+    >>> ol.sparse.hash_ids(["Oslo"], "city").equal(ol.sparse.hash_ids([" Oslo"], "City"))
+    True
+    """
     items = None if isinstance(strings, str) else list(strings)
     if items is None or not all(isinstance(item, str) for item in items):
         raise TableTypeError("hash_ids takes a list of strings. Integers are ids already.")

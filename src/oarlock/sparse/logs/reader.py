@@ -18,14 +18,18 @@ from oarlock.sparse.logs.lines import Lines, read_lines
 from oarlock.sparse.logs.slots import ORDERS, Slots, looks_like_slots
 
 _SAMPLE_LINES = 200
-_MOST = 2**62
+_MAX_COUNT = 2**62
 
 
 class Batch(NamedTuple):
-    """This trainer's rows of a batch, which has `total` rows over all trainers.
+    """This trainer's rows of one batch of a `ClickLog`.
 
-    From columns, `ids` is [rows, slots] and `offsets` None. From slots, `ids` is flat, and `offsets` of [rows, slots]
-    gives the start of each bag, as `EmbeddingBag` takes them.
+    Attributes:
+        labels: float32 [rows], 0 or 1.
+        dense: float32 [rows, dense columns].
+        ids: int64 [rows, slots], or flat for PaddleRec's lines.
+        offsets: For PaddleRec's lines, [rows, slots]: the start of each bag, as `EmbeddingBag` takes them. Else None.
+        total: The rows of the batch over all trainers.
     """
 
     labels: Tensor
@@ -44,11 +48,23 @@ def _batch(parts: list[Rows], total: int) -> Batch:
 
 
 class ClickLog:
-    """A file in Criteo's layout, CSV, or PaddleRec's slots, perhaps gzipped. `len` counts its rows.
+    """Stream a click log. Each trainer opens it for itself, and nothing is communicated. `len` counts its rows.
 
-    `label`, `dense` and `slots` choose columns by name or position, or slots by name. `layout` is "columns", "slot:id"
-    or "id:slot", if it is not to be told from the first lines. With `skip_bad_lines`, a malformed line is no error,
-    and `skipped` counts those that have been met.
+    Args:
+        path: A file in Criteo's layout, CSV, or PaddleRec's slots, perhaps gzipped.
+        label, dense, slots: Choose columns by name or position, or slots by name. By default they are inferred.
+        layout: "columns", "slot:id" or "id:slot". By default it is inferred from the first lines.
+        skip_bad_lines: Leave out malformed lines. The attribute `skipped` counts those met so far.
+
+    Raises:
+        ClickLogError: The file cannot be read, is not a click log, or lacks a chosen column.
+
+    >>> from pathlib import Path
+    >>> path = Path(f"clicks-{ol.rank()}.csv")
+    >>> _ = path.write_text("label,user,I1\\n1,ann,3\\n0,bob,5")
+    >>> log = ol.sparse.ClickLog(path)
+    >>> log.slots, log.dense, [batch.total for batch in log.batches(2)]
+    (['user'], ['I1'], [2])
     """
 
     def __init__(
@@ -123,16 +139,27 @@ class ClickLog:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> Iterator[Batch]:
-        """Rows `start` to `stop`, in order, `batch_size` at a time over all trainers, who default to the job's ranks.
+        """Yield this trainer's share of each batch, in the file's order. Each trainer parses only its own rows.
 
-        Each trainer gets the same number of batches, of which the last may be empty, and parses only its own rows.
+        All trainers get the same number of batches, and a share of the last may be empty.
+
+        Args:
+            batch_size: Rows over all trainers.
+            start, stop: The range of rows. By default, all.
+            rank, world_size: This trainer's number, and how many there are. By default, the job's ranks.
+
+        Raises:
+            ClickLogError: A line is malformed. The message has its number.
         """
         if (rank is None) != (world_size is None):
             raise ClickLogError("batches: give both rank and world_size, or neither.")
-        size = check_integer("world_size", comm.world_size() if world_size is None else world_size, 1, _MOST)
+        size = check_integer("world_size", comm.world_size() if world_size is None else world_size, 1, _MAX_COUNT)
         rank = check_integer("rank", comm.rank() if rank is None else rank, 0, size - 1)
-        batch_size, start = check_integer("batch_size", batch_size, 1, _MOST), check_integer("start", start, 0, _MOST)
-        stop = _MOST if stop is None else check_integer("stop", stop, 0, _MOST)
+        batch_size, start = (
+            check_integer("batch_size", batch_size, 1, _MAX_COUNT),
+            check_integer("start", start, 0, _MAX_COUNT),
+        )
+        stop = _MAX_COUNT if stop is None else check_integer("stop", stop, 0, _MAX_COUNT)
         return (self._share(group, rank, size) for group in self._groups(batch_size, start, stop))
 
     def _groups(self, batch_size: int, start: int, stop: int) -> Iterator[list[Lines]]:

@@ -1,4 +1,4 @@
-"""PaddleRec's logs: tokens apart by spaces, each `slot:id` or each `id:slot`, any number of them for a slot."""
+"""PaddleRec's logs: space-separated tokens, each `slot:id` or each `id:slot`, any number of them for a slot."""
 
 import collections
 import itertools

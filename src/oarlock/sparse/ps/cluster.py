@@ -11,25 +11,31 @@ from oarlock import comm, rpc
 from oarlock.sparse.engine.spec import check_integer
 from oarlock.sparse.errors import ServerError, TableError
 from oarlock.sparse.optimizers import check_number
+from oarlock.sparse.ps.client import RemoteBackend, close_all
 
-_MOST_SERVERS = 2**16 - 1
+_MAX_SERVERS = 2**16 - 1
 
 
 def _names(role: str, workers: Any) -> tuple[str, ...]:
     workers = [workers] if isinstance(workers, str | rpc.WorkerInfo) else workers
     names = tuple(rpc.get_worker_info(worker).name for worker in workers)
-    if not 0 < len(set(names)) == len(names) <= _MOST_SERVERS:
+    if not 0 < len(set(names)) == len(names) <= _MAX_SERVERS:
         raise TableError(f"Servers: the {role} are {list(names)}. Name one or more RPC workers, each once.")
     return names
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Servers:
-    """RPC workers that hold a table between them. They need run no code of their own.
+    """RPC workers that act as a table's parameter servers. Every trainer makes the same one; servers run no code.
 
-    `trainers` default to all other workers, or to all if there are no others. If `synchronous`, a push waits for every
-    trainer's, and they make one update. A request is sent again after `timeout` seconds, and a server that then ignores
-    a ping for as long is taken to be dead.
+    Args:
+        names: The workers that hold the rows between them.
+        trainers: The workers that train. By default all the others, or all if there are no others.
+        synchronous: Whether a push waits for every trainer's, and they make one update.
+        timeout: Seconds until a request is retried. A server that then ignores a ping for as long counts as dead.
+
+    Raises:
+        ServerError: RPC is not running.
     """
 
     names: tuple[str, ...]
@@ -59,13 +65,23 @@ _started: tuple[int, list[str], list[str]] | None = None
 
 
 def start_servers(count: int, *, synchronous: bool = True, timeout: float = 5.0) -> Servers:
-    """Make the job's last `count` ranks servers. They stay in this call until the trainers end, and then exit.
+    """Make the job's last ranks parameter servers. Every rank calls it, before any other use of the job's ranks.
 
-    The other ranks are the trainers, and from here on the whole world to `ol.world_size()`, meshes and
-    `torch.distributed`, so call this before any of those. With `count=0` the trainers hold the rows between them.
+    The servers stay in this call until the trainers end, and then exit. The other ranks are the trainers, and from
+    here on the whole world to `ol.world_size()`, meshes and `torch.distributed`.
+
+    Args:
+        count: How many ranks serve. With 0, the trainers hold the rows between them.
+        synchronous, timeout: As for `Servers`.
+
+    Returns:
+        On trainers, the `servers` for a `Table`.
+
+    Raises:
+        ServerError: No rank is left to train, RPC is running already, or the ranks have formed a world already.
     """
     global _started
-    count = check_integer("start_servers: count", count, 0, _MOST_SERVERS)
+    count = check_integer("start_servers: count", count, 0, _MAX_SERVERS)
     if _started is None or not rpc.is_initialized():
         _started = count, *_take_role(count)
     if _started[0] != count:
@@ -105,15 +121,14 @@ def _take_role(count: int) -> tuple[list[str], list[str]]:
 
 
 def _finish(process: int) -> None:
-    """See the last pushes through, and go on serving until the others have ended."""
-    from oarlock.sparse.ps.client import close_all
-
+    """Flush the last pushes, and keep serving until the other workers have ended."""
     if os.getpid() == process and rpc.is_initialized() and getattr(sys, "last_value", None) is None:
         close_all()
         rpc.shutdown()
 
 
-def as_servers(servers: Any) -> Servers:
-    if isinstance(servers, Servers):
-        return servers
-    return start_servers(servers) if hasattr(servers, "__index__") else Servers(servers)
+def connect(servers: Any, spec: dict[str, Any], table_id: int | None) -> RemoteBackend:
+    """Open a table on `servers`, in any form that `Table` takes."""
+    if not isinstance(servers, Servers):
+        servers = start_servers(servers) if hasattr(servers, "__index__") else Servers(servers)
+    return RemoteBackend(servers, spec, table_id)

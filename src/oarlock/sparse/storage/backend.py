@@ -1,4 +1,4 @@
-"""Where a table's rows live, as the table sees it. `Local` is this process; `remote.Remote` is a set of servers."""
+"""The interface between a table and its shards: `LocalBackend` in this process, or `ps.client.RemoteBackend`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from oarlock.sparse.engine.batch import Keys, Update
-from oarlock.sparse.engine.local_table import Moment, Shard
+from oarlock.sparse.engine.local_table import LocalTable, SnapshotInfo
 
 
-class Home:
+class Backend:
     """Lists of results have an item for each shard. An `Update` among the arguments is split among the shards."""
 
     shards = 1
@@ -24,23 +24,23 @@ class Home:
     def prefetch(self, keys: Keys, create: bool) -> None:
         """Start the pull of these very keys."""
 
-    def step(self, method: str, *args: Any, together: bool = False, wait: bool = True) -> list[Any] | None:
-        """Change the shards, in order. If `together`, or in synchronous mode, once for all trainers.
+    def step(self, method: str, *args: Any, collective: bool = False, wait: bool = True) -> list[Any] | None:
+        """Change the shards, in order. If `collective`, or in synchronous mode, once for all trainers.
 
         Without `wait`, the result may be that of an earlier push, or None.
         """
         raise NotImplementedError
 
-    def refuse(self, reason: str, together: bool = False) -> None:
-        """Take part in a step that this trainer cannot make, so that the others fail too, instead of waiting."""
+    def abort_step(self, reason: str, collective: bool = False) -> None:
+        """Abort the next step, which this trainer cannot take, so that the others fail too instead of waiting."""
 
-    def ask(self, method: str, *args: Any, only: int | None = None) -> list[Any]:
-        """Call a method of the shards at once, or of shard `only`."""
+    def call(self, method: str, *args: Any, only: int | None = None) -> list[Any]:
+        """Call a method of every shard, or of shard `only`, outside the order of steps."""
         raise NotImplementedError
 
-    def snapshot(self, name: str, is_save: bool, base: str | None) -> Sequence[Moment]:
+    def snapshot(self, name: str, is_save: bool, base: str | None) -> Sequence[SnapshotInfo]:
         """Begin a snapshot on every shard, with each push in all of them or in none."""
-        return self.ask("begin_snapshot", name, is_save, base)
+        return self.call("begin_snapshot", name, is_save, base)
 
     def flush(self) -> None:
         """Wait until this trainer's steps have been applied."""
@@ -49,17 +49,17 @@ class Home:
         pass
 
 
-class Local(Home):
+class LocalBackend(Backend):
     def __init__(self, spec: dict[str, Any]) -> None:
-        self._shard = Shard(spec)
+        self._shard = LocalTable(spec)
 
     def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
         return self._shard.pull(keys.distinct, create, counted, keys.inverse if expand else None)
 
-    def step(self, method: str, *args: Any, together: bool = False, wait: bool = True) -> list[Any]:
-        return self.ask(method, *args)
+    def step(self, method: str, *args: Any, collective: bool = False, wait: bool = True) -> list[Any]:
+        return self.call(method, *args)
 
-    def ask(self, method: str, *args: Any, only: int | None = None) -> list[Any]:
+    def call(self, method: str, *args: Any, only: int | None = None) -> list[Any]:
         return [getattr(self._shard, method)(*args)]
 
 

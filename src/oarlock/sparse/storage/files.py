@@ -4,10 +4,8 @@ Replacing the index is what commits a save. docs/sparse.md describes the format.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from oarlock._util.files import DRAFT_PREFIX, locked, write_atomically
 from oarlock.sparse.errors import TableFileError
 
 FORMAT, VERSION = "oarlock.sparse.Table", 1
@@ -27,20 +26,13 @@ Index = dict[str, Any]
 
 
 @contextlib.contextmanager
-def locked(folder: Path, writing: bool) -> Iterator[None]:
+def lock_folder(folder: Path, writing: bool) -> Iterator[None]:
     """Keep a save from removing files under a load or another save, and name the folder in any system error."""
     try:
         if writing:
             folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            with contextlib.suppress(OSError):  # some file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        with locked(folder, exclusive=writing):
             yield
-        finally:
-            with contextlib.suppress(OSError):  # a child forked meanwhile shares the lock, so closing is not enough
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
     except OSError as error:
         if writing:
             raise TableFileError(f"Cannot save a table in {folder}: {error}. Any earlier save is whole.") from error
@@ -50,21 +42,6 @@ def locked(folder: Path, writing: bool) -> Iterator[None]:
 def _digest(index: Index) -> str:
     covered = {key: value for key, value in index.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
-
-
-def _write(path: Path, content: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def parts_of(index: Index) -> list[dict[str, Any]]:
@@ -126,23 +103,23 @@ def read_part(folder: Path, part: dict[str, Any], width: int) -> tuple[np.ndarra
 def write(folder: Path, index: Index, name: str, blocks: Iterable[dict[str, np.ndarray]]) -> None:
     """Write the blocks as the save `name`, after those that `index` lists, and commit it."""
     parts: list[dict[str, Any]] = []
-    pending = folder / f"{INDEX}.new"
+    index_path, index_bytes = folder / INDEX, None
     try:
         for block in blocks:
             content, file = safetensors.numpy.save(block), f"rows-{name}-{len(parts):05}.safetensors"
             parts.append({"file": file, "bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()})
-            _write(folder / file, content)
+            write_atomically(folder / file, content)
         index = {"format": FORMAT, "version": VERSION, **index}
         index["saves"] = [*index["saves"], {"name": name, "parts": parts}]
-        _write(pending, json.dumps({**index, "sha256": _digest(index)}, indent=1).encode())
-        _sync(folder)
+        index_bytes = json.dumps({**index, "sha256": _digest(index)}, indent=1).encode()
+        write_atomically(index_path, index_bytes)
     except BaseException:
-        for path in (pending, *(folder / part["file"] for part in parts)):
-            path.unlink(missing_ok=True)
+        # An interrupt may arrive after the index has been replaced, and then the parts belong to a committed save.
+        if not (index_bytes and index_path.is_file() and index_path.read_bytes() == index_bytes):
+            for part in parts:
+                (folder / part["file"]).unlink(missing_ok=True)
         raise
-    pending.replace(folder / INDEX)
-    _sync(folder)
     kept = {part["file"] for part in parts_of(index)}
     for path in folder.iterdir():
-        if _PART.fullmatch(path.name) and path.name not in kept:
+        if path.name.startswith(DRAFT_PREFIX) or (_PART.fullmatch(path.name) and path.name not in kept):
             path.unlink(missing_ok=True)

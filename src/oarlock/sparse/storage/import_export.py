@@ -1,4 +1,4 @@
-"""Move all of a table's rows out of its home or into it, a block at a time: to and from files, or tensors."""
+"""Export and import all of a table's rows, a block at a time, as files or as the tensors of a state dict."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from oarlock.sparse.engine.batch import Keys, Update
 from oarlock.sparse.engine.spec import Spec
 from oarlock.sparse.errors import TableError, TableFileError
 from oarlock.sparse.storage import files
-from oarlock.sparse.storage.backend import Home
+from oarlock.sparse.storage.backend import Backend
 
 BLOCK_BYTES = 16 << 20
 STATE_KEYS = ("ids", "rows", "settings")
@@ -33,69 +33,69 @@ class Contents(NamedTuple):
     is_whole: bool = True
 
 
-def _rows_a_block(spec: Spec) -> int:
+def _rows_per_block(spec: Spec) -> int:
     return max(BLOCK_BYTES // (4 * spec.width + 8), 1)
 
 
 @contextlib.contextmanager
 def snapshot(table: Any, is_save: bool = False, base: str | None = None) -> Iterator[Contents]:
     """The table as it is now, or what has changed since the save `base`. Training may go on meanwhile."""
-    home, name = table.home, secrets.token_hex(8)
+    backend, name = table.backend, secrets.token_hex(8)
 
     def blocks() -> Iterator[Block]:
-        for shard in range(home.shards):
-            while update := home.ask("read_snapshot", name, _rows_a_block(spec), only=shard)[0]:
+        for shard in range(backend.shards):
+            while update := backend.call("read_snapshot", name, _rows_per_block(spec), only=shard)[0]:
                 yield update.ids, update.values
 
     try:
         with table.lock:
             table.flush()
             spec = Spec.from_json(table.spec.to_json())
-            moments = home.snapshot(name, is_save, base)
-            if len({moment.removed is None for moment in moments}) > 1:  # only some shards remember `base`
-                moments = home.snapshot(name, is_save, None)
-        removed = [(m.removed, None) for m in moments if m.removed is not None and len(m.removed)]
-        count, is_whole = sum(moment.count for moment in moments), moments[0].removed is None
-        yield Contents(spec, moments[0].steps, count, itertools.chain(removed, blocks()), name, is_whole)
+            infos = backend.snapshot(name, is_save, base)
+            if len({info.removed is None for info in infos}) > 1:  # only some shards remember `base`
+                infos = backend.snapshot(name, is_save, None)
+        removed = [(m.removed, None) for m in infos if m.removed is not None and len(m.removed)]
+        count, is_whole = sum(info.count for info in infos), infos[0].removed is None
+        yield Contents(spec, infos[0].steps, count, itertools.chain(removed, blocks()), name, is_whole)
     finally:
         with contextlib.suppress(OarlockError):
-            home.ask("end_snapshot", name)
+            backend.call("end_snapshot", name)
 
 
-def replace(home: Home, contents: Contents, source: str) -> None:
+def replace(backend: Backend, contents: Contents, source: str) -> None:
     """Replace every row, or none if anything fails."""
-    stage(home, contents, source)
-    commit(home, contents)
+    stage(backend, contents, source)
+    commit(backend, contents)
 
 
-def stage(home: Home, contents: Contents, source: str) -> None:
+def stage(backend: Backend, contents: Contents, source: str) -> None:
     """The first trainer does the reading for all."""
-    if home.is_first:
+    if backend.is_first:
         try:
-            home.ask("begin_load", contents.spec.to_json())
+            backend.call("begin_load", contents.spec.to_json())
             for ids, rows in contents.blocks:
                 if len(Keys.of(ids).distinct) < len(ids):
                     raise TableFileError(f"{source} is damaged: it holds an id twice.")
                 if rows is None:
-                    home.ask("load_removals", Update(ids, np.empty((len(ids), 0), np.float32)))
+                    backend.call("load_removals", Update(ids, np.empty((len(ids), 0), np.float32)))
                 else:
-                    home.ask("load_rows", Update(ids, rows))
-            if (count := sum(home.ask("loaded"))) != contents.count:
+                    backend.call("load_rows", Update(ids, rows))
+            if (count := sum(backend.call("loaded"))) != contents.count:
                 raise TableFileError(f"{source} is damaged: it holds {count:,} rows, not {contents.count:,}.")
         except Exception as error:
-            home.refuse(str(error), together=True)
+            backend.abort_step(str(error), collective=True)
             with contextlib.suppress(OarlockError):
-                home.ask("begin_load", None)
+                backend.call("begin_load", None)
             raise
 
 
-def commit(home: Home, contents: Contents) -> None:
+def commit(backend: Backend, contents: Contents) -> None:
     """Waits for every trainer, so it must not run under a folder's lock, which one that is still saving needs."""
-    home.step("finish_load", contents.steps, contents.name, together=True)
+    backend.step("finish_load", contents.steps, contents.name, collective=True)
 
 
 def save(table: Any, folder: Path, incremental: bool) -> None:
-    with files.locked(folder, writing=True):
+    with files.lock_folder(folder, writing=True):
         earlier = []
         if incremental:
             with contextlib.suppress(TableFileError):  # there is nothing sound to add to
@@ -117,7 +117,7 @@ def _read_spec(settings: Any, source: object) -> Spec:
 
 @contextlib.contextmanager
 def opened(folder: Path) -> Iterator[tuple[Contents, files.Index]]:
-    with files.locked(folder, writing=False):
+    with files.lock_folder(folder, writing=False):
         index = files.read_index(folder)
         spec = _read_spec(index["settings"], folder / files.INDEX)
 
@@ -179,6 +179,6 @@ def from_tensors(state: Mapping[str, Tensor]) -> Contents:
             f"The table's state has ids of {ids.dtype}{list(ids.shape)} and rows of {rows.dtype}{list(rows.shape)},"
             f" not int64[n] and float32[n, {spec.width}]. Do not cast or edit these entries."
         )
-    size = _rows_a_block(spec)
+    size = _rows_per_block(spec)
     blocks = ((ids[start : start + size].copy(), rows[start : start + size]) for start in range(0, len(ids), size))
     return Contents(spec, steps, len(ids), blocks)

@@ -74,7 +74,7 @@ def test_an_incremental_save_holds_only_changes_and_only_on_its_own_base(tmp_pat
 
 def test_a_save_is_of_one_moment_while_training_goes_on(tmp_path, monkeypatch):
     table = trained(accessor=sparse.CtrAccessor(embedx_threshold=1, max_rows=60))
-    before, write, batches = table.export(), files._write, iter(pushes(5, 100, seed=1))
+    before, write, batches = table.export(), files.write_atomically, iter(pushes(5, 100, seed=1))
 
     def train():
         ids, grads = next(batches)
@@ -89,11 +89,11 @@ def test_a_save_is_of_one_moment_while_training_goes_on(tmp_path, monkeypatch):
         thread.join()
         write(path, content)
 
-    monkeypatch.setattr(files, "_write", train_then_write)
+    monkeypatch.setattr(files, "write_atomically", train_then_write)
     table.save(tmp_path)
     assert table.steps > 10
     assert_same(sparse.Table.load(tmp_path), before)
-    monkeypatch.setattr(files, "_write", write)
+    monkeypatch.setattr(files, "write_atomically", write)
     table.save(tmp_path, incremental=True)
     assert_same(sparse.Table.load(tmp_path), table)
 
@@ -138,6 +138,20 @@ def test_a_full_disk_leaves_the_previous_save_and_loses_no_change(tmp_path, monk
     table.save(tmp_path, incremental=True)
     assert_same(sparse.Table.load(tmp_path), table)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_an_interrupt_just_after_the_commit_leaves_the_new_save(tmp_path, monkeypatch):
+    table, write = trained(), files.write_atomically
+
+    def write_then_interrupt(path, content):
+        write(path, content)
+        if path.name == files.INDEX:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(files, "write_atomically", write_then_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        table.save(tmp_path)
+    assert_same(sparse.Table.load(tmp_path), table)
 
 
 def test_any_damaged_file_is_refused_by_name(tmp_path):

@@ -83,7 +83,7 @@ def test_a_step_is_one_request_to_each_server(on):
             torch.cat(rows([torch.arange(50), torch.arange(9)])).sum().backward()
         finally:
             rpc.rpc_async, rpc.rpc_sync = originals
-        return sent, [count for count, _ in rows.table.home.ask("status")]
+        return sent, [count for count, _ in rows.table.backend.call("status")]
 
     ((sent, counts),) = on(1, 2, work, timeout=100)
     assert sent == [("w2", "pull"), ("w3", "pull"), ("w2", "step"), ("w3", "step")]
@@ -122,7 +122,7 @@ def test_asynchronous_trainers_lose_no_push_and_saves_cut_between_them(on, tmp_p
 
 def slow_down(seconds):
     """On a server: make the next step late, first before it is applied and then after."""
-    step, calls = server.Hosted.step, []
+    step, calls = server.ServerTable.step, []
 
     def late(self, *args):
         calls.append(is_first := not calls)
@@ -131,7 +131,7 @@ def slow_down(seconds):
         time.sleep(seconds * (len(calls) == 2))
         return result
 
-    server.Hosted.step, server.restore = late, lambda: setattr(server.Hosted, "step", step) or len(calls)
+    server.ServerTable.step, server.restore = late, lambda: setattr(server.ServerTable, "step", step) or len(calls)
 
 
 @pytest.mark.parametrize("synchronous", [True, False])
@@ -142,11 +142,11 @@ def test_a_push_that_is_sent_again_is_applied_once(on, synchronous):
         table.flush()
         rpc.rpc_sync("w3", slow_down, (2.0,))
         # Only the requests are impatient, so that a loaded machine's late ping is not taken for a death.
-        table.home._timeout, ping = 0.2, sparse.ps.client._check_alive
+        table.backend._timeout, ping = 0.2, sparse.ps.client._check_alive
         sparse.ps.client._check_alive = lambda role, name, timeout: ping(role, name, 60)
         count_up(table, 1)
         table.flush()
-        table.home._timeout, sparse.ps.client._check_alive = 60, ping
+        table.backend._timeout, sparse.ps.client._check_alive = 60, ping
         time.sleep(1.5)
         count_up(table, 1)
         return table.pull(torch.arange(64)).unique().tolist(), rpc.rpc_sync("w3", lambda: server.restore())
@@ -159,13 +159,13 @@ def test_asynchronous_calls_do_not_wait_for_the_server(on):
     def work(servers, rank):
         rows, ids = sparse.Embedding(table := counting_table(servers)), torch.arange(6).view(2, 3)
         rows.prefetch(ids)
-        table.home._prefetched[0][2][0].wait()
-        rpc.rpc_sync("w3", server.call, (table.home._key, "hold", "test"))
+        table.backend._prefetched[0][2][0].wait()
+        rpc.rpc_sync("w3", server.call, (table.backend._key, "fence", "test"))
         rows(ids).sum().neg().backward()  # returns although the server applies nothing
         rows.prefetch(ids)
-        table.home._prefetched[-1][2][0].wait()
+        table.backend._prefetched[-1][2][0].wait()
         limits = {"w0": 0}
-        rpc.rpc_sync("w3", server.call, (table.home._key, "snapshot", "test", limits, False, None))
+        rpc.rpc_sync("w3", server.call, (table.backend._key, "snapshot", "test", limits, False, None))
         table.flush()
         return rows(ids).sum().item(), rows(ids).sum().item()
 
@@ -263,11 +263,11 @@ def test_a_stopped_or_dead_worker_is_an_error():
         table = counting_table(sparse.Servers(["w1"], ["w0"], timeout=60))
         count_up(table, 1)
         os.kill(pids["w1"], signal.SIGSTOP)
-        table.home._timeout = 0.3
+        table.backend._timeout = 0.3
         with pytest.raises(sparse.ServerError, match="'w1' has not answered"):
             count_up(table, 1)
         os.kill(pids["w1"], signal.SIGCONT)
-        table.home._timeout = table.home._in_flight[0][1][0]._timeout = 60
+        table.backend._timeout = table.backend._in_flight[0][1][0]._timeout = 60
         assert table.steps == 2 and table.pull(torch.arange(64)).unique().tolist() == [2]
 
         shared = counting_table(sparse.Servers(["w1"], ["w0", "w2"]))
