@@ -49,8 +49,8 @@ class LocalTable:
         self.lock = threading.RLock()
         self._snapshots: dict[str, Snapshot] = {}
         self._staged: LocalTable | None = None
-        self._spec = Spec.from_json(spec)
-        self._store = Store(self._spec.width)
+        self.spec = Spec.from_json(spec)
+        self._store = Store(self.spec.width)
         self._steps = 0
         # Changed rows are tracked only once there is a base for an incremental save.
         self._last_save: str | None = None
@@ -62,14 +62,14 @@ class LocalTable:
         return self._store.count, self._steps
 
     def _randomize(self, target: np.ndarray, rows: np.ndarray, ids: np.ndarray, start: int, stop: int) -> None:
-        kernels.randomize(target, rows, ids, self._spec.seed, start, stop, self._spec.initial_range)
+        kernels.randomize(target, rows, ids, self.spec.seed, start, stop, self.spec.initial_range)
 
     def _rows(self, ids: np.ndarray) -> np.ndarray:
         """The rows of distinct ids, made if need be."""
         # A push is nearly always for the ids of the last pull.
         if self._recent and (self._recent[0] is ids or np.array_equal(self._recent[0], ids)):
             return self._recent[1]
-        store, spec = self._store, self._spec
+        store, spec = self._store, self.spec
         rows, missing = store.find(ids)
         if missing:
             places = np.flatnonzero(rows < 0)
@@ -93,7 +93,7 @@ class LocalTable:
     @_locked
     def pull(self, ids: np.ndarray, create: bool, counted: bool, inverse: np.ndarray | None = None) -> np.ndarray:
         """The weights of distinct ids, after their shows and clicks if `counted`, and repeated as `inverse` says."""
-        store, spec = self._store, self._spec
+        store, spec = self._store, self.spec
         rows, missing = (self._rows(ids), 0) if create and not spec.accessor else store.find(ids)
         if inverse is not None and not counted and (spec.accessor or not missing):
             return take(store.data, inverse, spec.dim, rows)
@@ -110,7 +110,7 @@ class LocalTable:
     @_locked
     def push(self, update: Update, settings: dict[str, Any]) -> int:
         """One step of the optimizer. Returns the number of rows."""
-        spec, store = self._spec, self._store
+        spec, store = self.spec, self._store
         spec.optimizer.param_groups[0].update(settings)
         rows, grads = self._rows(update.ids), update.values
         if not settings.get("lazy", True):
@@ -125,7 +125,7 @@ class LocalTable:
         return store.count
 
     def _apply_optimizer(self, segment: Segment, rows: np.ndarray, grads: np.ndarray) -> None:
-        spec, data = self._spec, self._store.data
+        spec, data = self.spec, self._store.data
         rule = spec.optimizer.paddle_rule if spec.paddle else spec.optimizer.rule
         lr, eps, rate1, rate2 = spec.optimizer.constants(self._steps, spec.paddle)
         if spec.accessor and rule in ("paddle_adagrad", "paddle_rowwise"):
@@ -135,7 +135,7 @@ class LocalTable:
 
     def _push_with_accessor(self, accessor: CtrAccessor, rows: np.ndarray, update: Update) -> None:
         assert update.counts is not None
-        spec, data, grads = self._spec, self._store.data, update.values
+        spec, data, grads = self.spec, self._store.data, update.values
         shows, clicks, slots = update.counts.T
         counters = data[rows, -len(COUNTERS) :]
         counters[:, SHOW] += shows
@@ -161,8 +161,8 @@ class LocalTable:
     def assign(self, update: Update) -> None:
         rows = self._rows(update.ids)
         self._before_change(rows)
-        self._store.data[rows, : self._spec.dim] = update.values
-        if self._spec.accessor:
+        self._store.data[rows, : self.spec.dim] = update.values
+        if self.spec.accessor:
             self._store.data[rows, ADMITTED] = 1
 
     def _remove(self, evicted: np.ndarray) -> int:
@@ -189,7 +189,7 @@ class LocalTable:
 
     @_locked
     def shrink(self) -> int:
-        accessor = self._spec.accessor
+        accessor = self.spec.accessor
         assert accessor
         self._before_change(np.arange(self._store.count))
         for column in (SHOW, CLICK):
@@ -198,9 +198,9 @@ class LocalTable:
         return self._remove(is_cold | (self._column(UNSEEN) > accessor.delete_after_unseen_days))
 
     def _coldness(self) -> np.ndarray:
-        assert self._spec.accessor
+        assert self.spec.accessor
         rows = np.empty(self._store.count, COLDNESS)
-        rows["score"] = self._spec.accessor.score(self._column(SHOW), self._column(CLICK))
+        rows["score"] = self.spec.accessor.score(self._column(SHOW), self._column(CLICK))
         rows["recency"], rows["id"] = -self._column(UNSEEN), self._store.ids()
         return rows
 
@@ -267,6 +267,6 @@ class LocalTable:
         if self._staged is None:
             raise TableError("The load was abandoned before it could finish. Load the table again.")
         # A snapshot that is being read keeps the old store, which nothing changes from now on.
-        self._spec, self._store, self._steps = self._staged._spec, self._staged._store, steps
+        self.spec, self._store, self._steps = self._staged.spec, self._staged._store, steps
         self._staged = self._recent = None
         self._note_save(save)
