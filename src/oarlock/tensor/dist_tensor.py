@@ -4,8 +4,10 @@ The shard is a plain tensor that carries the autograd graph. `dispatch` gives th
 """
 
 import copy
+import functools
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,16 +15,29 @@ from torch import Tensor
 from oarlock import _torch, comm
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import FANNED, SUM, DistAttr, Layout, Mesh, Partial, Placement, Placements, Replicate, Shard
-from oarlock.tensor.mesh import Dialect, ProcessMesh
+from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
 if TYPE_CHECKING:
-    from oarlock.tensor.views import Family, Link
+    from oarlock.tensor.views import Link, WriteCounter
 
 _PICKLE_VERSION = 1
 _GRADIENT_STATE = ("_grad_shell", "_split_grad")
 _STATE = ("_local", "_spec", "_family", "_link", "_moved", "_standing", "_partial_view", "_exposed", *_GRADIENT_STATE)
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def mesh_may_override(method: Method) -> Method:
+    """If the tensor's mesh has a method `tensor_<name>(tensor, ...)`, that runs instead. It may call `__wrapped__`."""
+    name = f"tensor_{method.__name__.strip('_')}"
+
+    @functools.wraps(method)
+    def call(self: "DistTensor", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._spec.layout.mesh, name, method)(self, *args, **kwargs)
+
+    return cast(Method, call)
 
 
 class _ThroughLink:
@@ -37,7 +52,7 @@ class DistTensor(Tensor):
 
     _spec: Spec
     _local: Any = _ThroughLink()
-    _family: "Family | None" = None
+    _family: "WriteCounter | None" = None
     _link: "Link | None" = None
     _moved: dict | None = None
     _standing: dict | None = None
@@ -47,7 +62,7 @@ class DistTensor(Tensor):
     """Whether its shard is likely to be written to behind dispatch's back, as a user's own tensor or a gradient is."""
     _grad_shell: "DistTensor | None" = None
     _split_grad: Any = None
-    """The `SplitGradient` that keeps its gradient, if the shard does not."""
+    """The `grad_buckets.GradStore` that keeps its gradient, if the shard does not."""
 
     def __new__(cls, data: Any, dist_attr: DistAttr) -> "DistTensor":
         from oarlock.tensor.creation import as_tensor, shard_tensor
@@ -73,9 +88,9 @@ class DistTensor(Tensor):
         return self._spec.layout.mesh
 
     @property
+    @mesh_may_override
     def placements(self) -> list[Placement]:
-        layout = self._spec.layout
-        return layout.mesh.placements_of(self) if isinstance(layout.mesh, Dialect) else list(layout.placements)
+        return list(self._spec.layout.placements)
 
     @property
     def dist_attr(self) -> DistAttr:
@@ -100,6 +115,7 @@ class DistTensor(Tensor):
         mesh: Any = self._spec.layout.mesh
         return mesh.to_device_mesh("cpu" if self.device.type == "meta" else self.device.type)
 
+    @mesh_may_override
     def to_local(self, grad_placements: Placements | None = None) -> Tensor:
         """This rank's part, sharing its memory and its graph. Empty on a rank outside the mesh.
 
@@ -109,8 +125,6 @@ class DistTensor(Tensor):
         layout, local = self._spec.layout, self._local
         if self._spec.coordinate is None:
             return _torch.autograd.native_apply(_Nothing)(local, self.device)
-        if isinstance(layout.mesh, Dialect):
-            return layout.mesh.local_of(self, grad_placements)
         if local.requires_grad and torch.is_grad_enabled() and set(layout.placements) & _NONLINEAR:
             raise UnsupportedError(f"to_local: the terms of {self.placements} have no gradient. Use detach() first.")
         if grad_placements is None:
@@ -126,6 +140,7 @@ class DistTensor(Tensor):
                 )
         return resharder(layout, used)(local)
 
+    @mesh_may_override
     def full_tensor(self, grad_placements: Placements | None = None) -> Tensor:
         """The whole value as a new plain tensor, differentiable. Every rank of the mesh must call it.
 
@@ -134,15 +149,13 @@ class DistTensor(Tensor):
         """
         layout = self._spec.layout
         if self._spec.coordinate is None:
-            return self.to_local() if isinstance(layout.mesh, Dialect) else self
+            return self
         full = self._local.clone() if layout.is_whole else resharder(layout, whole_of(layout))(self._local)
-        if grad_placements is None and not isinstance(layout.mesh, Dialect):
+        if grad_placements is None:
             return full
-        whole = wrap(full, spec_for(whole_of(layout), self.dtype, self.device))
-        if isinstance(layout.mesh, Dialect):
-            return layout.mesh.local_of(whole, grad_placements, whole=True)
-        return whole.to_local(grad_placements)
+        return wrap(full, spec_for(whole_of(layout), self.dtype, self.device)).to_local(grad_placements)
 
+    @mesh_may_override
     def redistribute(
         self,
         device_mesh: Any = None,
@@ -155,14 +168,10 @@ class DistTensor(Tensor):
         """`ol.reshard` under DTensor's name. The move is finished on return, and its gradient has `forward_dtype`."""
         from oarlock.tensor.creation import reshard
 
-        own, tensor = self.process_mesh, self if forward_dtype is None else self.to(forward_dtype)
         if placements is None:
             raise LayoutError("redistribute: give placements, one for each mesh dimension.")
-        if not isinstance(own, Dialect):
-            return reshard(tensor, device_mesh or own, placements)
-        if device_mesh not in (None, own.device_mesh):
-            raise UnsupportedError(f"redistribute stays on the tensor's mesh, {own.device_mesh}. Use ol.reshard.")
-        return own.redistribute(tensor, placements)
+        tensor = self if forward_dtype is None else self.to(forward_dtype)
+        return reshard(tensor, device_mesh or self.process_mesh, placements)
 
     @property
     def _local_tensor(self) -> Tensor:
@@ -186,10 +195,9 @@ class DistTensor(Tensor):
     def dim(self) -> int:
         return len(self._spec.shape)
 
+    @mesh_may_override
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Never communicates, so one rank alone may print."""
-        if isinstance(mesh := self.process_mesh, Dialect):
-            return mesh.describe(self)
         if self._spec.coordinate is None:
             held = "none on this rank"
         elif self._link is not None and self._link.is_stale():
@@ -199,9 +207,9 @@ class DistTensor(Tensor):
         dtype = str(self.dtype).removeprefix("torch.")
         return f"DistTensor({dtype}{list(self.shape)}, {self.placements} on {self.process_mesh},\n    local={held})"
 
+    @mesh_may_override
     def __format__(self, format_spec: str) -> str:
         readable = self._spec.layout.is_whole and self._spec.coordinate is not None
-        readable &= not isinstance(self.process_mesh, Dialect)
         if self.ndim == 0 and (format_spec or readable):
             return format(self.item(), format_spec)
         return object.__format__(self, format_spec)
@@ -217,16 +225,15 @@ class DistTensor(Tensor):
         vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin
 
+    @mesh_may_override
     def __reduce_ex__(self, protocol: Any) -> tuple:
         """Holds this rank's part alone, so that it never communicates."""
         layout = self._spec.layout
-        if isinstance(layout.mesh, Dialect):  # so that a converted program's files are still the original's
-            return self.detach().to_dtensor().requires_grad_(self.requires_grad).__reduce_ex__(protocol)  # type: ignore[attr-defined]
         if not layout.is_whole:
             warnings.warn(
                 "pickling a DistTensor saves this rank's part alone, and only this rank can load it. "
                 "To save the value, call full_tensor() on every rank and save the result.",
-                stacklevel=2,
+                stacklevel=3,
             )
         placements = [(type(p).__name__, *vars(p).values()) for p in layout.placements]
         where = (layout.mesh.tolist(), layout.mesh.dim_names, layout.shape, placements, layout.order, comm.rank())

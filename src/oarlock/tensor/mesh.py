@@ -1,6 +1,5 @@
 """Meshes of this job's ranks."""
 
-import abc
 import math
 import os
 from collections.abc import Sequence
@@ -44,38 +43,6 @@ class ProcessMesh(Mesh):
         return to_device_mesh(self, device_type)
 
 
-class Dialect(ProcessMesh):
-    """A mesh on which DistTensors keep the conventions of PyTorch's DTensor, for programs that were written for it.
-
-    Such a program's plain tensors and seeds may differ by rank, and it may look at any result's placements and parts.
-    `oarlock.compat` has the one subclass.
-    """
-
-    device_mesh: Any
-
-    def __eq__(self, other: object) -> bool:
-        # Plans are cached by layout, and must not pass between this mesh and an ordinary one of the same ranks.
-        return self is other
-
-    __hash__ = object.__hash__
-
-    def to_device_mesh(self, device_type: str = "cpu") -> Any:
-        return self.device_mesh
-
-    @abc.abstractmethod
-    def placements_of(self, tensor: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def local_of(self, tensor: Any, grad_placements: Any, whole: bool = False) -> Any:
-        """`to_local`, or with `whole`, `full_tensor`."""
-
-    @abc.abstractmethod
-    def describe(self, tensor: Any) -> str: ...
-
-    @abc.abstractmethod
-    def redistribute(self, tensor: Any, placements: Any) -> Any: ...
-
-
 def require_in_job(mesh: Mesh) -> None:
     size = comm.world_size()
     if (highest := max(mesh.ranks)) >= size:
@@ -83,7 +50,7 @@ def require_in_job(mesh: Mesh) -> None:
             f"{mesh} names rank {highest}, but the job has only {size} rank{'s' * (size > 1)}. "
             f"Use ranks below {size}, or start the script with `oarlock run -n {highest + 1}`."
         )
-    if not isinstance(mesh, Dialect):
+    if getattr(mesh, "shares_generator", True):
         share_unseeded_generator()
 
 

@@ -16,13 +16,19 @@ class Spec:
     A rank outside the mesh has no `coordinate`. It holds a meta tensor of the global shape instead of a shard, so that
     it builds the same autograd graph as the others, and reaches any move between meshes in backward.
 
-    A tensor with a `working` layout only rests in `layout`: see `gathering`.
+    A tensor with a `compute_layout` is only stored in `layout`, and a plan rewriter reshards it for each use.
     """
 
     def __init__(
-        self, layout: Layout, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...], working: Layout | None
+        self,
+        layout: Layout,
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: tuple[int, ...],
+        compute_layout: Layout | None,
     ) -> None:
-        self.layout, self.dtype, self.device, self.strides, self.working = layout, dtype, device, strides, working
+        self.layout, self.dtype, self.device, self.strides = layout, dtype, device, strides
+        self.compute_layout = compute_layout
         self.shape = torch.Size(layout.shape)
         self.coordinate = layout.mesh.coordinate(comm.rank())
         self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
@@ -77,12 +83,12 @@ def spec_for(
     dtype: torch.dtype,
     device: torch.device,
     strides: tuple[int, ...] | None = None,
-    working: Layout | None = None,
+    compute_layout: Layout | None = None,
 ) -> Spec:
     if strides is None:
         strides = contiguous_strides(layout.shape)
-    key = (layout, layout.mesh.parent, dtype, device, strides, working, comm.rank())
-    return _specs.get(key) or _specs.setdefault(key, Spec(layout, dtype, device, strides, working))
+    key = (layout, layout.mesh.parent, dtype, device, strides, compute_layout, comm.rank())
+    return _specs.get(key) or _specs.setdefault(key, Spec(layout, dtype, device, strides, compute_layout))
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

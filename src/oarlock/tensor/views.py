@@ -16,7 +16,7 @@ from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec
 
 
-class Family:
+class WriteCounter:
     """Shared by a tensor and its views. Torch's own version counter misses `.data` and the fused optimizers."""
 
     writes = 0
@@ -66,7 +66,7 @@ def note_write(tensor: DistTensor) -> None:
 def adopt(view: DistTensor, base: DistTensor) -> None:
     """Record that the two stand for the same memory."""
     if base._family is None:
-        base._family = Family()
+        base._family = WriteCounter()
     view._family = base._family
     view._partial_view = base._partial_view or view._spec.dense_size != base._spec.dense_size
     view._exposed = base._exposed

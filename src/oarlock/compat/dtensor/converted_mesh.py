@@ -12,11 +12,12 @@ from torch import Tensor
 from oarlock import _torch
 from oarlock._util.callsite import user_stacklevel
 from oarlock.comm import world
-from oarlock.errors import LayoutError
+from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.tensor import views
-from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
 from oarlock.tensor.interop import read_layout, torch_placements
-from oarlock.tensor.mesh import Dialect
+from oarlock.tensor.local import spec_of
+from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.ops.autograd_api import take_gradient
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
@@ -24,13 +25,68 @@ from oarlock.tensor.spec import Spec, spec_for
 _placements = functools.lru_cache(maxsize=1024)(torch_placements)
 _fanned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """By id, the shards of leaves whose gradient DTensor would leave as a pending sum."""
+_DEFAULTS = vars(DistTensor)
 
 
-class TorchMesh(Dialect):
-    def placements_of(self, tensor: DistTensor) -> tuple:
+class TorchMesh(ProcessMesh):
+    """Its `tensor_` methods override those of the DistTensors on it: see `mesh_may_override`.
+
+    A converted program's plain tensors and seeds may differ by rank, and it may look at any result's placements.
+    """
+
+    device_mesh: Any
+    shares_generator = False
+
+    def __eq__(self, other: object) -> bool:
+        # Plans are cached by layout, and must not pass between this mesh and an ordinary one of the same ranks.
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def to_device_mesh(self, device_type: str = "cpu") -> Any:
+        return self.device_mesh
+
+    def tensor_to_local(self, tensor: DistTensor, grad_placements: Any = None) -> Tensor:
+        if spec_of(tensor).coordinate is None:
+            return _DEFAULTS["to_local"].__wrapped__(tensor)
+        return self.local_of(tensor, grad_placements)
+
+    def tensor_full_tensor(self, tensor: DistTensor, grad_placements: Any = None) -> Tensor:
+        if (spec := spec_of(tensor)).coordinate is None:
+            return tensor.to_local()
+        full = _DEFAULTS["full_tensor"].__wrapped__(tensor)
+        whole = wrap(full, spec_for(whole_of(spec.layout), spec.dtype, spec.device))
+        return self.local_of(whole, grad_placements, whole=True)
+
+    def tensor_redistribute(
+        self,
+        tensor: DistTensor,
+        device_mesh: Any = None,
+        placements: Any = None,
+        *,
+        async_op: bool = False,
+        forward_dtype: torch.dtype | None = None,
+        backward_dtype: torch.dtype | None = None,
+    ) -> DistTensor:
+        if placements is None:
+            raise LayoutError("redistribute: give placements, one for each mesh dimension.")
+        if device_mesh not in (None, self.device_mesh):
+            raise UnsupportedError(f"redistribute stays on the tensor's mesh, {self.device_mesh}. Use ol.reshard.")
+        return self.redistribute(tensor if forward_dtype is None else tensor.to(forward_dtype), placements)  # type: ignore[arg-type]
+
+    def tensor_format(self, tensor: DistTensor, format_spec: str) -> str:
+        if tensor.ndim == 0 and format_spec:
+            return format(tensor.item(), format_spec)
+        return object.__format__(tensor, format_spec)
+
+    def tensor_reduce_ex(self, tensor: Any, protocol: Any) -> tuple:
+        """As a DTensor, so that a converted program's files are still the original's."""
+        return tensor.detach().to_dtensor().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
+
+    def tensor_placements(self, tensor: DistTensor) -> tuple:
         return _placements(tensor._spec.layout)
 
-    def describe(self, tensor: DistTensor) -> str:
+    def tensor_repr(self, tensor: DistTensor, *, tensor_contents: Any = None) -> str:
         local = tensor._local.detach() if tensor._spec.coordinate else tensor.to_local().detach()
         return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={tensor.placements})"
 

@@ -17,15 +17,15 @@ from oarlock import _torch
 from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock._util.callsite import user_stacklevel
 from oarlock.comm import world
+from oarlock.compat.dtensor.converted_mesh import TorchMesh
 from oarlock.compat.dtensor.meta_dtensor import Answer, ask
 from oarlock.errors import LayoutError
 from oarlock.layout import Layout
 from oarlock.tensor import views
-from oarlock.tensor.dispatch import dispatcher
+from oarlock.tensor.dispatch import dispatcher, hooks
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.interop import from_dtensor, read_layout
-from oarlock.tensor.mesh import Dialect
 from oarlock.tensor.ops import random
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import spec_for
@@ -80,7 +80,7 @@ def _adapt(op: Op) -> None:
         operands: list[Any] = []
         _describe(op, (*args, *kwargs.values()), key, operands)
         spec = next((t._spec for t in operands if type(t) is DistTensor), None)
-        if spec is None or spec.coordinate is None or not isinstance(mesh := spec.layout.mesh, Dialect):
+        if spec is None or spec.coordinate is None or not isinstance(mesh := spec.layout.mesh, TorchMesh):
             return own.run(own, args, kwargs)
         if DTensor in key:
             return _mixed(op, mesh, operands, args, kwargs)
@@ -95,8 +95,8 @@ def _adapt(op: Op) -> None:
 
 def start() -> None:
     """From now on. A process that never calls this pays nothing."""
-    if _adapt not in dispatcher.adapters:
-        dispatcher.adapters.append(_adapt)
+    if _adapt not in hooks.op_adapters:
+        hooks.op_adapters.append(_adapt)
         dispatcher.forget_plans()
 
 

@@ -130,7 +130,7 @@ class FakeTensors:
         device, spec, values = _device(tensor), None, tensor
         if isinstance(tensor, DistTensor):
             old = spec_of(tensor)
-            spec = None if self._replaces else spec_for(old.layout, old.dtype, device, old.strides, old.working)
+            spec = None if self._replaces else spec_for(old.layout, old.dtype, device, old.strides, old.compute_layout)
             values = shard_of(tensor) if spec or old.layout.is_whole else None
         if layout is not None:
             spec = spec_for(layout, tensor.dtype, device)

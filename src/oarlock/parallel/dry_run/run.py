@@ -23,7 +23,7 @@ from oarlock.comm.intercept import intercepting
 from oarlock.comm.mirror import DryRunCollectives
 from oarlock.comm.recording import Collective
 from oarlock.errors import PlanError
-from oarlock.layout import Mesh
+from oarlock.layout import Layout, Mesh
 from oarlock.parallel.dry_run.fake_model import FakeTensors
 from oarlock.parallel.plans import apply
 from oarlock.parallel.plans.plan import Plan, layouts_of
@@ -184,6 +184,10 @@ class DryRun:
             return run()
         finally:
             self._origin = outer
+
+    def counts_as_sharded(self, layout: Layout) -> bool:
+        """The planner traces on one rank, and must see the steps that several would take."""
+        return len(layout.mesh.ranks) == 1
 
     def note_fallback(self, name: str) -> None:
         self.fallbacks.append((name, self._origin or self._locate(Site(self._stack[-1][0], name, 0))))

@@ -10,6 +10,7 @@ from oarlock.errors import LayoutError, MeshError, UnsupportedError
 from oarlock.layout import Mesh
 from oarlock.parallel.zero.splitting import split_spec
 from oarlock.tensor import DistTensor
+from oarlock.tensor.local import shard_of
 from oarlock.tensor.replica_check import require_same
 
 
@@ -77,7 +78,7 @@ def _require_separate(parameters: dict[str, DistTensor]) -> None:
     owners: dict[tuple, str] = {}
     for name, parameter in parameters.items():
         # Unlike an address, the storage tells on a rank whose shard is empty too.
-        local = parameter._local
+        local = shard_of(parameter)
         first = owners.setdefault((local.untyped_storage(), local.storage_offset(), parameter.numel()), name)
         if parameters[first] is not parameter and parameter.numel():
             raise LayoutError(

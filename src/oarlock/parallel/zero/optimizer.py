@@ -12,7 +12,7 @@ from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
 from oarlock.parallel.zero.checks import require_groups, require_shardable
 from oarlock.parallel.zero.splitting import split_gradient, split_parameter, split_spec, split_state
-from oarlock.parallel.zero.step import Narrowing
+from oarlock.parallel.zero.step import ShardedStep
 from oarlock.tensor import DistTensor
 from oarlock.tensor.spec import Spec
 
@@ -101,13 +101,13 @@ class ShardedOptimizer(Optimizer):
 
     def _step(self, update: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         _torch.optim.note_step(self)
-        narrowing = Narrowing()
+        sharded = ShardedStep()
 
         def outside(closure: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
             """The model runs on whole parameters, and leaves new gradients to take parts of."""
-            narrowing.end(stepped=False)
+            sharded.end(stepped=False)
             loss = closure(*args, **kwargs)
-            narrowing.start(self._splits())
+            sharded.start(self._splits())
             return loss
 
         if callable(kwargs.get("closure")):
@@ -116,13 +116,13 @@ class ShardedOptimizer(Optimizer):
             args = (functools.partial(outside, args[0]), *args[1:])
         self._split_parameters()  # `shard_layer` may have placed some anew
         try:
-            narrowing.start(self._splits())
+            sharded.start(self._splits())
             result = update(self, *args, **kwargs)
         except BaseException as error:
             # A caller may catch an error and go on, so replicas must agree. An interrupt must not wait for others.
-            narrowing.end(stepped=False, share=isinstance(error, Exception))
+            sharded.end(stepped=False, gather=isinstance(error, Exception))
             raise
-        narrowing.end(stepped=True)
+        sharded.end(stepped=True)
         return result
 
 
@@ -134,7 +134,7 @@ def _sharded_class(base: type[Optimizer]) -> type[ShardedOptimizer]:
     def step(self: ShardedOptimizer, *args: Any, **kwargs: Any) -> Any:
         return self._step(update, args, kwargs)
 
-    # Hooks run outside the narrowing, and so see whole parameters.
+    # Hooks run outside the ShardedStep, and so see whole parameters.
     members = {"step": _torch.optim.with_step_hooks(step), "unsharded": base, "__module__": __name__}
     return type(base.__name__, (ShardedOptimizer, base), members)
 

@@ -1,4 +1,4 @@
-"""Choose where to cut a parameter, and cut its state, its gradient or the parameter itself there."""
+"""Choose the dimension along which to shard a parameter, and shard its state, its gradient or itself there."""
 
 import functools
 from typing import Any
@@ -8,19 +8,25 @@ from torch import Tensor
 from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout, Replicate, Shard
+from oarlock.parallel.zero.grads import ShardedGradient
+from oarlock.parallel.zero.unshard import rewrite_plan
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.creation import reshard_to
+from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.local import grad_store, layout_of, shard_of, spec_of
 from oarlock.tensor.spec import Spec, spec_for
-from oarlock.tensor.split_gradients import SplitGradient
 
 _UNEVENNESS = 1.05
 """How much more than with the best cut the fullest rank may hold, for the sake of pieces that are contiguous."""
 
+# Only `split_parameter` starts a compute layout, and no file holds one, so this comes before every such spec.
+hooks.plan_rewriters.append(rewrite_plan)
+
 
 def split_spec(parameter: DistTensor, dim: str | int, stage: int) -> Spec:
     """That of a rank's part. It is the parameter's own if that is split over `dim` already, or is too small to be."""
-    return _split_spec(parameter._spec, dim, stage == 3)
+    return _split_spec(spec_of(parameter), dim, stage == 3)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,35 +47,35 @@ def _split_spec(spec: Spec, dim: str | int, gathered_in_use: bool) -> Spec:
 
 
 def split_gradient(parameter: DistTensor, split: Spec) -> None:
-    earlier = parameter._split_grad
-    if split is parameter._spec or (earlier is not None and earlier.layout == split.layout):
+    earlier = grad_store(parameter)
+    if split is spec_of(parameter) or (earlier is not None and earlier.layout == split.layout):
         return
     if split.coordinate is None or not (split.dtype.is_floating_point or split.dtype.is_complex):
         return
     grad = _take_gradient(parameter)
-    SplitGradient(parameter, split.layout)
+    ShardedGradient(parameter, split.layout)
     parameter.grad = grad
 
 
 def split_parameter(parameter: DistTensor, split: Spec) -> None:
-    if split is parameter._spec:
+    if split is spec_of(parameter):
         return
-    grad, whole, spec = _take_gradient(parameter), parameter._local, parameter._spec
+    grad, whole, spec = _take_gradient(parameter), shard_of(parameter), spec_of(parameter)
     # A new leaf, since a graph that is still alive would hold the old one to its shape.
-    leaf = split.compact_copy(reshard_to(wrap(whole.detach(), spec), split.layout)._local)
+    leaf = split.compact_copy(shard_of(reshard_to(wrap(whole.detach(), spec), split.layout)))
     leaf.requires_grad_(whole.requires_grad)
     _torch.autograd.hand_over_hooks(whole, leaf)
     if whole.requires_grad:
         whole.register_hook(_refuse_old_graph)
-    resting = spec_for(split.layout, split.dtype, split.device, split.strides, spec.working or spec.layout)
-    views.rebind(parameter, wrap(leaf, resting))
+    sharded = spec_for(split.layout, split.dtype, split.device, split.strides, spec.compute_layout or spec.layout)
+    views.rebind(parameter, wrap(leaf, sharded))
     parameter.grad = grad
 
 
 def _take_gradient(parameter: DistTensor) -> Tensor | None:
     grad, parameter.grad = parameter.grad, None
-    if parameter._split_grad is not None:
-        parameter._split_grad.detach(parameter)
+    if (store := grad_store(parameter)) is not None:
+        store.detach(parameter)
     return grad
 
 
@@ -88,7 +94,7 @@ def split_state(value: Any, shape: tuple[int, ...], layout: Layout) -> Any:
     elif isinstance(value, Tensor):
         # A plain scalar is as likely to be a count of steps as a scalar parameter's moment, and serves as either.
         if value.shape == shape and (shape or isinstance(value, DistTensor)):
-            placed = isinstance(value, DistTensor) and value._spec.layout == layout
+            placed = isinstance(value, DistTensor) and layout_of(value) == layout
             return value if placed else reshard_to(value.detach(), layout)
         if isinstance(value, DistTensor) and not value.process_mesh.same_grid(layout.mesh):
             return reshard_to(value.detach(), Layout.replicated(layout.mesh, value.shape))

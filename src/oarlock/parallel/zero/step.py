@@ -1,4 +1,4 @@
-"""For the length of a step, have each whole parameter stand for this rank's part of it, and then share the parts.
+"""ZeRO-1 and 2: for the length of a step, swap each parameter for this rank's shard of it, then all-gather the shards.
 
 The parameter stays a DistTensor of the global shape, so an optimizer that is not elementwise is right as well.
 """
@@ -12,68 +12,66 @@ from torch import Tensor
 from oarlock import _torch, comm
 from oarlock.layout import Layout, find_route
 from oarlock.tensor import DistTensor, views
-from oarlock.tensor.dist_tensor import wrap
+from oarlock.tensor.local import layout_of, shard_of, spec_of, wrap_exposed, write_counter
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.resharding.steps import Cut
 from oarlock.tensor.spec import Spec
 
 
-class _Part:
+class _Shard:
     """This rank's part of a tensor, on the tensor's own memory where it can be."""
 
     def __init__(self, whole: Tensor, layout: Layout, split: Spec) -> None:
-        self.whole, self.split, self.family = whole.detach(), split, views.Family()
+        self.whole, self.split, self.counter = whole.detach(), split, views.WriteCounter()
         self.cut, self.local = None, self.whole
         if split.coordinate is not None:
             self.cut = Cut(find_route(layout, split.layout).steps[0], split.coordinate)
-            self.home = self.cut.pieces(self.whole)[self.cut.group.index]
+            self.piece = self.cut.pieces(self.whole)[self.cut.group.index]
             # Fused optimizers take a parameter, its gradient and its state to lie alike in memory.
-            self.local = self.home.detach() if split.is_dense(self.home) else split.compact_copy(self.home)
+            self.local = self.piece.detach() if split.is_dense(self.piece) else split.compact_copy(self.piece)
 
-    def show(self) -> DistTensor:
-        tensor = wrap(self.local, self.split)
-        tensor._family, tensor._exposed = self.family, True
-        return tensor
+    def wrapped(self) -> DistTensor:
+        return wrap_exposed(self.local, self.split, self.counter)
 
-    def is_written(self, shown: DistTensor) -> bool:
+    def is_written(self, tensor: DistTensor) -> bool:
         """As dispatch counts writes, which is alike on every rank."""
-        return shown._family is not self.family or self.family.writes > 0
+        return write_counter(tensor) is not self.counter or self.counter.writes > 0
 
-    def store(self, shown: DistTensor) -> None:
+    def store(self, tensor: DistTensor) -> None:
         if self.cut is None:
             return
-        local = resharder(shown._spec.layout, self.split.layout)(shown._local.detach())
-        if not (_torch.tensors.shares_storage(local, self.home) and local.stride() == self.home.stride()):
-            self.home.copy_(local)
+        local = resharder(layout_of(tensor), self.split.layout)(shard_of(tensor).detach())
+        if not (_torch.tensors.shares_storage(local, self.piece) and local.stride() == self.piece.stride()):
+            self.piece.copy_(local)
 
 
-class _Narrowed:
+class _SwappedParameter:
     def __init__(self, parameter: DistTensor, split: Spec) -> None:
-        self.parameter, layout = parameter, parameter._spec.layout
+        self.parameter, layout = parameter, layout_of(parameter)
         grad: Any = parameter.grad
-        self.value, self.gradient = _Part(parameter._local, layout, split), None
-        if grad is not None and grad._spec.layout == layout:
-            self.gradient, self.whole_gradient = _Part(grad._local, layout, split), grad
-            grad = self.gradient.show()
+        self.value, self.gradient = _Shard(shard_of(parameter), layout, split), None
+        if grad is not None and layout_of(grad) == layout:
+            self.gradient, self.whole_gradient = _Shard(shard_of(grad), layout, split), grad
+            grad = self.gradient.wrapped()
         self.value.local.requires_grad_(parameter.requires_grad)
-        self.own = self.value.show()
+        self.own = self.value.wrapped()
         views.exchange(parameter, self.own)
         parameter.grad = grad
-        self.shown_gradient = parameter.grad
+        self.step_gradient = parameter.grad
 
-    def restore(self, stepped: bool) -> list[_Part]:
+    def restore(self, stepped: bool) -> list[_Shard]:
         """Returns the parts that have changed."""
         parameter, changed = self.parameter, []
         grad: Any = parameter.grad
         # An optimizer may write through `to_local()`, unseen.
-        if written := self.value.is_written(parameter) or (stepped and self.shown_gradient is not None):
+        if written := self.value.is_written(parameter) or (stepped and self.step_gradient is not None):
             self.value.store(parameter)
             changed.append(self.value)
         views.exchange(parameter, self.own)
         if written:
             views.note_write(parameter)
-        if grad is not self.shown_gradient:
+        if grad is not self.step_gradient:
             parameter.grad = grad
         elif self.gradient is not None and self.gradient.is_written(grad):
             self.gradient.store(grad)
@@ -82,25 +80,25 @@ class _Narrowed:
         return changed
 
 
-class Narrowing:
+class ShardedStep:
     def __init__(self) -> None:
-        self._narrowed: list[_Narrowed] = []
+        self._swapped: list[_SwappedParameter] = []
 
     @torch.no_grad()
     def start(self, splits: Iterable[tuple[DistTensor, Spec]]) -> None:
         for parameter, split in splits:
-            if split is not parameter._spec:
-                self._narrowed.append(_Narrowed(parameter, split))
+            if split is not spec_of(parameter):
+                self._swapped.append(_SwappedParameter(parameter, split))
 
     @torch.no_grad()
-    def end(self, stepped: bool, share: bool = True) -> None:
-        narrowed, self._narrowed = self._narrowed, []
-        changed = [part for each in narrowed for part in each.restore(stepped)]
-        if share:
-            _share([part for part in changed if part.cut is not None])
+    def end(self, stepped: bool, gather: bool = True) -> None:
+        swapped, self._swapped = self._swapped, []
+        changed = [part for each in swapped for part in each.restore(stepped)]
+        if gather:
+            _all_gather([part for part in changed if part.cut is not None])
 
 
-def _share(parts: list[_Part]) -> None:
+def _all_gather(parts: list[_Shard]) -> None:
     """Large parts are gathered straight into place. Small ones travel together."""
     small: dict[tuple[comm.Group, torch.dtype, torch.device], list[list[Tensor]]] = {}
     for part in parts:

@@ -22,7 +22,7 @@ from oarlock.comm.settings import settings
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.fallback import fallback, run_whole
-from oarlock.tensor.dispatch.hooks import PlacementHint, overridden
+from oarlock.tensor.dispatch.hooks import PlacementHint, op_adapters, overridden
 from oarlock.tensor.dispatch.op import HANDLERS, Handler, Op
 from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
 from oarlock.tensor.dispatch.reshard_cache import moved
@@ -32,9 +32,6 @@ from oarlock.tensor.operands import check_agreement, refuse_transformed
 
 MAX_PLANS = 4096
 """A plan is a pure function of its key, so ranks need not agree on which they still hold."""
-
-adapters: list[Callable[[Op], None]] = []
-"""Each may replace the `run` of an operation when it is first met."""
 
 _plans: dict[tuple, Any] = {}
 _ops: dict[Any, Op] = {}
@@ -87,8 +84,8 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
 def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _UNASKED) -> Any:
     """Run an operation by its rule."""
     if hint is _UNASKED:
-        if overridden and (steering := overridden.get(get_ident())) is not None:
-            return steering.run(dispatch, op, args, kwargs)
+        if overridden and (overrides := overridden.get(get_ident())) is not None:
+            return overrides.run(dispatch, op, args, kwargs)
         hint = None
     key: list[Any] = [op, hint]
     operands: list[Any] = []
@@ -229,7 +226,7 @@ def op_for(func: Any) -> Op:
         if op.composite and func.__module__ == "torch.distributed.distributed_c10d":
             named = _refuse_collective
         op.run = HANDLERS.get(func) or named or by_rule(op)
-        for adapt in adapters:
+        for adapt in op_adapters:
             adapt(op)
         _ops[func] = op
     return op
@@ -247,7 +244,7 @@ world.on_change.append(forget_plans)
 def _refuse_compile() -> None:
     raise UnsupportedError(
         "torch.compile cannot trace a DistTensor. Use ol.to_static(fn, backend='inductor') instead."
-        + " A converted program can set OARLOCK_KEEP_DTENSOR=1, and keep PyTorch's tensors." * bool(adapters)
+        + " A converted program can set OARLOCK_KEEP_DTENSOR=1, and keep PyTorch's tensors." * bool(op_adapters)
     )
 
 

@@ -1,7 +1,11 @@
-"""Overrule dispatch's greedy choice at the calls that a plan names, and let a rehearsal watch every call.
+"""Where other packages plug into dispatch, which names none of them.
 
-A call is known by the innermost running module, the operation's name, and how many of that name came before it there.
-Steering changes where operands move and never a value, so a wish that meets another call than it was made for is safe.
+- `op_adapters` replace how an operation runs, when it is first met.
+- `plan_rewriters` replace the plan of a call, when it is first made. Both results are cached.
+- A placement hint overrides the solver's greedy choice at one call. The call is known by the innermost running module,
+  the operation's name, and how many of that name came before it there. A hint changes where operands are resharded to
+  and never a value, so one that meets another call than it was made for is safe.
+- An `Observer` sees every call of its thread.
 """
 
 import functools
@@ -12,6 +16,14 @@ from typing import Any, Protocol
 
 from oarlock import _torch
 from oarlock.layout import Layout, Placement, Shard
+
+op_adapters: list[Callable[[Any], None]] = []
+"""Each is given an `Op`, and may replace its `run`."""
+plan_rewriters: list[Callable[[Any], Any]] = []
+"""Each is given a `PlanRequest`, and returns an `OpPlan`, None for the fallback, or NotImplemented to pass.
+
+A plan is cached by its operands' specs, so a rewriter must be added before there is any spec that it acts on.
+"""
 
 
 class PlacementHint:
@@ -29,7 +41,7 @@ class PlacementHint:
 
 
 hint_for = functools.cache(PlacementHint)
-"""Equal wishes are one object, so that repeated layers share their cached plans."""
+"""Equal hints are one object, so that repeated layers share their cached plans."""
 
 
 def fitted(like: Layout, placements: tuple[Placement, ...]) -> Layout | None:
@@ -50,6 +62,9 @@ class Observer(Protocol):
 
     def note_fallback(self, name: str) -> None: ...
 
+    def counts_as_sharded(self, layout: Layout) -> bool:
+        """Whether a whole tensor is to be decomposed as a sharded one would be."""
+
 
 class _Frame:
     def __init__(self, owner: Any, hints: Hints) -> None:
@@ -66,7 +81,7 @@ class _Frame:
 
 
 class Overrides:
-    """One thread's state. It is in `steered` only while there is something to do."""
+    """One thread's state. It is in `overridden` only while there is something to do."""
 
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
@@ -83,34 +98,39 @@ overridden: dict[int, Overrides] = {}
 
 
 def enter(owner: Any, hints: Hints) -> None:
-    """A module begins to run. With no wishes, it only keeps its calls out of the count of the one around it."""
+    """A module begins to run. With no hints, it only keeps its calls out of the count of the one around it."""
     if hints or get_ident() in overridden:
         _own().frames.append(_Frame(owner, hints))
 
 
 def leave(owner: Any) -> None:
     """Also drops the frames above it, which an interrupt may have left."""
-    if (steering := overridden.get(get_ident())) is not None:
-        places = [i for i, frame in enumerate(steering.frames) if frame.owner is owner]
-        del steering.frames[places[-1] if places else len(steering.frames) :]
-        _tidy(steering)
+    if (overrides := overridden.get(get_ident())) is not None:
+        places = [i for i, frame in enumerate(overrides.frames) if frame.owner is owner]
+        del overrides.frames[places[-1] if places else len(overrides.frames) :]
+        _tidy(overrides)
 
 
 def observer() -> Observer | None:
-    steering = overridden.get(get_ident())
-    return None if steering is None else steering.observer
+    overrides = overridden.get(get_ident())
+    return None if overrides is None else overrides.observer
+
+
+def is_whole(layout: Layout) -> bool:
+    """What a decomposition asks before it takes a shortcut for whole tensors."""
+    return layout.is_whole and not ((watching := observer()) and watching.counts_as_sharded(layout))
 
 
 def observe(new: Observer | None) -> None:
-    steering = _own()
-    steering.observer = new
-    _tidy(steering)
+    overrides = _own()
+    overrides.observer = new
+    _tidy(overrides)
 
 
 def _own() -> Overrides:
     return overridden.get(get_ident()) or overridden.setdefault(get_ident(), Overrides())
 
 
-def _tidy(steering: Overrides) -> None:
-    if not steering.frames and steering.observer is None:
+def _tidy(overrides: Overrides) -> None:
+    if not overrides.frames and overrides.observer is None:
         del overridden[get_ident()]

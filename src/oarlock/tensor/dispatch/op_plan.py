@@ -1,7 +1,7 @@
 """Work out once, from what every rank knows, how a call runs: which operands move, what is called, and what results."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,9 @@ from oarlock import _torch, comm, rules
 from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock.errors import LayoutError
 from oarlock.layout import Layout
-from oarlock.tensor import gathering, views
+from oarlock.tensor import views
 from oarlock.tensor.dispatch.fallback import retake
-from oarlock.tensor.dispatch.hooks import PlacementHint
+from oarlock.tensor.dispatch.hooks import PlacementHint, plan_rewriters
 from oarlock.tensor.dispatch.local_kernels import Site, build_kernel
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dispatch.reshard_cache import moved
@@ -26,9 +26,10 @@ from oarlock.tensor.spec import Spec, spec_for
 class OpPlan:
     """Dispatch runs the usual cases itself, from `moves`, `func` and one of the last three attributes."""
 
-    def __init__(
-        self, op: Op, site: Site, layouts: list[Layout], device: torch.device, working: gathering.Working
-    ) -> None:
+    def __init__(self, request: "PlanRequest", site: Site, compute_layouts: Mapping[int, Layout]) -> None:
+        """`compute_layouts` has those of the results that get one, by position."""
+        op, layouts = request.op, request.layouts
+        device = next(t.device for t in request.operands if isinstance(t, DistTensor))
         call, choice = site.call, site.choice
         self.op, self.outside = op, site.coordinate is None
         self.func: Callable[..., Any] = op.func if self.outside else build_kernel(site) or op.func
@@ -38,10 +39,8 @@ class OpPlan:
             (i, slots.get(id(call.operands[i]), -1), how) for i, how in enumerate(moves) if not how.is_identity
         ]
         """Each operand that moves: its place among the operands, among the arguments (or -1), and its move."""
-        if gatherer := gathering.gathering_for(site, self.func, layouts, working.operands, op.inplace):
-            self.func, self.moves = gatherer, [entry for entry in self.moves if entry[0] not in gatherer.gathers]
         self.settles = op.inplace and layouts[0] != choice.inputs[0]
-        self.simple = not (self.outside or self.settles) and all(slot >= 0 for _, slot, _ in self.moves)
+        self.simple = self._is_simple()
 
         self._sums: list[Resharder | None] = []
         self._specs: list[Spec] = []
@@ -50,7 +49,7 @@ class OpPlan:
             final = layout.reduced() if meta.ndim == 0 and not op.inplace else layout
             self._sums.append(None if final == layout else resharder(layout, final))
             self._specs.append(
-                spec_for(final, meta.dtype, device, meta.stride(), working.results.get(len(self._specs)))
+                spec_for(final, meta.dtype, device, meta.stride(), compute_layouts.get(len(self._specs)))
             )
         self.layouts = [spec.layout for spec in self._specs]
         self._bases = [
@@ -63,6 +62,14 @@ class OpPlan:
         """Once a first run has confirmed it: the spec of the only result, if that is no view."""
         self.view: Spec | None = None
         """Likewise, if it is a view of the first operand that needs no move."""
+
+    def _is_simple(self) -> bool:
+        return not (self.outside or self.settles) and all(slot >= 0 for _, slot, _ in self.moves)
+
+    def replace_func(self, func: Callable[..., Any], resharded: Collection[int]) -> None:
+        """Call `func` on the shards instead. It reshards the operands at these positions itself."""
+        self.func, self.moves = func, [entry for entry in self.moves if entry[0] not in resharded]
+        self.simple = self._is_simple()
 
     def run(self, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
         """The general case."""
@@ -120,7 +127,7 @@ class OpPlan:
             )
         device = spec.device if self.outside else local.device
         if local.dtype is not spec.dtype or device != spec.device:  # autocast, or a change of device
-            spec = self._specs[position] = spec_for(spec.layout, local.dtype, device, spec.strides, spec.working)
+            spec = self._specs[position] = spec_for(spec.layout, local.dtype, device, spec.strides, spec.compute_layout)
         return spec
 
 
@@ -136,6 +143,25 @@ class Reading(NamedTuple):
     factors: rules.Factors
 
 
+class PlanRequest(NamedTuple):
+    """A call that has a rule, before its layouts are chosen."""
+
+    op: Op
+    reading: Reading
+    operands: list[Any]
+    layouts: list[Layout]
+    hint: PlacementHint | None
+
+    def solve(self, layouts: Sequence[Layout]) -> rules.Choice | None:
+        """Sharding propagation: the cheapest layouts that the rule allows, for operands that start in these."""
+        hinted = None if self.hint is None else self.hint.layouts(layouts)
+        return rules.solve(self.reading.call, self.reading.factors, layouts, self.op.inplace, hinted)
+
+    def site(self, choice: rules.Choice) -> Site:
+        call, result, factors = self.reading
+        return Site(self.op.func, call, result, factors.kernel, choice, self.layouts[0].mesh.coordinate(comm.rank()))
+
+
 def make_plan(
     op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], hint: PlacementHint | None = None
 ) -> OpPlan | Shortcut | None:
@@ -143,20 +169,16 @@ def make_plan(
     mesh = common_mesh(op.name, operands)
     if not isinstance(reading := read_call(op, args, kwargs, operands), Reading):
         return reading
-    call, result, factors = reading
     layouts = [
         Layout(mesh, at.shape, at.placements, at.order)
         for at in (t._spec.layout if isinstance(t, DistTensor) else Layout.replicated(mesh, t.shape) for t in operands)
     ]
-
-    def solve(given: Sequence[Layout]) -> rules.Choice | None:
-        return rules.solve(call, factors, given, op.inplace, None if hint is None else hint.layouts(given))
-
-    choice, working = gathering.choose(call, operands, layouts, op.inplace, solve)
-    if choice is None:
-        return None
-    site = Site(op.func, call, result, factors.kernel, choice, mesh.coordinate(comm.rank()))
-    return OpPlan(op, site, layouts, next(t.device for t in operands if isinstance(t, DistTensor)), working)
+    request = PlanRequest(op, reading, operands, layouts, hint)
+    for rewrite in plan_rewriters:
+        if (plan := rewrite(request)) is not NotImplemented:
+            return plan
+    choice = request.solve(layouts)
+    return None if choice is None else OpPlan(request, request.site(choice), {})
 
 
 def read_call(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Reading | Shortcut | None:

@@ -105,9 +105,9 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _get_grad(self: DistTensor) -> DistTensor | None:
     if _torch.autograd.backward_id() >= 0:
         grad_buckets.settle(self._local)
-    if (split := self._split_grad) is not None:
-        split(self._local)  # a static program sets `.grad` without running hooks
-        return split.grad
+    if (store := self._split_grad) is not None:
+        store(self._local)  # a static program sets `.grad` without running hooks
+        return store.grad
     local, shell = self._local.grad, self._grad_shell
     if shell is not None and shell._local is local:
         return shell
@@ -120,16 +120,16 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
 
 
 def _set_grad(self: DistTensor, grad: Any) -> None:
-    split = self._split_grad
-    if split is not None:
-        self._local.grad = split.grad = None
+    store = self._split_grad
+    if store is not None:
+        self._local.grad = store.grad = None
     if grad is None:
         self._local.grad = self._grad_shell = None
         return
-    local = take_gradient(grad, self._spec if split is None else split.spec)
+    local = take_gradient(grad, self._spec if store is None else store.spec)
     as_it_is = isinstance(grad, DistTensor) and local is grad._local and grad._link is None
-    if split is not None:
-        split.grad = grad if as_it_is else wrap(split.spec.compact_copy(local), split.spec)
+    if store is not None:
+        store.grad = grad if as_it_is else wrap(store.spec.compact_copy(local), store.spec)
     elif as_it_is:
         self._local.grad, self._grad_shell = local, grad
     else:
@@ -143,30 +143,35 @@ def _get_data(self: DistTensor) -> DistTensor:
 
 
 def _set_data(self: DistTensor, value: Any) -> None:
-    """A plain value takes this tensor's placements, and a distributed one brings its own, unless this one rests."""
-    spec, split = self._spec, self._split_grad
-    rests = spec.working is not None and value.shape == spec.shape
+    """A plain value takes this tensor's placements, and a distributed one brings its own.
+
+    A tensor with a compute layout keeps both its layouts.
+    """
+    spec, store = self._spec, self._split_grad
+    keeps_layout = spec.compute_layout is not None and value.shape == spec.shape
     if not isinstance(value, DistTensor):
         layout = Layout.parse(spec.layout.mesh, value.shape, spec.layout.placements)
         value = reshard_to(value.detach(), replace(layout, order=spec.layout.order))
-    elif rests and value._spec.layout != spec.layout:
+    elif keeps_layout and value._spec.layout != spec.layout:
         value = reshard_to(value.detach(), spec.layout)
     local, grad = self._local, self.grad if self.is_leaf else None
     moves = value._spec.layout != spec.layout
     if value._link is not None:
         value = value.clone()
-    if split is not None:
-        split.detach(self)
+    if store is not None:
+        store.detach(self)
     if local.is_meta == value._local.is_meta:
         local.data = value._local
     else:  # `to_empty`: torch cannot give a meta tensor real data
         local = value._local.detach().requires_grad_(local.requires_grad)
     new = value._spec
-    updated = wrap(local, spec_for(new.layout, new.dtype, new.device, new.strides, spec.working) if rests else new)
+    updated = wrap(
+        local, spec_for(new.layout, new.dtype, new.device, new.strides, spec.compute_layout) if keeps_layout else new
+    )
     views.adopt(updated, value)
     views.rebind(self, updated)
-    if split is not None and not moves:
-        split.attach(self)
+    if store is not None and not moves:
+        store.attach(self)
     if moves and grad is not None:
         self.grad = grad if grad.shape == self.shape else None
 

@@ -17,7 +17,7 @@ from oarlock.tensor.dispatch.dispatcher import by_rule, dispatch, op_for
 from oarlock.tensor.dispatch.fallback import fallback, run_whole
 from oarlock.tensor.dispatch.op import Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, wrap
-from oarlock.tensor.resharding.resharder import resharder
+from oarlock.tensor.local import reduced
 from oarlock.tensor.spec import spec_for
 
 
@@ -179,15 +179,14 @@ def _batch_norm(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         return dispatch(op, args, kwargs)
     x, weight, bias = bound["input"], bound["weight"], bound["bias"]
     vectors = [bound[name] for name in ("weight", "bias", "running_mean", "running_var") if bound[name] is not None]
-    # The planner traces on one rank, and must see the steps that several would take.
-    whole = not isinstance(x, DistTensor) or (x._spec.layout.is_whole and not _is_planned(x))
+    whole = not isinstance(x, DistTensor) or hooks.is_whole(x._spec.layout)
     if whole or x.ndim < 2 or x.numel() <= x.shape[1] or any(t.shape != x.shape[1:2] for t in vectors):
         return run_whole(op, args, kwargs)
     dims, by_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = _reduced(wide.mean(dims))
+    mean = reduced(wide.mean(dims))
     centred = wide - mean.view(by_channel)
-    variance = _reduced(centred.square().mean(dims))
+    variance = reduced(centred.square().mean(dims))
     count, momentum = math.prod(x.shape[dim] for dim in dims), bound["momentum"]
     for name, value in (("running_mean", mean.detach()), ("running_var", variance.detach() * (count / (count - 1)))):
         if bound[name] is not None:
@@ -195,12 +194,3 @@ def _batch_norm(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     scale = (variance + bound["eps"]).rsqrt()
     result = centred * (scale if weight is None else scale * weight).view(by_channel)
     return (result if bias is None else result + bias.view(by_channel)).to(x.dtype)
-
-
-def _is_planned(x: DistTensor) -> bool:
-    return hooks.observer() is not None and len(x.process_mesh.ranks) == 1
-
-
-def _reduced(tensor: Any) -> DistTensor:
-    layout = tensor._spec.layout
-    return wrap(resharder(layout, layout.reduced())(tensor._local), tensor._spec.gradient)

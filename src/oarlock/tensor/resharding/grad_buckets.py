@@ -17,18 +17,18 @@ SMALL_BYTES = 32 << 10
 SCATTER_BYTES = 256 << 10
 
 
-class Receiver:
-    """Among a leaf's hooks, one that keeps its gradient in `layout`, in the leaf's stead."""
+class GradStore:
+    """A hook of a leaf that keeps the gradient in `layout`, in place of the leaf's `.grad`."""
 
     layout: Layout
 
     def add(self, piece: Tensor, shared: bool = False) -> None:
-        """With `shared`, the piece's memory is not the receiver's to keep."""
+        """With `shared`, the piece's memory is not the store's to keep."""
         raise NotImplementedError
 
 
-def receiver_of(leaf: Tensor) -> Receiver | None:
-    return next((hook for hook in _torch.autograd.gradient_hooks(leaf) if isinstance(hook, Receiver)), None)
+def store_of(leaf: Tensor) -> GradStore | None:
+    return next((hook for hook in _torch.autograd.gradient_hooks(leaf) if isinstance(hook, GradStore)), None)
 
 
 @dataclass
@@ -54,8 +54,8 @@ class _Scatter:
         group.reduce_scatter_into(total, flats)
         pieces = total.split([row[group.index].numel() for row in rows])
         for (leaf, _, cut), piece in zip(self.entries, pieces, strict=True):
-            if receiver := receiver_of(leaf):
-                receiver.add(piece.view(cut.shape), shared=True)
+            if store := store_of(leaf):
+                store.add(piece.view(cut.shape), shared=True)
             elif leaf.grad is None:
                 leaf.grad = torch.empty_like(leaf).copy_(piece.view(cut.shape))
             else:
@@ -129,7 +129,7 @@ def can_wait(leaf: Tensor, node: Any) -> bool:
     """Whether nothing needs this leaf's summed gradient while backward still runs."""
     if torch.is_grad_enabled() or not leaf.requires_grad or not _torch.autograd.accumulates(node):
         return False
-    return all(isinstance(hook, Receiver) for hook in _torch.autograd.gradient_hooks(leaf))
+    return all(isinstance(hook, GradStore) for hook in _torch.autograd.gradient_hooks(leaf))
 
 
 def running() -> _Backward:

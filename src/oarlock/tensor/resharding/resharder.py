@@ -94,17 +94,17 @@ class _Moved(torch.autograd.Function):
 
 def _take_over(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
     """Bring a leaf's unsummed gradient to where it is kept, behind autograd's back, if that saves anything."""
-    receiver = grad_buckets.receiver_of(leaf)
-    if receiver is None and how.sum_group:
+    store = grad_buckets.store_of(leaf)
+    if store is None and how.sum_group:
         grad_buckets.running().add(leaf, grad, how.sum_group, how.source.largest)
         return True
-    back = how.transposed if receiver is None else resharder(how.target.dual(), receiver.layout)
+    back = how.transposed if store is None else resharder(how.target.dual(), store.layout)
     if back.scatter and back.scatter.elements * grad.itemsize <= grad_buckets.SMALL_BYTES:
         grad_buckets.running().scatter(leaf, grad, back.scatter)
         return True
-    if receiver is not None:
-        receiver.add(back(grad))
-    return receiver is not None
+    if store is not None:
+        store.add(back(grad))
+    return store is not None
 
 
 _differentiable = _torch.autograd.native_apply(_Moved)

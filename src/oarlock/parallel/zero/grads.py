@@ -1,7 +1,7 @@
-"""The gradient of a parameter, kept in more pieces than the parameter itself: ZeRO's second stage.
+"""ZeRO-2: keep a parameter's gradient sharded, though the parameter is not.
 
 Autograd allows a leaf's `.grad` only the leaf's shape, so this one is kept beside the leaf. Whatever reaches the leaf's
-own `.grad` is summed already, and is cut down at once.
+own `.grad` is reduced already, and is sharded at once.
 """
 
 import torch
@@ -11,29 +11,30 @@ from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
 from oarlock.tensor import views
-from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.local import layout_of, set_grad_store, shard_of, spec_of, wrap_exposed
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
 
 
-class SplitGradient(grad_buckets.Receiver):
+class ShardedGradient(grad_buckets.GradStore):
     def __init__(self, parameter: DistTensor, layout: Layout) -> None:
         self.layout = layout
         self._grad: DistTensor | None = None
         self.attach(parameter)
 
     def attach(self, parameter: DistTensor) -> None:
-        self._whole, self.spec = parameter._spec.layout, parameter._spec.placed(self.layout)
-        leaf = parameter._local
+        self._whole, self.spec = layout_of(parameter), spec_of(parameter).placed(self.layout)
+        leaf = shard_of(parameter)
         # Torch takes no hook for a frozen parameter, but keeps one, and it may be unfrozen later.
         tracked = leaf.requires_grad
         self._handle = leaf.requires_grad_().register_post_accumulate_grad_hook(self)
         leaf.requires_grad_(tracked)
-        parameter._split_grad = self
+        set_grad_store(parameter, self)
 
     def detach(self, parameter: DistTensor) -> None:
         self._handle.remove()
-        parameter._split_grad = None
+        set_grad_store(parameter, None)
 
     @property
     def grad(self) -> DistTensor | None:
@@ -54,16 +55,12 @@ class SplitGradient(grad_buckets.Receiver):
         if (grad := self.grad) is None:
             if shared or not self.spec.is_compact(piece):
                 piece = self.spec.compact_copy(piece)
-            self._show(piece)
+            self._grad = wrap_exposed(piece, self.spec)
         elif torch.is_grad_enabled() and (piece.requires_grad or grad.requires_grad):  # create_graph
-            self._show(grad._local + piece)
+            self._grad = wrap_exposed(shard_of(grad) + piece, self.spec)
         else:
-            grad._local.add_(piece)
+            shard_of(grad).add_(piece)
             views.note_write(grad)
-
-    def _show(self, piece: Tensor) -> None:
-        self._grad = shell = wrap(piece, self.spec)
-        shell._exposed = True
 
 
 def _refuse_trace() -> None:

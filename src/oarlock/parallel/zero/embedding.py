@@ -1,4 +1,4 @@
-"""Fetch a few rows of a large embedding from the ranks where they rest, so that it and its gradient are never whole."""
+"""ZeRO-3: fetch a few rows of a large embedding from their ranks, so that it and its gradient are never whole."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,17 +18,17 @@ _LARGE_TABLE = 1 << 20
 
 
 class Lookup:
-    """Stands in for the operation on the shards, and leaves the rows where a gathered table would have put them."""
+    """Looks rows up in the shards, and leaves the rows where a gathered table would have put them."""
 
-    def __init__(self, site: Site, layouts: Sequence[Layout], resting: rules.Choice) -> None:
-        self._func = build_kernel(replace(site, choice=resting)) or site.func
-        self.gathers = {i: resharder(a, b) for i, (a, b) in enumerate(zip(layouts, resting.inputs, strict=True))}
-        self._deliver = resharder(resting.outputs[0], site.choice.outputs[0])
+    def __init__(self, site: Site, layouts: Sequence[Layout], sharded: rules.Choice) -> None:
+        self._func = build_kernel(replace(site, choice=sharded)) or site.func
+        self._reshards = {i: resharder(a, b) for i, (a, b) in enumerate(zip(layouts, sharded.inputs, strict=True))}
+        self._reshard_result = resharder(sharded.outputs[0], site.choice.outputs[0])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        inputs = [self.gathers[i](shard) for i, shard in enumerate(tensors_in((args, kwargs)))]
+        inputs = [self._reshards[i](shard) for i, shard in enumerate(tensors_in((args, kwargs)))]
         args, kwargs = replace_tensors((args, kwargs), inputs)
-        return self._deliver(self._func(*args, **kwargs))
+        return self._reshard_result(self._func(*args, **kwargs))
 
 
 def lookup_for(site: Site, layouts: Sequence[Layout]) -> Lookup | None:
@@ -37,7 +37,7 @@ def lookup_for(site: Site, layouts: Sequence[Layout]) -> Lookup | None:
     if site.kernel != "embedding" or call.x.numel() < max(_LARGE_TABLE, 2 * call.out.numel()):
         return None
     factors, table = embedding(call), call.position(call.x)
-    resting = None if factors is None else rules.solve(call, factors, layouts)
-    if resting is None or find_route(layouts[table], resting.inputs[table]).steps:
+    sharded = None if factors is None else rules.solve(call, factors, layouts)
+    if sharded is None or find_route(layouts[table], sharded.inputs[table]).steps:
         return None
-    return Lookup(site, layouts, resting)
+    return Lookup(site, layouts, sharded)

@@ -1,7 +1,8 @@
-"""Let a gathered weight go once its operation has run, and gather it again just before that operation's backward.
+"""Free a gathered weight after its operation, and all-gather it again just before that operation's backward.
 
-A node of our own starts the second gather, and not autograd's request for the saved tensor: what an operation saves
-can depend on the shape of a rank's batch, and every rank must make the same collectives.
+This is FSDP's `reshard_after_forward`, for each operation. A node of our own starts the second gather, and not
+autograd's request for the saved tensor: what an operation saves can depend on the shape of a rank's batch, and every
+rank must make the same collectives.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from oarlock.errors import UnsupportedError
 
 
 class Recipe(NamedTuple):
-    """`make(shard)` gives a tensor again, with the same strides and offset."""
+    """How to gather a tensor again: `make(shard)` gives it, with the same strides and offset."""
 
     shard: Tensor
     make: Callable[[Tensor], Tensor]
@@ -25,7 +26,7 @@ class Recipe(NamedTuple):
         return Recipe(self.shard, lambda shard: change(make(shard)))
 
 
-def label(gathered: Tensor, recipe: Recipe) -> None:
+def attach_recipe(gathered: Tensor, recipe: Recipe) -> None:
     """Note on the memory itself how to fill it again, so that views of it can tell for exactly as long as they live."""
     setattr(gathered.untyped_storage(), "oarlock_recipe", recipe)  # noqa: B010
 

@@ -1,15 +1,15 @@
-"""Operands that rest in more pieces than they are used in: the parameters of ZeRO's third stage.
+"""ZeRO-3 (FSDP): all-gather a sharded parameter for each operation that uses it, as a plan rewriter.
 
-Such a tensor's spec has a `working` layout. An operation on it runs in the layouts that it would have chosen from that
-one, on a copy that is gathered for the call alone. Views, casts and other calls that need no second tensor run on the
-resting shards, and their results rest too.
+The parameter's spec has a `compute_layout`, its unsharded one. An operation runs in the layouts that it would have
+chosen from that, on a copy that is gathered for the call alone. Views, casts and other calls that need no second tensor
+run on the shards, and their results stay sharded too.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,62 +17,72 @@ from torch import Tensor
 from oarlock import _torch, comm, rules
 from oarlock._torch.tree import replace_tensors, tensors_in
 from oarlock.layout import Layout, Shard, find_route
-from oarlock.tensor import regathering
+from oarlock.parallel.zero import regather
+from oarlock.parallel.zero.embedding import lookup_for
+from oarlock.parallel.zero.regather import Recipe
 from oarlock.tensor.dispatch.local_kernels import Site
-from oarlock.tensor.dist_tensor import DistTensor
-from oarlock.tensor.lookups import Lookup, lookup_for
-from oarlock.tensor.regathering import Recipe
+from oarlock.tensor.dispatch.op_plan import OpPlan, PlanRequest
+from oarlock.tensor.local import spec_or_none
 from oarlock.tensor.resharding.resharder import Resharder
 
-Solve = Callable[[Sequence[Layout]], rules.Choice | None]
-
-_LOWERED = {"linear", "addmm", "mm", "bmm", "baddbmm", "addbmm", "matmul"}
-_LOWERED |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+_AUTOCAST_OPS = {"linear", "addmm", "mm", "bmm", "baddbmm", "addbmm", "matmul"}
+_AUTOCAST_OPS |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 """Autocast gives these their operands in its own dtype, on every device."""
 
 
-class Working(NamedTuple):
-    """A call's working layouts, by position, for the tensors that have one."""
-
-    operands: dict[int, Layout]
-    results: dict[int, Layout]
-
-
-def choose(
-    call: rules.Call, operands: Sequence[Any], layouts: Sequence[Layout], inplace: bool, solve: Solve
-) -> tuple[rules.Choice | None, Working]:
-    """How the call runs. For operands that do not rest, that is `solve(layouts)`."""
-    working = {
-        i: replace(t._spec.working, mesh=layouts[i].mesh)
-        for i, t in enumerate(operands)
-        if isinstance(t, DistTensor) and t._spec.working is not None
+def rewrite_plan(request: PlanRequest) -> Any:
+    """The plan of a call, unless none of its operands has a compute layout."""
+    layouts, inplace = request.layouts, request.op.inplace
+    unsharded = {
+        i: replace(spec.compute_layout, mesh=layouts[i].mesh)
+        for i, spec in enumerate(map(spec_or_none, request.operands))
+        if spec is not None and spec.compute_layout is not None
     }
-    choice, results = _choose(call, layouts, working, inplace, solve)
-    return choice, Working(working, results)
+    if not unsharded:
+        return NotImplemented
+    choice, compute_layouts = _choose(request, unsharded)
+    if choice is None:
+        return None
+    site = request.site(choice)
+    plan = OpPlan(request, site, compute_layouts)
+    if site.coordinate is None:
+        return plan
+    if lookup := lookup_for(site, layouts):
+        plan.replace_func(lookup, range(len(layouts)))
+        return plan
+    gathers = {}
+    for i in unsharded:
+        gather = Gather(layouts[i], choice.inputs[i], site.call.operands[i].stride())
+        # The second case is a view of a copy that was gathered earlier.
+        if gather.communicates or (unsharded[i] == layouts[i] and not (inplace and i == 0)):
+            gathers[i] = gather
+    if gathers:
+        plan.replace_func(UnshardedCall(site, plan.func, gathers, inplace), gathers)
+    return plan
 
 
-def _choose(
-    call: rules.Call, layouts: Sequence[Layout], working: dict[int, Layout], inplace: bool, solve: Solve
-) -> tuple[rules.Choice | None, dict[int, Layout]]:
-    if not working or (inplace and 0 in working):
+def _choose(request: PlanRequest, unsharded: dict[int, Layout]) -> tuple[rules.Choice | None, dict[int, Layout]]:
+    """The layouts in which the call runs, and the compute layouts of its results, by position."""
+    call, layouts, inplace, solve = request.reading.call, request.layouts, request.op.inplace, request.solve
+    if inplace and 0 in unsharded:
         return solve(layouts), {}
-    used = [working.get(i, layout) for i, layout in enumerate(layouts)]
+    used = [unsharded.get(i, layout) for i, layout in enumerate(layouts)]
     if (usual := solve(used)) is None:
         return None, {}
-    alone = all(i in working or not layout.shape for i, layout in enumerate(layouts))
-    if alone and not inplace and _is_free(used, usual) and (resting := solve(layouts)) and _is_free(layouts, resting):
-        # Gathering the result later must cost no more than gathering the operand now. A scalar is summed at once.
+    alone = all(i in unsharded or not layout.shape for i, layout in enumerate(layouts))
+    if alone and not inplace and _is_free(used, usual) and (sharded := solve(layouts)) and _is_free(layouts, sharded):
+        # UnshardedCall the result later must cost no more than gathering the operand now. A scalar is summed at once.
         size = max(math.prod(layout.shape) for layout in layouts)
-        if all(not at.shape or (not at.has_partial and math.prod(at.shape) <= size) for at in resting.outputs):
-            pairs = enumerate(zip(usual.outputs, resting.outputs, strict=True))
+        if all(not at.shape or (not at.has_partial and math.prod(at.shape) <= size) for at in sharded.outputs):
+            pairs = enumerate(zip(usual.outputs, sharded.outputs, strict=True))
             kept = {i: later for i, (later, now) in pairs if now.shape and later != now}
             if kept or used != list(layouts):
-                return resting, kept
+                return sharded, kept
     # A view of a gathered copy is marked too, so that the operation which saves it can let it go.
     views = [
         i
         for i, t in enumerate(call.outputs)
-        if any(_torch.tensors.shares_storage(t, call.operands[j]) for j in working)
+        if any(_torch.tensors.shares_storage(t, call.operands[j]) for j in unsharded)
     ]
     return usual, {i: usual.outputs[i] for i in views if usual.outputs[i].shape}
 
@@ -82,7 +92,7 @@ def _is_free(layouts: Sequence[Layout], choice: rules.Choice) -> bool:
 
 
 class Gather:
-    """One operand's move, made with its dimensions in memory order so that a transposed weight travels as it lies."""
+    """One operand's reshard, with its dimensions in memory order so that a transposed weight travels as it lies."""
 
     def __init__(self, source: Layout, target: Layout, strides: Sequence[int]) -> None:
         order = sorted(range(len(strides)), key=lambda dim: (source.shape[dim] > 1, -strides[dim]))
@@ -91,14 +101,14 @@ class Gather:
         if self._order:
             self._back = [order.index(dim) for dim in range(len(order))]
             source, target = _permuted(source, order), _permuted(target, order)
-        self._move = Resharder(source, target, comm.rank(), pools=True)
-        kinds = [step.kind for step in self._move.steps]
+        self._reshard = Resharder(source, target, comm.rank(), pools=True)
+        kinds = [step.kind for step in self._reshard.steps]
         self.communicates = bool({"all_gather", "all_to_all"}.intersection(kinds))
         self.is_uniform = kinds == ["all_gather"]
         """Whether the ranks that take part all end with the same shape, and so take the same views of it."""
 
     def __call__(self, shard: Tensor) -> Tensor:
-        return self._move(shard.permute(self._order)).permute(self._back) if self._order else self._move(shard)
+        return self._reshard(shard.permute(self._order)).permute(self._back) if self._order else self._reshard(shard)
 
 
 def _permuted(layout: Layout, order: list[int]) -> Layout:
@@ -106,11 +116,11 @@ def _permuted(layout: Layout, order: list[int]) -> Layout:
     return replace(placed, shape=tuple(layout.shape[dim] for dim in order))
 
 
-class Gathering:
-    """Stands in for an operation's function on the shards. It moves the operands at `gathers`' positions itself."""
+class UnshardedCall:
+    """Calls an operation's function, having gathered the operands at `gathers`' positions."""
 
     def __init__(self, site: Site, func: Callable[..., Any], gathers: dict[int, Gather], inplace: bool) -> None:
-        self._site, self._func, self.gathers = site, func, gathers
+        self._site, self._func, self._gathers = site, func, gathers
         call = site.call
         self._is_view = any(_torch.tensors.shares_storage(t, call.operands[i]) for t in call.outputs for i in gathers)
         self._releases = isinstance(site.result, Tensor) and not inplace and not self._is_view
@@ -119,28 +129,26 @@ class Gathering:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         shards = tensors_in((args, kwargs))
         inputs = list(shards)
-        for i, gather in self.gathers.items():
+        for i, gather in self._gathers.items():
             inputs[i] = gather(shards[i])
             if self._is_view and gather.is_uniform:
-                regathering.label(inputs[i], Recipe(shards[i].detach(), gather))
+                regather.attach_recipe(inputs[i], Recipe(shards[i].detach(), gather))
         recipes = {}
-        if self._releases and regathering.is_possible():
+        if self._releases and regather.is_possible():
             for i in self._saved_by_backward(tuple([t.requires_grad for t in inputs])):
-                gather = self.gathers[i]
-                recipe = Recipe(shards[i].detach(), gather) if gather.communicates else regathering.recipe_of(inputs[i])
+                gather = self._gathers[i]
+                recipe = Recipe(shards[i].detach(), gather) if gather.communicates else regather.recipe_of(inputs[i])
                 if recipe is not None:
-                    inputs[i], recipes[i] = self._lowered(inputs[i], recipe)
+                    inputs[i], recipes[i] = self._autocast(inputs[i], recipe)
         args, kwargs = replace_tensors((args, kwargs), inputs)
         if not recipes:
             return self._func(*args, **kwargs)
-        return regathering.run(
-            functools.partial(self._func, *args, **kwargs), [(inputs[i], recipes[i]) for i in recipes]
-        )
+        return regather.run(functools.partial(self._func, *args, **kwargs), [(inputs[i], recipes[i]) for i in recipes])
 
-    def _lowered(self, whole: Tensor, recipe: Recipe) -> tuple[Tensor, Recipe]:
+    def _autocast(self, whole: Tensor, recipe: Recipe) -> tuple[Tensor, Recipe]:
         """Left to autocast, the copy that backward keeps would be one that we do not know."""
         device = whole.device.type
-        if self._site.call.name not in _LOWERED or device == "meta" or not torch.is_autocast_enabled(device):
+        if self._site.call.name not in _AUTOCAST_OPS or device == "meta" or not torch.is_autocast_enabled(device):
             return whole, recipe
         if not whole.is_floating_point() or whole.dtype is torch.float64:
             return whole, recipe
@@ -167,21 +175,5 @@ class Gathering:
             try:
                 self._site.apply(*metas)
             except Exception:  # such as a user's operator with no meta kernel
-                return list(self.gathers)
-        return [i for i in self.gathers if any(_torch.tensors.shares_storage(t, metas[i]) for t in saved)]
-
-
-def gathering_for(
-    site: Site, func: Callable[..., Any], layouts: Sequence[Layout], working: dict[int, Layout], inplace: bool
-) -> Gathering | Lookup | None:
-    """None unless an operand is gathered for this call, or is a view of one that was."""
-    if site.coordinate is None:
-        return None
-    if working and (lookup := lookup_for(site, layouts)):
-        return lookup
-    gathers = {}
-    for i in working:
-        gather = Gather(layouts[i], site.choice.inputs[i], site.call.operands[i].stride())
-        if gather.communicates or (working[i] == layouts[i] and not (inplace and i == 0)):
-            gathers[i] = gather
-    return Gathering(site, func, gathers, inplace) if gathers else None
+                return list(self._gathers)
+        return [i for i in self._gathers if any(_torch.tensors.shares_storage(t, metas[i]) for t in saved)]
