@@ -12,6 +12,9 @@ _C: Any = torch._C
 
 TensorBase = _C.TensorBase
 make_subclass: Callable[..., Any] = Tensor._make_subclass
+is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
+"""Whether it is one of autograd's all-zero gradients, which have no memory."""
+increment_versions: Callable[[Any], None] = _C._increment_version
 shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 flatten: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors

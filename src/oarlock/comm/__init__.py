@@ -3,8 +3,9 @@
 Names load on first use, because every `import torch` passes through here on its way to `registration`.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from oarlock._util.lazy import LazyExports
 
 if TYPE_CHECKING:
     from oarlock.comm.collectives import *  # noqa: F403
@@ -14,20 +15,13 @@ if TYPE_CHECKING:
     from oarlock.comm.world import *  # noqa: F403
 
 _EXPORTS = {
-    "collectives": (
+    ".collectives": (
         "ReduceOp new_group broadcast all_reduce all_gather reduce_scatter all_to_all reduce gather scatter send recv"
         " barrier"
     ),
-    "group": "Group",
-    "recording": "record unrecorded note_fallback",
-    "work": "Work",
-    "world": "init rank world_size checking set_checking group_of require_torch_group",
+    ".group": "Group",
+    ".recording": "record unrecorded note_fallback",
+    ".work": "Work",
+    ".world": "init rank world_size checking set_checking group_of require_torch_group",
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return value
+__getattr__ = LazyExports(__name__, _EXPORTS).resolve

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oarlock import _torch
 from oarlock.comm.group import Group
 from oarlock.comm.settings import to_seconds
 from oarlock.comm.work import Work
@@ -119,8 +120,8 @@ def _index(name: str, argument: str, group: Group, rank: int | None, index: int 
     raise CommError(f"{name}: {given} is not in {group}. {argument} is a global rank, and group_{argument} an index.")
 
 
-# Links write behind autograd's back. A backward that needed the old value must fail, not use the new one.
-_mark_written = torch._C._increment_version
+# Transports write behind autograd's back. A backward that needed the old value must fail, not use the new one.
+_mark_written = _torch.tensors.increment_versions
 
 
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, async_op: bool = False) -> Work | None:
@@ -245,7 +246,7 @@ def barrier(
         return members.barrier(async_op)
     seconds = to_seconds(timeout, "barrier: timeout")
     work: Any = members.barrier(True)
-    work.settle(seconds)
+    work.join(seconds)
     if not work.is_completed():
         raise CommError(f"barrier: not all ranks of {members} arrived within {seconds:g} s.")
     work.wait()

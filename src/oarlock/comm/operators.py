@@ -1,15 +1,21 @@
-"""The collectives of the operator registry, bound to groups. Results are new tensors unless the name ends with `_`."""
+"""The collectives of the operator registry, bound to groups. Results are new tensors unless the name ends with `_`.
 
+Each declared collective's operator is derived. Written out are the other forms of those, and the latency-critical ones.
+"""
+
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from oarlock.comm.declarations import COLLECTIVES, Kind, one_each_on_root
 from oarlock.comm.group import Group
 from oarlock.comm.transport.staging import blank
 from oarlock.comm.world import group_of
 from oarlock.errors import CommError
-from oarlock.ops import registry
+from oarlock.ops import Declaration, registry
 from oarlock.ops.infer import empty_outputs
 
 
@@ -21,6 +27,41 @@ def _index(name: str, members: Group, rank: int) -> int:
 
 def _pieces(x: Tensor, group: Sequence[int], dim: int) -> Sequence[Tensor]:
     return x.tensor_split(len(group), dim)
+
+
+def derive(kind: Kind, operator: Declaration) -> Any:
+    """The implementation of a collective's operator, which finds each argument's part by its name."""
+    names = [argument.name for argument in operator.args]
+    defaults = {argument.name: argument.default for argument in operator.args}
+
+    def implementation(*args: Any, **kwargs: Any) -> Any:
+        values = defaults | dict(zip(names, args, strict=False)) | kwargs
+        members, like = group_of(tuple(values["group"])), values.get("like")
+        root = _index(kind.name, members, values[kind.root]) if kind.root else None
+        ins = [values["x"]] if "x" in values else values.get("xs", ())
+        if like is None:
+            result = empty_outputs(operator, *args, **kwargs) if operator.returns else None
+        else:
+            result = blank(like) if isinstance(like, Tensor) else list(map(blank, like))
+        outs = ins if result is None else [result] if isinstance(result, Tensor) else result
+        if kind.routes and root != members.index:
+            if outs and kind.routes[1] is one_each_on_root:
+                raise CommError(
+                    f"{kind.name}: only rank {values[kind.root]} receives. Pass an empty list as `like` on the others."
+                )
+            ins = () if kind.routes[0] is one_each_on_root else ins
+        members.run(kind, outs, ins, values.get("reduction", ""), root, False, values.get("exact", True))
+        return result
+
+    by_position = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, by_position, default=defaults[name]) for name in names]
+    vars(implementation)["__signature__"] = inspect.Signature(parameters)
+    return implementation
+
+
+for _kind in COLLECTIVES:
+    if _kind.operator and _kind.run:
+        registry.implements(_kind.operator)(derive(_kind, registry[_kind.operator]))
 
 
 @registry.implements("broadcast_")
@@ -113,61 +154,8 @@ def recv(x: Tensor, group: Sequence[int], src: int, tag: int = 0) -> Tensor:
     return out
 
 
-@registry.implements("reduce_to_")
-def reduce_to_(x: Tensor, group: Sequence[int], dst: int, reduction: str = "sum") -> None:
-    members = group_of(tuple(group))
-    members.reduce_(x, _index("reduce", members, dst), reduction)
-
-
 @registry.implements("reduce_to")
 def reduce_to(x: Tensor, group: Sequence[int], dst: int, reduction: str = "sum") -> Tensor:
     out = x.clone(memory_format=torch.contiguous_format)
-    reduce_to_(out, group, dst, reduction)
+    registry.implementation("reduce_to_")(out, group, dst, reduction)
     return out
-
-
-@registry.implements("all_gather_list")
-def all_gather_list(x: Tensor, like: Sequence[Tensor], group: Sequence[int], exact: bool = True) -> list[Tensor]:
-    outs = list(map(blank, like))
-    group_of(tuple(group)).all_gather_into(outs, x, exact=exact)
-    return outs
-
-
-@registry.implements("reduce_scatter_list")
-def reduce_scatter_list(
-    xs: Sequence[Tensor], like: Tensor, group: Sequence[int], reduction: str = "sum", exact: bool = True
-) -> Tensor:
-    out = blank(like)
-    group_of(tuple(group)).reduce_scatter_into(out, xs, reduction, exact=exact)
-    return out
-
-
-@registry.implements("all_to_all_list")
-def all_to_all_list(
-    xs: Sequence[Tensor], like: Sequence[Tensor], group: Sequence[int], exact: bool = True
-) -> list[Tensor]:
-    outs = list(map(blank, like))
-    group_of(tuple(group)).all_to_all_into(outs, xs, exact=exact)
-    return outs
-
-
-@registry.implements("gather")
-def gather(x: Tensor, like: Sequence[Tensor], group: Sequence[int], dst: int) -> list[Tensor]:
-    members, outs = group_of(tuple(group)), list(map(blank, like))
-    root = _index("gather", members, dst)
-    if outs and root != members.index:
-        raise CommError(f"gather: only rank {dst} receives. Pass an empty list as `like` on the others.")
-    members.gather_into(outs, x, root)
-    return outs
-
-
-@registry.implements("scatter")
-def scatter(xs: Sequence[Tensor], like: Tensor, group: Sequence[int], src: int) -> Tensor:
-    members, out = group_of(tuple(group)), blank(like)
-    members.scatter_into(out, xs, _index("scatter", members, src))
-    return out
-
-
-@registry.implements("barrier")
-def barrier(group: Sequence[int]) -> None:
-    group_of(tuple(group)).barrier()

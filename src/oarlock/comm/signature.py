@@ -15,11 +15,11 @@ from oarlock.errors import CommError
 Call = tuple[str, str, torch.dtype | None, Any]
 
 
-class Disagreement(Exception):
+class Mismatch(Exception):
     """Members made different calls. All of them find out at once, before any data is written."""
 
 
-class Refusal(CommError):
+class LocalError(CommError):
     """A tensor of this rank's was unfit. The group is still in step."""
 
 
@@ -48,7 +48,7 @@ def describe(call: Call) -> str:
     return f"{name}({', '.join(part for part in (tensor, detail) if part)})"
 
 
-def outline(shape: Sequence[int]) -> tuple[int, ...]:
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     """What two shapes must share for the elements of one to land in their places in the other."""
     return (0,) if 0 in shape else tuple([size for size in shape if size != 1])
 
@@ -68,7 +68,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {', '.join(map(str, others))} and {last}" if others else f"rank {last}"
 
 
-def disagreement_report(ranks: Sequence[int], descriptions: Sequence[str]) -> str:
+def mismatch_report(ranks: Sequence[int], descriptions: Sequence[str]) -> str:
     callers: dict[str, list[int]] = {}
     for rank, description in sorted(zip(ranks, descriptions, strict=True)):
         callers.setdefault(description, []).append(rank)

@@ -56,7 +56,8 @@ class Work:
                 return
         callback()
 
-    def settle(self, timeout: float | None = None) -> None:
+    def join(self, timeout: float | None = None) -> None:
+        """Like `wait`, but raises neither the call's error nor a timeout."""
         if self._done is not None:
             self._done.wait(timeout)
 
@@ -71,7 +72,7 @@ class Work:
 _finishing = threading.Lock()
 
 
-class Backlog:
+class WorkQueue:
     """A queue of calls, and a thread while there are any. `last` is the newest that has not finished."""
 
     def __init__(self, unfinished: set[Work]) -> None:
@@ -89,20 +90,20 @@ class Backlog:
             self._queue.put((work, signature.site(), function))
             if not self._running:
                 self._running = True
-                threading.Thread(target=self._serve, name="oarlock-backlog", daemon=True).start()
+                threading.Thread(target=self._serve, name="oarlock-work-queue", daemon=True).start()
         return work
 
     def _serve(self) -> None:
         while True:
             try:
-                self._carry_out(*self._queue.get(timeout=_IDLE))
+                self._execute(*self._queue.get(timeout=_IDLE))
             except queue.Empty:
                 with self._lock:
                     if self._queue.empty():
                         self._running = False
                         return
 
-    def _carry_out(self, work: Work, site: str, function: Callable[[], Any]) -> None:
+    def _execute(self, work: Work, site: str, function: Callable[[], Any]) -> None:
         signature.origin.site = site
         try:
             work.value = function()

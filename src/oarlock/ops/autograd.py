@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
+from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.ops.declaration import Argument, Declaration
 
 Kernel = Callable[..., Any]
 
-# Autograd records a call only if an input requires a gradient. Ids never do, so this stands in for them.
+# Autograd records a call only if an input requires a gradient. Ids never do, so this dummy input does.
 with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    _REQUIRES_GRAD = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def _flatten(arguments: Iterable[Argument], values: Mapping[str, Any]) -> list[Any]:
@@ -38,7 +39,7 @@ def _lengths(op: Declaration, values: Mapping[str, Any]) -> dict[str, int]:
 
 
 def below_autograd(operator: Kernel, *args: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
+    with _torch.dispatch.below_autograd():
         return operator(*args)
 
 
@@ -70,13 +71,13 @@ def differentiable(op: Declaration, declared: Mapping[str, Declaration], operato
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(op.name, (torch.autograd.Function,), methods)
-    anchor = _ANCHOR if rule and rule.always else None
+    dummy = _REQUIRES_GRAD if rule and rule.always else None
 
     def kernel(*args: Any) -> Any:
         if not torch.is_grad_enabled():
             return below_autograd(operators[op.name], *args)
         values = op.named(*args)
-        tensors = [anchor, *_flatten(op.args, values)]
+        tensors = [dummy, *_flatten(op.args, values)]
         if not any(x is not None and x.requires_grad for x in tensors):
             return below_autograd(operators[op.name], *args)
         outputs = tuple(_unflatten(op.returns, _lengths(op, values), iter(function.apply(values, *tensors))).values())

@@ -59,7 +59,7 @@ class Job:
         self.wire = Wire(rank, size, address)
         self.pid = os.getpid()
         self.unfinished: set[Any] = set()  # asynchronous calls
-        self.links: weakref.WeakSet[Any] = weakref.WeakSet()  # those with threads to end
+        self.transports: weakref.WeakSet[Any] = weakref.WeakSet()  # those with threads to end
         self.has_failed = False
         self._linger = linger
         self._left = False
@@ -125,7 +125,7 @@ class Job:
             error = sys.exception()  # multiprocessing's exit handlers run while the error is on its way out
         deadline = time.monotonic() + (_UNFINISHED if error is None else 0)
         for work in list(self.unfinished):
-            work.settle(max(deadline - time.monotonic(), 0))
+            work.join(max(deadline - time.monotonic(), 0))
         ending = EXITED if error is None else f"raised {type(error).__name__}: {str(error)[:2000]}"
         self.wire.announce("ended", ending)
         with contextlib.suppress(dist.DistError, CommError):
@@ -135,8 +135,8 @@ class Job:
             if self._linger and at_exit:
                 self._outlive_the_others(ending)
         self.wire.close()
-        for link in list(self.links):
-            link.close()
+        for transport in list(self.transports):
+            transport.close()
 
     def _outlive_the_others(self, ending: str) -> None:
         """They may still need the store to form a group; after a failure, only to learn of it."""

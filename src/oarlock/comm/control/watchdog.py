@@ -16,7 +16,7 @@ POLL = 0.05
 GRACE = 1.0  # seconds for data that a rank sent before it ended to arrive
 _BEAT = 0.5  # seconds between the reports that a waiting rank makes to the others
 _DEADLOCK = 4  # reports that every rank in a circle of waits must make from the same wait
-_HARMLESS_THREADS = ("oarlock-wire", "oarlock-backlog", "QueueFeederThread")  # and tqdm's TMonitor
+_HARMLESS_THREADS = ("oarlock-wire", "oarlock-work-queue", "QueueFeederThread")  # and tqdm's TMonitor
 _numbers = itertools.count()
 
 

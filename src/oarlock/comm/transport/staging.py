@@ -1,4 +1,4 @@
-"""Bring any tensor into the form that links take, plain contiguous memory of a dtype they reduce, and back."""
+"""Stage any tensor as transports take it, in plain contiguous memory of a dtype that they reduce, and back."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.comm.signature import Refusal
+from oarlock import _torch
+from oarlock.comm.signature import LocalError
 from oarlock.errors import CommError
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -18,6 +19,7 @@ _BITWISE: dict[str, Callable[..., Tensor]] = {
 }
 REDUCTIONS = ("sum", "avg", "max", "min", "prod", *_BITWISE)
 _TOP_BIT = -(1 << 63)
+_is_zero = _torch.tensors.is_zero_tensor
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -26,7 +28,7 @@ def is_dense(tensor: Tensor) -> bool:
     return (
         type(tensor) in PLAIN
         and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+        and not (tensor.is_conj() or tensor.is_neg() or _is_zero(tensor))
     )
 
 
@@ -35,17 +37,23 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if is_dense(tensor) else blank(tensor).copy_(tensor.detach())
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory. Bytes suit every transport, whatever the dtype."""
+    # `view(-1)` may keep any stride on a single element, and a view as bytes refuses that.
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def blank(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def landing(tensor: Tensor) -> Tensor:
+def receive_buffer(tensor: Tensor) -> Tensor:
     """Where to receive for `tensor`: itself, or a buffer to `write` into it afterwards."""
     return tensor if is_dense(tensor) else blank(tensor)
 
 
 def write(target: Tensor, value: Tensor) -> None:
-    """Copy as a link would: whatever the grad mode, and unseen by autograd."""
+    """Copy as a transport would: whatever the grad mode, and unseen by autograd."""
     if target is value:
         return
     with torch.inference_mode():
@@ -54,7 +62,7 @@ def write(target: Tensor, value: Tensor) -> None:
             if stride == 0 and size > 1 and value.numel():
                 first = value.narrow(dim, 0, 1)
                 if not ((value == first) | ((value != value) & (first != first))).all():
-                    raise Refusal(
+                    raise LocalError(
                         f"the result differs along dimension {dim}, where the output is expanded and has room for one"
                         " value. Pass tensor.contiguous() as the output."
                     )
@@ -75,7 +83,7 @@ def check_reduction(name: str, dtype: torch.dtype, op: str) -> None:
 
 
 def needs_gather(dtype: torch.dtype, op: str) -> bool:
-    """Whether no link reduces this, so that the pieces are gathered and given to `fold`."""
+    """Whether no transport reduces this, so that the pieces are gathered and given to `fold`."""
     return op in _BITWISE or (op == "prod" and dtype.is_complex)
 
 

@@ -5,7 +5,6 @@ It finds the step's collectives and the tensors that it saves for backward, and 
 
 import bisect
 import contextlib
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -19,8 +18,7 @@ from torch import Tensor, nn
 from oarlock import _torch
 from oarlock._torch.tree import tensors_in
 from oarlock._util import callsite
-from oarlock.comm.intercept import intercepting
-from oarlock.comm.mirror import DryRunCollectives
+from oarlock.comm.intercept import DryRunCollectives, intercepting
 from oarlock.comm.recording import Collective
 from oarlock.errors import PlanError
 from oarlock.layout import Layout, Mesh
@@ -113,11 +111,11 @@ class DryRun:
 
     def run(self, mesh: Mesh | None = None, plan: Plan | None = None, backward: bool = True) -> None:
         """Under this plan on this mesh, or with none, in the layouts that the model has."""
-        model, thread, real = self.model, threading.get_ident(), list(map(shard_of, self.model.parameters()))
+        model, real = self.model, list(map(shard_of, self.model.parameters()))
         layouts = None if plan is None or mesh is None else layouts_of(plan, model, mesh)
         with (
             self.fakes.swapped_into(model, layouts),
-            intercepting(DryRunCollectives(self._note), lambda: threading.get_ident() == thread),
+            intercepting(DryRunCollectives(self._note)),
             torch.autograd.set_multithreading_enabled(False),
             warnings.catch_warnings(action="ignore"),
             self._observing(),

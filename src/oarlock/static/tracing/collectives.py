@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from oarlock import _torch
-from oarlock.comm.group import Group
-from oarlock.comm.intercept import intercepting
+from oarlock.comm import declarations
+from oarlock.comm.declarations import Request
+from oarlock.comm.intercept import Interceptor, intercepting
 from oarlock.comm.transport.staging import check_reduction
 from oarlock.comm.work import Work
 from oarlock.ops import registry
@@ -34,15 +35,53 @@ class _Receive(Work):
         return self.wait()
 
 
-class Capture:
-    """Each public method stands in for the method of `Group` that has its name."""
+class CollectiveTracer(Interceptor):
+    """Records a request as the operator that its declaration names."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._receives: list[_Receive] = []
+        self.receives: list[_Receive] = []
+
+    def applies(self) -> bool:
+        # Unlike a thread-local, the stack of modes follows backward onto an accelerator's thread.
+        return self._recorder in _torch.dispatch.dispatch_modes()
+
+    def summed(self, request: Request) -> Tensor:
+        check_reduction("all_reduce", request.ins[0].dtype, request.op)
+        return self._call("all_reduce", request.ins[0], request.ranks, request.op)
+
+    def run(self, request: Request, async_op: bool) -> Any:
+        kind, outs, ins, ranks = request.kind, request.outs, request.ins, request.ranks
+        if kind is declarations.RECV:
+            return self._post_receive(request, async_op)
+        if kind.reduces:
+            check_reduction(kind.name, (outs or ins)[0].dtype, request.op)
+        # Where pieces are alike, the forms on one tensor serve, which have gradients and which passes can fuse.
+        if kind is declarations.ALL_GATHER and _alike([*outs, *ins]):
+            row = self._recorder.call(aten.unsqueeze.default, ins[0], 0)
+            self._store(outs, self._recorder.call(aten.unbind.int, self._call("all_gather", row, ranks, 0)))
+        elif kind is declarations.REDUCE_SCATTER and request.op == "sum" and _alike([*outs, *ins]):
+            self._store(outs, [self._call("reduce_scatter", self._recorder.call(aten.stack.default, ins), ranks, 0)])
+        elif kind is declarations.ALL_REDUCE_MANY or (kind is declarations.ALL_REDUCE and outs is not ins):
+            self._store(outs, [self._call("all_reduce", tensor, ranks, request.op) for tensor in ins])
+        else:
+            self._record(request)
+        return Work() if async_op else None
 
     def _call(self, name: str, *args: Any) -> Any:
         return self._recorder.call(registry.operators[name], *args)
+
+    def _record(self, request: Request) -> None:
+        kind, outs, ins = request.kind, request.outs, request.ins
+        operator = registry[kind.operator or kind.name]
+        values: dict[str, Any] = {"x": ins or outs, "xs": ins, "like": outs, "group": request.ranks}
+        values |= {"reduction": request.op, "exact": request.exact, "tag": request.tag}
+        if request.root is not None:
+            values[kind.root] = request.ranks[request.root]
+        args = [values[a.name][0] if a.type == "Tensor" else values[a.name] for a in operator.args]
+        result = self._call(operator.name, *args)
+        if operator.returns:
+            self._store(outs, result if operator.returns[0].is_list else [result])
 
     def _store(self, outs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         for out, value in zip(outs, values, strict=True):
@@ -50,117 +89,24 @@ class Capture:
                 value = self._recorder.call(aten.view.default, value, out.shape)
             self._recorder.call(aten.copy_.default, out, value)
 
-    def summed(self, group: Group, tensor: Tensor, op: str = "sum") -> Tensor:
-        check_reduction("all_reduce", tensor.dtype, op)
-        return self._call("all_reduce", tensor, group.ranks, op)
-
-    def all_reduce_(
-        self, group: Group, tensor: Tensor, op: str = "sum", async_op: bool = False, into: Tensor | None = None
-    ) -> Work | None:
-        check_reduction("all_reduce", tensor.dtype, op)
-        if into is None:
-            self._call("all_reduce_", tensor, group.ranks, op)
-        else:
-            self._store([into], [self.summed(group, tensor, op)])
-        return _done(async_op)
-
-    def all_reduce_many_(self, group: Group, tensors: Sequence[Tensor], op: str = "sum", async_op: bool = False) -> Any:
-        self._store(tensors, [self.summed(group, tensor, op) for tensor in tensors])
-        return _done(async_op)
-
-    def broadcast_(self, group: Group, tensor: Tensor, src_index: int, async_op: bool = False) -> Work | None:
-        self._call("broadcast_", tensor, group.ranks, group.ranks[src_index])
-        return _done(async_op)
-
-    def reduce_(self, group: Group, tensor: Tensor, dst_index: int, op: str = "sum", async_op: bool = False) -> Any:
-        check_reduction("reduce", tensor.dtype, op)
-        self._call("reduce_to_", tensor, group.ranks, group.ranks[dst_index], op)
-        return _done(async_op)
-
-    def all_gather_into(
-        self, group: Group, outs: Sequence[Tensor], tensor: Tensor, async_op: bool = False, exact: bool = False
-    ) -> Work | None:
-        if _alike([*outs, tensor]):
-            row = self._recorder.call(aten.unsqueeze.default, tensor, 0)
-            self._store(outs, self._recorder.call(aten.unbind.int, self._call("all_gather", row, group.ranks, 0)))
-        else:
-            self._store(outs, self._call("all_gather_list", tensor, outs, group.ranks, exact))
-        return _done(async_op)
-
-    def reduce_scatter_into(
-        self,
-        group: Group,
-        out: Tensor,
-        ins: Sequence[Tensor],
-        op: str = "sum",
-        async_op: bool = False,
-        exact: bool = False,
-    ) -> Work | None:
-        check_reduction("reduce_scatter", out.dtype, op)
-        if op == "sum" and _alike([*ins, out]):
-            rows = self._recorder.call(aten.stack.default, ins)
-            self._store([out], [self._call("reduce_scatter", rows, group.ranks, 0)])
-        else:
-            self._store([out], [self._call("reduce_scatter_list", ins, out, group.ranks, op, exact)])
-        return _done(async_op)
-
-    def all_to_all_into(
-        self, group: Group, outs: Sequence[Tensor], ins: Sequence[Tensor], async_op: bool = False, exact: bool = False
-    ) -> Work | None:
-        self._store(outs, self._call("all_to_all_list", ins, outs, group.ranks, exact))
-        return _done(async_op)
-
-    def gather_into(
-        self, group: Group, outs: Sequence[Tensor], tensor: Tensor, dst_index: int, async_op: bool = False
-    ) -> Work | None:
-        outs = outs if dst_index == group.index else []
-        self._store(outs, self._call("gather", tensor, outs, group.ranks, group.ranks[dst_index]))
-        return _done(async_op)
-
-    def scatter_into(
-        self, group: Group, out: Tensor, ins: Sequence[Tensor], src_index: int, async_op: bool = False
-    ) -> Work | None:
-        ins = ins if src_index == group.index else []
-        self._store([out], [self._call("scatter", ins, out, group.ranks, group.ranks[src_index])])
-        return _done(async_op)
-
-    def send(self, group: Group, tensor: Tensor, dst_index: int, tag: int = 0, async_op: bool = False) -> Work | None:
-        self._call("send", tensor, group.ranks, group.ranks[dst_index], tag)
-        return _done(async_op)
-
-    def recv_(
-        self,
-        group: Group,
-        tensor: Tensor,
-        src_index: int | None,
-        tag: int = 0,
-        async_op: bool = False,
-        exact: bool = False,
-    ) -> Any:
-        if src_index is None and group.size != 2:
-            self._recorder.refuse("which rank sends is not known until it does", "Give recv a src.")
-        sender = group.ranks[1 - group.index if src_index is None else src_index]
-        receive = _Receive(sender, lambda: self._receive(receive, tensor, group.ranks, sender, tag))
-        self._receives.append(receive)
+    def _post_receive(self, request: Request, async_op: bool) -> Any:
+        if request.root is None:
+            if len(request.ranks) != 2:
+                self._recorder.refuse("which rank sends is not known until it does", "Give recv a src.")
+            request.root = 1 - request.index
+        receive = _Receive(request.ranks[request.root], lambda: self._receive(receive, request))
+        self.receives.append(receive)
         if not async_op:
             receive.wait()
-        return receive if async_op else sender
+        return receive if async_op else receive.value
 
-    def _receive(self, receive: _Receive, tensor: Tensor, ranks: tuple[int, ...], sender: int, tag: int) -> None:
-        # Letters match receives in the order in which those were posted.
-        for earlier in self._receives[: self._receives.index(receive)]:
-            if earlier.value == sender:
+    def _receive(self, receive: _Receive, request: Request) -> None:
+        # Messages match receives in the order in which those were posted.
+        for earlier in self.receives[: self.receives.index(receive)]:
+            if earlier.value == receive.value:
                 earlier.wait()
-        self._receives.remove(receive)
-        self._call("recv_", tensor, ranks, sender, tag)
-
-    def barrier(self, group: Group, async_op: bool = False) -> Work | None:
-        self._call("barrier", group.ranks)
-        return _done(async_op)
-
-
-def _done(async_op: bool) -> Work | None:
-    return Work() if async_op else None
+        self.receives.remove(receive)
+        self._record(request)
 
 
 def _alike(tensors: Sequence[Tensor]) -> bool:
@@ -169,9 +115,8 @@ def _alike(tensors: Sequence[Tensor]) -> bool:
 
 @contextlib.contextmanager
 def capturing(recorder: Recorder) -> Iterator[None]:
-    capture = Capture(recorder)
-    # Unlike a thread-local, the stack of modes follows backward onto an accelerator's thread.
-    with intercepting(capture, lambda: recorder in _torch.dispatch.dispatch_modes()):
+    tracer = CollectiveTracer(recorder)
+    with intercepting(tracer):
         yield
-        while capture._receives:
-            capture._receives[0].wait()
+        while tracer.receives:
+            tracer.receives[0].wait()

@@ -21,19 +21,20 @@ from torch import Tensor
 
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.settings import settings
-from oarlock.comm.signature import Call, Disagreement, Refusal, name_ranks, signature
+from oarlock.comm.signature import Call, LocalError, Mismatch, name_ranks, signature
 from oarlock.comm.transport.shm import jit
 from oarlock.comm.transport.shm import protocol as p
+from oarlock.comm.transport.tcp import TcpTransport
 
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _SLOT = 256 << 10  # two of them stay in a core's own cache
 _SEGMENT = 16 << 20
 _IN_PARTS = 32 << 10  # bytes from which a second step costs less than every member reducing everything
 # Nanoseconds of yielding before a sleep: with a core for each rank, and without.
-_PATIENCE, _CROWDED_PATIENCE = 3_000_000, 50_000
+_SPIN_TIME, _CROWDED_SPIN_TIME = 3_000_000, 50_000
 _KINDS = {(getattr(torch, dtype), op): number for number, (dtype, op) in enumerate(p.KINDS)}
 _SHORT = 504  # bytes
-_REMEMBERED = 256
+_CACHED_CALLS = 256
 _ARGUMENTS = 8 * p.STEP
 _pack_one_row = struct.Struct(f"{8 * (p.TABLE - p.STEP)}s{p.ROW}q").pack_into
 
@@ -70,8 +71,8 @@ def _attach(path: str, name: str, size: int) -> mmap.mmap:
         return mmap.mmap(file.fileno(), size)
 
 
-def connect(channel: Channel, call: Call) -> "SharedLink | None":
-    """Set up a segment with the other members. All get a link, or none does."""
+def connect(channel: Channel, call: Call) -> "ShmTransport | None":
+    """Set up a segment with the other members. All get a transport, or none does."""
     size = len(channel.ranks) * _lane(len(channel.ranks))
     offer: dict[str, Any] = {"host": channel.job.host, "wanted": settings.shared_memory}
     offers = channel.gather(offer, call)
@@ -99,7 +100,7 @@ def connect(channel: Channel, call: Call) -> "SharedLink | None":
         if descriptor is not None:
             os.close(descriptor)
     if memory is not None and all(problem is None for problem in problems):
-        return SharedLink(channel, memory)
+        return ShmTransport(channel, memory)
     _tell_once(channel, next(problem for problem in problems if problem is not None))
     return None
 
@@ -112,36 +113,35 @@ def _tell_once(channel: Channel, problem: str) -> None:
         )
 
 
-class SharedLink:
-    """Takes contiguous tensors, one call at a time."""
-
+class ShmTransport(TcpTransport):
     name = "shared memory"
     reduces = frozenset(_KINDS)
 
     def __init__(self, channel: Channel, memory: mmap.mmap) -> None:
-        self._channel, self._memory, self._kernel = channel, memory, jit.load()
+        super().__init__(channel)
+        self._memory, self._kernel = memory, jit.load()
         self._seen: dict[tuple[Any, ...], tuple[bytes, int]] = {}
-        self._members = members = len(channel.ranks)
+        members = self._members
         self._in_parts = _IN_PARTS if members > 2 else sys.maxsize
         local_ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE", 0)), members)
         cores = len(os.sched_getaffinity(0))
         # A rank that is pinned to one core shares it with no other rank, as a rule.
         roomy = local_ranks <= (cores if cores > 1 else os.cpu_count() or 1)
-        self._patience = _PATIENCE if roomy else _CROWDED_PATIENCE
-        self._order: Any = (ctypes.c_int64 * (p.TABLE + p.ROW * members))()
-        self._order[p.BASE] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._order[p.MEMBERS], self._order[p.ME] = members, channel.index
-        self._order[p.LANE], self._order[p.CAPACITY] = _lane(members), _capacity(members)
-        self._order[p.FUTEX], self._order[p.PATIENCE] = _FUTEX[platform.machine()], self._patience
+        self._spin_time = _SPIN_TIME if roomy else _CROWDED_SPIN_TIME
+        self._command: Any = (ctypes.c_int64 * (p.TABLE + p.ROW * members))()
+        self._command[p.BASE] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._command[p.MEMBERS], self._command[p.ME] = members, channel.index
+        self._command[p.LANE], self._command[p.CAPACITY] = _lane(members), _capacity(members)
+        self._command[p.FUTEX], self._command[p.SPIN_TIME] = _FUTEX[platform.machine()], self._spin_time
 
     def all_reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
         size = source.nbytes
         mode = p.ALL_REDUCE if size < self._in_parts else p.ALL_REDUCE_IN_PARTS
         self._run(call, mode, 0, _KINDS[source.dtype, op], [source.data_ptr(), size, target.data_ptr(), size])
         if call[1:] == (op, source.dtype, source.shape):
-            if len(self._seen) >= _REMEMBERED:
+            if len(self._seen) >= _CACHED_CALLS:
                 self._seen.clear()
-            self._seen[call[1:]] = struct.pack("6q", 0, *self._order[p.MODE : p.TABLE]), size
+            self._seen[call[1:]] = struct.pack("6q", 0, *self._command[p.MODE : p.TABLE]), size
 
     def all_reduce_again(self, source: Tensor, target: Tensor, op: str) -> bool:
         """Reduce a contiguous tensor if one like it was reduced before, in the fewest steps that Python allows."""
@@ -151,9 +151,9 @@ class SharedLink:
             return False
         arguments, size = seen
         end = start if target is source else target.data_ptr()
-        _pack_one_row(self._order, _ARGUMENTS, arguments, start, size, end, size)
-        if result := self._kernel(self._order):
-            self._persist(("all_reduce", *key), result)
+        _pack_one_row(self._command, _ARGUMENTS, arguments, start, size, end, size)
+        if result := self._kernel(self._command):
+            self._keep_waiting(("all_reduce", *key), result)
         return True
 
     def all_reduce_many(self, call: Call, tensors: Sequence[Tensor], op: str) -> None:
@@ -161,14 +161,14 @@ class SharedLink:
         mode = p.ALL_REDUCE if sum(table[p.SOURCE_BYTES :: p.ROW]) < self._in_parts else p.ALL_REDUCE_IN_PARTS
         self._run(call, mode, 0, _KINDS[tensors[0].dtype, op], table)
 
-    def all_gather(self, call: Call, balance: int, outs: Sequence[Tensor], tensor: Tensor) -> None:
-        self._exchange(call, p.ALL_GATHER, balance, 0, outs, [tensor])
+    def all_gather(self, call: Call, checksum: int, outs: Sequence[Tensor], tensor: Tensor) -> None:
+        self._exchange(call, p.ALL_GATHER, checksum, 0, outs, [tensor])
 
-    def all_to_all(self, call: Call, balance: int, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
-        self._exchange(call, p.ALL_TO_ALL, balance, 0, outs, ins)
+    def all_to_all(self, call: Call, checksum: int, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
+        self._exchange(call, p.ALL_TO_ALL, checksum, 0, outs, ins)
 
-    def reduce_scatter(self, call: Call, balance: int, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
-        self._exchange(call, p.REDUCE_SCATTER, balance, _KINDS[out.dtype, op], [out], ins)
+    def reduce_scatter(self, call: Call, checksum: int, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
+        self._exchange(call, p.REDUCE_SCATTER, checksum, _KINDS[out.dtype, op], [out], ins)
 
     def broadcast(self, call: Call, tensor: Tensor, root: int) -> None:
         table = [0] * (p.ROW * self._members)
@@ -176,8 +176,8 @@ class SharedLink:
         table[column : column + 2] = tensor.data_ptr(), tensor.nbytes
         self._run(call, p.ALL_GATHER, 0, 0, table)
 
-    def barrier(self, call: Call, balance: int = 0) -> None:
-        self._run(call, p.ALL_REDUCE, balance, 0, [])
+    def barrier(self, call: Call, checksum: int = 0) -> None:
+        self._run(call, p.ALL_REDUCE, checksum, 0, [])
 
     def gather_text(self, call: Call, text: str) -> list[str]:
         """Every member's `text`. Short ones travel with their lengths, in one step."""
@@ -196,12 +196,11 @@ class SharedLink:
         return [buffer.tobytes() for buffer in buffers]
 
     def all_arrive(self) -> bool:
-        """Whether every member starts its next call in a moment, so that the call cannot block."""
-        _packer(0)(self._order, _ARGUMENTS, 0, p.ARRIVE, 0, 0, 0, 0)
-        return self._kernel(self._order) == p.DONE
+        _packer(0)(self._command, _ARGUMENTS, 0, p.ARRIVE, 0, 0, 0, 0)
+        return self._kernel(self._command) == p.DONE
 
     def _exchange(
-        self, call: Call, mode: int, balance: int, kind: int, outs: Sequence[Tensor], ins: Sequence[Tensor]
+        self, call: Call, mode: int, checksum: int, kind: int, outs: Sequence[Tensor], ins: Sequence[Tensor]
     ) -> None:
         table = [0] * (p.ROW * self._members)
         for column, tensors in ((p.SOURCE, ins), (p.TARGET, outs)):
@@ -210,7 +209,7 @@ class SharedLink:
                 table[column + 1] = tensor.nbytes
                 column += p.ROW
         copies = []
-        if max(table[p.SOURCE_BYTES :: p.ROW]) > self._order[p.CAPACITY] // self._members - p.VECTOR:
+        if max(table[p.SOURCE_BYTES :: p.ROW]) > self._command[p.CAPACITY] // self._members - p.VECTOR:
             # Over several steps, an output that overlaps an input at an offset would overwrite what is yet to be sent.
             spans = list(zip(table[p.TARGET :: p.ROW], table[p.TARGET_BYTES :: p.ROW], strict=True))
             for row, tensor in enumerate(ins):
@@ -218,35 +217,35 @@ class SharedLink:
                 if any(start != low and low < start + size and start < low + length for low, length in spans):
                     copies.append(tensor.detach().clone())
                     table[row * p.ROW] = copies[-1].data_ptr()
-        self._run(call, mode, balance, kind, table)
+        self._run(call, mode, checksum, kind, table)
 
-    def _run(self, call: Call, mode: int, balance: int, kind: int, table: list[int]) -> None:
-        if p.TABLE + len(table) > len(self._order):
-            self._order = (ctypes.c_int64 * (p.TABLE + len(table)))(*self._order[: p.STEP])
+    def _run(self, call: Call, mode: int, checksum: int, kind: int, table: list[int]) -> None:
+        if p.TABLE + len(table) > len(self._command):
+            self._command = (ctypes.c_int64 * (p.TABLE + len(table)))(*self._command[: p.STEP])
         rows = len(table) // p.ROW
-        _packer(len(table))(self._order, _ARGUMENTS, 0, mode, signature(call), balance, kind, rows, *table)
-        if result := self._kernel(self._order):
-            self._persist(call, result)
+        _packer(len(table))(self._command, _ARGUMENTS, 0, mode, signature(call), checksum, kind, rows, *table)
+        if result := self._kernel(self._command):
+            self._keep_waiting(call, result)
 
-    def _persist(self, call: Call, result: int) -> None:
-        order = self._order
+    def _keep_waiting(self, call: Call, result: int) -> None:
+        command = self._command
         with self._channel.wait(call) as wait:
             while result == p.WAITING:
                 # In this order: a member may stamp its slot, finish and leave at any moment.
                 failed, missing = wait.failed(self._channel.others), self._missing()
                 wait.blame(failed if missing else [])
                 wait.check_time(missing, blocked=True)
-                # Having slept in vain once, linger only as long as a step takes.
-                order[p.PATIENCE] = _CROWDED_PATIENCE
-                result = self._kernel(order)
-        order[p.PATIENCE] = self._patience
+                # Having slept in vain once, spin only as long as a step takes.
+                command[p.SPIN_TIME] = _CROWDED_SPIN_TIME
+                result = self._kernel(command)
+        command[p.SPIN_TIME] = self._spin_time
         if result == p.MISMATCH:
-            raise Disagreement
+            raise Mismatch
         if result == p.NO_STORAGE:
-            raise Refusal(f"{call[0]}: a tensor has a shape but no memory. Its storage was freed, or it is a fake.")
+            raise LocalError(f"{call[0]}: a tensor has a shape but no memory. Its storage was freed, or it is a fake.")
 
     def _missing(self) -> list[int]:
-        stamp, lane = self._order[p.FINISHED] + 1, self._order[p.LANE]
+        stamp, lane = self._command[p.FINISHED] + 1, self._command[p.LANE]
         slot = p.PREAMBLE + (stamp & 1) * (lane - p.PREAMBLE) // 2
         stamps = [struct.unpack_from("q", self._memory, member * lane + slot)[0] for member in range(self._members)]
         return [rank for rank, seen in zip(self._channel.ranks, stamps, strict=True) if seen < stamp]

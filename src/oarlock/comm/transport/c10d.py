@@ -1,8 +1,8 @@
-"""Collectives through torch's engines: Gloo between hosts, and NCCL for CUDA tensors.
+"""Collectives through c10d's backends: Gloo between hosts, and NCCL for CUDA tensors.
 
 Given calls that do not match, Gloo mixes up the data or aborts the process. So members first compare their calls over
-the wire, which also tells a rank whom it is waiting for. NCCL calls only queue work on a stream and should not wait for
-other hosts, so they are compared under OARLOCK_CHECK=1 alone.
+the control plane, which also tells a rank whom it is waiting for. NCCL calls only queue work on a stream and should not
+wait for other hosts, so they are compared under OARLOCK_CHECK=1 alone.
 """
 
 import ctypes
@@ -16,22 +16,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oarlock import _torch
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.control.job import EXITED
 from oarlock.comm.control.watchdog import GRACE, POLL, Wait
 from oarlock.comm.settings import settings
-from oarlock.comm.signature import Call, Disagreement, name_ranks, signature
-from oarlock.comm.transport.shm.protocol import BALANCE_MASK
+from oarlock.comm.signature import Call, name_ranks
+from oarlock.comm.transport.base import COMBINE
+from oarlock.comm.transport.staging import as_bytes
+from oarlock.comm.transport.tcp import TcpTransport
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _SLICE = timedelta(seconds=POLL)
 _LARGE_PIECE = 256 << 10  # bytes at which packing costs more than a call for each member
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory. Bytes suit every engine, whatever the dtype."""
-    # `view(-1)` may keep any stride on a single element, and a view as bytes refuses that.
-    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _overlaps(tensor: Tensor, others: Sequence[Tensor]) -> bool:
@@ -44,18 +41,13 @@ def _timeout(channel: Channel) -> timedelta:
     return timedelta(seconds=(channel.timeout or settings.timeout) + 2 * GRACE)
 
 
-class NetworkLink:
-    """Takes contiguous tensors, one call at a time."""
-
-    reduces = frozenset(
-        (dtype, op) for dtype in (torch.float32, torch.float64, torch.int32, torch.int64) for op in _OPS
-    )
-
+class C10dTransport(TcpTransport):
     def __init__(self, channel: Channel, name: str = "gloo") -> None:
-        self.name, self._channel, self._members = name, channel, len(channel.ranks)
-        self._engine: Any = None
+        super().__init__(channel)
+        self.name = name
+        self._backend: Any = None
         self._work: Any = None
-        channel.job.links.add(self)
+        channel.job.transports.add(self)
 
     @torch.inference_mode()
     def all_reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
@@ -71,36 +63,36 @@ class NetworkLink:
         self._reduce(call, flat, op)
         self._unpack(as_bytes(flat), tensors)
 
-    def all_gather(self, call: Call, balance: int, outs: Sequence[Tensor], tensor: Tensor) -> None:
-        self.barrier(call, balance)
+    def all_gather(self, call: Call, checksum: int, outs: Sequence[Tensor], tensor: Tensor) -> None:
+        self.barrier(call, checksum)
         if not self._are_large(outs):
             self._exchange(call, outs, [tensor] * self._members)
             return
         own = outs[self._channel.index]
         in_place = own.data_ptr() == tensor.data_ptr()
         source = as_bytes(tensor).clone() if not in_place and _overlaps(tensor, outs) else as_bytes(tensor)
-        self._exchange_in_turns(call, outs, [source] * self._members)
+        self._exchange_pairwise(call, outs, [source] * self._members)
         if not in_place:
             self._unpack(source, [own])
 
-    def all_to_all(self, call: Call, balance: int, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
-        self.barrier(call, balance)
+    def all_to_all(self, call: Call, checksum: int, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
+        self.barrier(call, checksum)
         self._exchange(call, outs, ins)
 
     @torch.inference_mode()
-    def reduce_scatter(self, call: Call, balance: int, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
-        self.barrier(call, balance)
+    def reduce_scatter(self, call: Call, checksum: int, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
+        self.barrier(call, checksum)
         if self._are_large(ins):
             pieces, own = [out.new_empty(out.numel()) for _ in ins], self._channel.index
             if _overlaps(out, ins):
                 pieces[own].copy_(ins[own].data.view(-1))
             else:
                 pieces[own], pieces[own == 0] = ins[own].data.view(-1), out.data.view(-1)
-            self._exchange_in_turns(call, pieces, ins)
+            self._exchange_pairwise(call, pieces, ins)
         else:
             pieces = list(out.new_empty((self._members, out.numel())))
             self._exchange(call, pieces, ins)
-        combine: Any = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}[op]
+        combine = COMBINE[op]
         total = combine(pieces[0], pieces[1], out=out.data.view(-1))
         for piece in pieces[2:]:
             combine(total, piece, out=total)
@@ -112,17 +104,9 @@ class NetworkLink:
         if tensor.numel():
             self._run(call, "broadcast", options, [as_bytes(tensor)])
 
-    def barrier(self, call: Call, balance: int = 0) -> None:
+    def barrier(self, call: Call, checksum: int = 0) -> None:
         if self.name == "gloo" or settings.checking:
-            signatures, balances = zip(*self._channel.gather([signature(call), balance], call), strict=True)
-            if len(set(signatures)) > 1 or sum(balances) & BALANCE_MASK:
-                raise Disagreement
-
-    def gather_text(self, call: Call, text: str) -> list[str]:
-        signatures, texts = zip(*self._channel.gather([signature(call), text], call), strict=True)
-        if len(set(signatures)) > 1:
-            raise Disagreement
-        return list(texts)
+            super().barrier(call, checksum)
 
     def _reduce(self, call: Call, flat: Tensor, op: str) -> None:
         if not flat.numel():
@@ -132,7 +116,7 @@ class NetworkLink:
         if op in ("sum", "prod") or not flat.is_floating_point():
             self._run(call, "allreduce", options, [flat])
             return
-        # The engines keep or drop a NaN by the order in which they compare, so its presence is reduced beside it.
+        # The backends keep or drop a NaN by the order in which they compare, so its presence is reduced beside it.
         sign = 1 if op == "max" else -1
         both = torch.stack([flat, flat.isnan().to(flat.dtype) * sign])
         self._run(call, "allreduce", options, [both])
@@ -149,7 +133,7 @@ class NetworkLink:
         """`pieces` must have the same sizes on every member."""
         return self.name == "gloo" and sum(piece.nbytes for piece in pieces) >= _LARGE_PIECE * self._members
 
-    def _exchange_in_turns(self, call: Call, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
+    def _exchange_pairwise(self, call: Call, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
         """Straight from and into the tensors' own memory. This member's piece is left out."""
         members, own = self._members, self._channel.index
         for shift in range(1, members):
@@ -163,35 +147,31 @@ class NetworkLink:
             as_bytes(tensor).copy_(piece)
 
     def _connect(self) -> Any:
-        channel: Channel = self._channel
+        channel, timeout = self._channel, _timeout(self._channel)
         # A wait holds its connection to the store, so groups that connect at once, in different orders, need one each.
         connection = channel.job.store.clone()  # type: ignore[attr-defined]
         store = dist.PrefixStore(f"{self.name}/{channel.name}", connection)
         if self.name == "nccl":
-            nccl: Any = dist.ProcessGroupNCCL.Options()
-            nccl._timeout = _timeout(channel)
-            return dist.ProcessGroupNCCL(store, channel.index, self._members, nccl)
+            return dist.ProcessGroupNCCL(store, channel.index, self._members, _torch.distributed.nccl_options(timeout))
         gloo: Any = dist.ProcessGroupGloo
         if os.environ.get("GLOO_SOCKET_IFNAME"):
-            return gloo(store, channel.index, self._members, _timeout(channel))
+            return gloo(store, channel.index, self._members, timeout)
         # Left alone, Gloo listens where the host's name resolves: loopback on many hosts, the network on others.
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=channel.job.address)], _timeout(channel)
-        return gloo(store, channel.index, self._members, options)
+        return gloo(store, channel.index, self._members, _torch.distributed.gloo_options(channel.job.address, timeout))
 
     def _run(self, call: Call, method: str, options: Any, *arguments: Any) -> None:
         options.timeout = _timeout(self._channel)
         if self.name == "nccl":
-            self._engine = self._engine or self._connect()
-            getattr(self._engine, method)(*arguments, options).wait()
+            self._backend = self._backend or self._connect()
+            getattr(self._backend, method)(*arguments, options).wait()
             return
         others = self._channel.others
         with self._channel.wait(call) as wait:
-            if self._engine is None:
+            if self._backend is None:
                 wait.check(others)  # connecting cannot be interrupted
             try:
-                self._engine = self._engine or self._connect()
-                self._work = getattr(self._engine, method)(*arguments, options)
+                self._backend = self._backend or self._connect()
+                self._work = getattr(self._backend, method)(*arguments, options)
             except RuntimeError as error:
                 self._explain(wait, error)
             while not self._finishes_soon():
@@ -209,7 +189,7 @@ class NetworkLink:
             return self._work.is_completed()
 
     def _explain(self, wait: Wait, error: Exception) -> NoReturn:
-        """Gloo knows an address at most. The wire will have the rank and the reason in a moment."""
+        """Gloo knows an address at most. The control plane will have the rank and the reason in a moment."""
         deadline = time.monotonic() + 2 * GRACE
         while time.monotonic() < deadline:
             time.sleep(POLL)
@@ -218,10 +198,10 @@ class NetworkLink:
         raise wait.error(f"the connection to {name_ranks(self._channel.others)} failed: {error}")
 
     def close(self) -> None:
-        """End the engine's threads now: one that frees a tensor while Python shuts down aborts the process."""
+        """End the backend's threads now: one that frees a tensor while Python shuts down aborts the process."""
         if os.getpid() != self._channel.job.pid or (self._work is not None and not self._work.is_completed()):
             # The destructor would wait for threads that a forked child lacks, or for the timeout. Never run it.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
-        self._engine = self._work = None
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
+        self._backend = self._work = None
 
     __del__ = close
