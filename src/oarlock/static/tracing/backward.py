@@ -30,10 +30,8 @@ class Backward:
 @contextlib.contextmanager
 def _without_grads(leaves: list[Tensor]) -> Iterator[None]:
     """Without gradients or hooks. Those come into play when autograd takes the program's results."""
-    grads, hooks = (
-        [leaf.grad for leaf in leaves],
-        [(h, dict(h)) for leaf in leaves for h in _torch.autograd.saved_hooks(leaf)],
-    )
+    grads = [leaf.grad for leaf in leaves]
+    hooks = [(h, dict(h)) for leaf in leaves for h in _torch.autograd.saved_hooks(leaf)]
     try:
         for leaf in leaves:
             leaf.grad = None
@@ -114,14 +112,7 @@ class CompiledFunction(torch.autograd.Function):
         saved = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
         gradients = trace.run_backward([*cotangents, *saved])
         # An optimizer treats a gradient of zeros differently from none.
-        unused = (
-            set()
-            .union(*backward.reached)
-            .difference(*(inputs for inputs, x in zip(backward.reached, given, strict=True) if x is not None))
-        )
-        return (
-            None,
-            None,
-            None,
-            *(None if n in unused else x for n, x in zip(backward.gradients, gradients, strict=True)),
-        )
+        used = [inputs for inputs, x in zip(backward.reached, given, strict=True) if x is not None]
+        unused = set().union(*backward.reached).difference(*used)
+        results = [None if node in unused else x for node, x in zip(backward.gradients, gradients, strict=True)]
+        return None, None, None, *results
