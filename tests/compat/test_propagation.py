@@ -99,7 +99,7 @@ def test_a_part_that_is_not_what_it_seems_gives_a_warning(two):
         weight = compat.ones(2, device_mesh=mesh, requires_grad=True)
         total = (rows * weight).sum()
         total.backward()
-        with pytest.warns(UserWarning, match="this rank's term"):
+        with pytest.warns(UserWarning, match="this rank's partial value"):
             assert total.item() == 4
         with pytest.warns(UserWarning, match="gradient summed over the ranks"):
             assert weight.grad.to_local().tolist() == [4, 4]

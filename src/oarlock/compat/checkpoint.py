@@ -325,6 +325,14 @@ def load(
 
     Raises:
         CheckpointError: The checkpoint is missing, damaged or PyTorch's, or does not fit the state.
+
+    Example:
+        >>> dcp, folder = ol.compat.checkpoint, f"rank{ol.rank()}"
+        >>> _ = dcp.save({"weight": torch.ones(2), "step": 7}, checkpoint_id=folder, no_dist=True)
+        >>> state = {"weight": torch.zeros(2), "step": 0}
+        >>> dcp.load(state, checkpoint_id=folder, no_dist=True)
+        >>> state
+        {'weight': tensor([1., 1.]), 'step': 7}
     """
     folder, plain = _check_format(_folder("load", checkpoint_id, storage_reader, planner)), _plain(state_dict)
     slots = list(flat_state.slots(plain))

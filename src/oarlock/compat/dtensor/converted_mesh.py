@@ -1,4 +1,4 @@
-"""A mesh on which a DistTensor answers as a DTensor would: its placements, its parts, and how it is printed."""
+"""The mesh on which a DistTensor behaves as a DTensor: its placements, `to_local`, `redistribute` and printing."""
 
 import functools
 import warnings
@@ -16,15 +16,15 @@ from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
 from oarlock.tensor.interop import read_layout, torch_placements
-from oarlock.tensor.local import spec_of
+from oarlock.tensor.local import is_exposed, layout_of, shard_of, spec_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.ops.autograd_api import take_gradient
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
 _placements = functools.lru_cache(maxsize=1024)(torch_placements)
-_fanned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-"""By id, the shards of leaves whose gradient DTensor would leave as a pending sum."""
+_partial_grad_leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""By id, the shards of leaves whose gradient DTensor would leave Partial."""
 _DEFAULTS = vars(DistTensor)
 
 
@@ -84,21 +84,21 @@ class TorchMesh(ProcessMesh):
         return tensor.detach().to_dtensor().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
 
     def tensor_placements(self, tensor: DistTensor) -> tuple:
-        return _placements(tensor._spec.layout)
+        return _placements(layout_of(tensor))
 
     def tensor_repr(self, tensor: DistTensor, *, tensor_contents: Any = None) -> str:
-        local = tensor._local.detach() if tensor._spec.coordinate else tensor.to_local().detach()
+        local = shard_of(tensor).detach() if spec_of(tensor).coordinate else tensor.to_local().detach()
         return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={tensor.placements})"
 
-    def note_fanned(self, tensor: Tensor) -> None:
-        if type(tensor) is DistTensor and (local := tensor._local).is_leaf and local.requires_grad:
-            _fanned[id(local)] = local
+    def note_partial_grad(self, tensor: Tensor) -> None:
+        if type(tensor) is DistTensor and (local := shard_of(tensor)).is_leaf and local.requires_grad:
+            _partial_grad_leaves[id(local)] = local
 
     def local_of(self, tensor: DistTensor, grad_placements: Sequence[Any] | None, whole: bool = False) -> Tensor:
-        spec, local = tensor._spec, tensor._local
-        if tensor._exposed and not whole and not local.requires_grad and _is_summed_gradient(local):
+        spec, local = spec_of(tensor), shard_of(tensor)
+        if is_exposed(tensor) and not whole and not local.requires_grad and _is_summed_gradient(local):
             warnings.warn(
-                "to_local gives this gradient summed over the ranks, where DTensor gives one rank's term of the sum. "
+                "to_local gives this gradient summed over the ranks, where DTensor gives one rank's partial value. "
                 "Do not add the ranks' parts up again.",
                 stacklevel=user_stacklevel(),
             )
@@ -106,30 +106,33 @@ class TorchMesh(ProcessMesh):
             return local.detach() if local.requires_grad else local
         grad = None if grad_placements is None else spec.placed(read_layout(self, spec.shape, grad_placements))
         if grad is not None and grad.layout.has_partial:
-            self.note_fanned(tensor)
+            self.note_partial_grad(tensor)
         return _torch.autograd.native_apply(_ToTorchTensor)(local, spec, grad, whole)
 
     def redistribute(self, tensor: DistTensor, placements: Sequence[Any]) -> DistTensor:
-        spec, how = _move_to(tensor._spec, tuple(placements))
-        local = how(tensor._local)
-        if not how.steps:  # a view, as DTensor's is
-            result = wrap(local.view_as(local), tensor._spec)
+        spec, reshard = _resharder_to(spec_of(tensor), tuple(placements))
+        local = reshard(shard_of(tensor))
+        if not reshard.steps:  # a view, as DTensor's is
+            result = wrap(local.view_as(local), spec_of(tensor))
             views.adopt(result, tensor)
             return result
-        return wrap(local.clone() if _torch.tensors.shares_storage(local, tensor._local) else local, spec)
+        return wrap(local.clone() if _torch.tensors.shares_storage(local, shard_of(tensor)) else local, spec)
 
 
 def _is_summed_gradient(local: Tensor) -> bool:
-    return any(leaf.grad is not None and _torch.tensors.shares_storage(leaf.grad, local) for leaf in _fanned.values())
+    return any(
+        leaf.grad is not None and _torch.tensors.shares_storage(leaf.grad, local)
+        for leaf in _partial_grad_leaves.values()
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _move_to(spec: Spec, placements: tuple) -> tuple[Spec, Any]:
+def _resharder_to(spec: Spec, placements: tuple) -> tuple[Spec, Any]:
     target = read_layout(spec.layout.mesh, spec.shape, placements)
     return spec_for(target, spec.dtype, spec.device), resharder(spec.layout, target)
 
 
-world.on_change += [_placements.cache_clear, _move_to.cache_clear]
+world.on_change += [_placements.cache_clear, _resharder_to.cache_clear]
 
 
 class _ToTorchTensor(torch.autograd.Function):

@@ -4,16 +4,16 @@ import os
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import device_mesh as theirs
+from torch.distributed import device_mesh
 
 from oarlock import _torch
 from oarlock.comm import world
 from oarlock.compat.groups import init_process_group
 from oarlock.tensor.interop import grid_of, is_ascending
 
-_ours: dict[theirs.DeviceMesh, Any] = {}
+_converted: dict[device_mesh.DeviceMesh, Any] = {}
 """The meshes that converted code made, each with its TorchMesh once a tensor is on it."""
-world.on_change.append(_ours.clear)
+world.on_change.append(_converted.clear)
 
 
 def _start() -> None:
@@ -21,13 +21,13 @@ def _start() -> None:
         init_process_group()
 
 
-def _adopt(mesh: theirs.DeviceMesh) -> theirs.DeviceMesh:
+def _adopt(mesh: device_mesh.DeviceMesh) -> device_mesh.DeviceMesh:
     if is_ascending(mesh.mesh) and os.environ.get("OARLOCK_KEEP_DTENSOR") != "1":
-        _ours.setdefault(mesh, None)
+        _converted.setdefault(mesh, None)
     return mesh
 
 
-def _without_engines(backend_override: Any) -> Any:
+def _without_backends(backend_override: Any) -> Any:
     """Only "fake", which asks for a dimension with no group, means anything on this backend."""
     if isinstance(backend_override, dict):
         return {dim: choice for dim, choice in backend_override.items() if choice == "fake"}
@@ -40,24 +40,40 @@ def init_device_mesh(
     *,
     mesh_dim_names: tuple[str, ...] | None = None,
     backend_override: Any = None,
-) -> theirs.DeviceMesh:
+) -> device_mesh.DeviceMesh:
+    """Make a `DeviceMesh` of all ranks, starting the default group if need be. Every rank must call it.
+
+    Args:
+        device_type: Such as "cpu".
+        mesh_shape: The size of each dimension.
+        mesh_dim_names: A name for each dimension.
+        backend_override: Only "fake", for a dimension with no group, has an effect.
+    """
     _start()
-    override = _without_engines(backend_override)
+    override = _without_backends(backend_override)
     return _adopt(
-        theirs.init_device_mesh(device_type, mesh_shape, mesh_dim_names=mesh_dim_names, backend_override=override)
+        device_mesh.init_device_mesh(device_type, mesh_shape, mesh_dim_names=mesh_dim_names, backend_override=override)
     )
 
 
 class _AnyDeviceMesh(type):
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, theirs.DeviceMesh)
+        return isinstance(value, device_mesh.DeviceMesh)
 
     def __subclasscheck__(cls, kind: type) -> bool:
-        return kind is cls or issubclass(kind, theirs.DeviceMesh)
+        return kind is cls or issubclass(kind, device_mesh.DeviceMesh)
 
 
 class DeviceMesh(metaclass=_AnyDeviceMesh):
-    """Makes one of PyTorch's own, since `fully_shard` and other libraries take nothing else."""
+    """Makes one of PyTorch's own, since FSDP and other libraries take nothing else. Every rank must call it.
+
+    Args:
+        device_type: Such as "cpu".
+        mesh: The ranks, as nested lists or a tensor.
+        mesh_dim_names: A name for each dimension.
+        backend_override: Only "fake", for a dimension with no group, has an effect.
+        private: PyTorch's private arguments, which are passed on.
+    """
 
     def __new__(
         cls,
@@ -69,36 +85,38 @@ class DeviceMesh(metaclass=_AnyDeviceMesh):
         **private: Any,
     ) -> Any:
         if private:
-            return theirs.DeviceMesh(device_type, mesh, mesh_dim_names=mesh_dim_names, **private)
+            return device_mesh.DeviceMesh(device_type, mesh, mesh_dim_names=mesh_dim_names, **private)
         _start()
-        override = _without_engines(backend_override)
-        return _adopt(theirs.DeviceMesh(device_type, mesh, mesh_dim_names=mesh_dim_names, backend_override=override))
+        override = _without_backends(backend_override)
+        return _adopt(
+            device_mesh.DeviceMesh(device_type, mesh, mesh_dim_names=mesh_dim_names, backend_override=override)
+        )
 
-    from_group = staticmethod(theirs.DeviceMesh.from_group)
+    from_group = staticmethod(device_mesh.DeviceMesh.from_group)
 
     def __init_subclass__(cls) -> None:
         raise TypeError("oarlock.compat.DeviceMesh only makes meshes. Derive from torch.distributed.DeviceMesh.")
 
 
-def given_or_current(mesh: Any) -> theirs.DeviceMesh:
+def given_or_current(mesh: Any) -> device_mesh.DeviceMesh:
     mesh = mesh or _torch.dtensor.current_device_mesh()
-    if not isinstance(mesh, theirs.DeviceMesh):
+    if not isinstance(mesh, device_mesh.DeviceMesh):
         raise TypeError(f"expected a DeviceMesh, got {mesh!r}. A ProcessMesh has to_device_mesh().")
     return mesh
 
 
-def dialect_of(mesh: theirs.DeviceMesh) -> Any:
-    """The mesh for DistTensors that stand in for DTensors on `mesh`, or None where the tensors must stay PyTorch's.
+def tensor_mesh_for(mesh: device_mesh.DeviceMesh) -> Any:
+    """The mesh for DistTensors that replace DTensors on `mesh`, or None where the tensors must stay PyTorch's.
 
     `fully_shard` takes no other kind. It may yet be given what is on a slice of a mesh, and once it has been called,
-    anything. Nor can we tell what awaits tensors on a mesh that another library made.
+    anything. Nor can we tell how tensors on another library's mesh will be used.
     """
-    if mesh not in _ours or _torch.dtensor.has_fully_sharded():
+    if mesh not in _converted or _torch.dtensor.has_fully_sharded():
         return None
-    if _ours[mesh] is None:
+    if _converted[mesh] is None:
         from oarlock.compat.dtensor import converted_mesh, propagation
 
         propagation.start()
-        _ours[mesh] = grid_of(mesh, converted_mesh.TorchMesh)
-        _ours[mesh].device_mesh = mesh
-    return _ours[mesh]
+        _converted[mesh] = grid_of(mesh, converted_mesh.TorchMesh)
+        _converted[mesh].device_mesh = mesh
+    return _converted[mesh]

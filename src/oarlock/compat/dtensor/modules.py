@@ -1,4 +1,4 @@
-"""Put a module, or a function, on a mesh in PyTorch's way: each rank's code sees its own part between the layers."""
+"""DTensor's API for modules and functions. Between layers, each rank's code sees its own shard."""
 
 import contextlib
 import fnmatch
@@ -26,7 +26,14 @@ def distribute_module(
     input_fn: Callable[..., Any] | None = None,
     output_fn: Callable[..., Any] | None = None,
 ) -> nn.Module:
-    """Let `partition_fn` shard each submodule, and replicate what it leaves. The other two become hooks."""
+    """Make a module's parameters and buffers DTensors, in place, and return it. Every rank must call it.
+
+    Args:
+        module: The module.
+        device_mesh: The default is the current mesh.
+        partition_fn: Called with each submodule's name, the submodule and the mesh. What it leaves is replicated.
+        input_fn, output_fn: Forward hooks, called with the module, its inputs or outputs, and the mesh.
+    """
     if getattr(module, _DONE, False):
         raise UnsupportedError("distribute_module was called on this module before. Call it once.")
     mesh = given_or_current(device_mesh)
@@ -57,7 +64,14 @@ def _with_module(hook: Callable[..., Any]) -> Callable[..., Any]:
 def parallelize_module(
     module: nn.Module, device_mesh: Any = None, parallelize_plan: Any = None, *, src_data_rank: int | None = 0
 ) -> nn.Module:
-    """Apply a style to `module`, or a dict of styles to the submodules whose paths match, one `fnmatch` to each dot."""
+    """Apply tensor parallelism to a module, in place, and return it. Every rank must call it.
+
+    Args:
+        module: The module.
+        device_mesh: The default is the current mesh.
+        parallelize_plan: A style, or a dict of styles by submodule path, with one `fnmatch` pattern between dots.
+        src_data_rank: As for `distribute_tensor`.
+    """
     mesh = given_or_current(device_mesh)
     if parallelize_plan is None:
         warnings.warn("parallelize_module got no plan, and does nothing. ol.plan can make one.", stacklevel=2)
@@ -80,7 +94,10 @@ def parallelize_module(
 
 @contextlib.contextmanager
 def loss_parallel() -> Iterator[None]:
-    """A DistTensor's cross entropy never gathers the classes. This does the same for any DTensors."""
+    """A block in which a DTensor's cross entropy never gathers the classes, as a DistTensor's never does.
+
+    Every rank enters it.
+    """
     from torch.distributed.tensor import parallel
 
     with parallel.loss_parallel():
@@ -96,7 +113,15 @@ def local_map(
     *,
     redistribute_inputs: bool = False,
 ) -> Any:
-    """Make a function of plain tensors one of distributed tensors, which it sees the local parts of."""
+    """Turn a function of local shards into one of DTensors. Every rank must call the result.
+
+    Args:
+        func: The function. Without it, a decorator is returned.
+        out_placements: The placements of its result, or a tuple of them for several.
+        in_placements, in_grad_placements: Those of each flattened input, and of its gradient.
+        device_mesh: That of the results. The default is the first DTensor input's.
+        redistribute_inputs: Reshard an input that is placed otherwise, where that would raise `LayoutError`.
+    """
     if func is None:
         given = (out_placements, in_placements, in_grad_placements, device_mesh)
         return lambda func: local_map(func, *given, redistribute_inputs=redistribute_inputs)
@@ -140,7 +165,10 @@ def local_map(
 
 
 def visualize_sharding(dtensor: Any, header: str = "", use_rich: bool = False) -> None:
-    """PyTorch's picture, of either kind of tensor. `ol.visualize` is oarlock's."""
+    """Print PyTorch's picture of `dtensor`, of either kind. `header` and `use_rich` are passed on.
+
+    Every rank may call it. `ol.visualize` is oarlock's own.
+    """
     from torch.distributed.tensor import debug
 
     debug.visualize_sharding(dtensor.to_dtensor() if isinstance(dtensor, DistTensor) else dtensor, header, use_rich)

@@ -1,7 +1,7 @@
-"""Give each result on a converted program's mesh the placements, and so the local part, that DTensor gives it.
+"""Sharding propagation as DTensor does it, for the DistTensors of a converted program.
 
-DTensor is asked once for each kind of call, on tensors without data. Oarlock then runs the call and moves what came out
-otherwise. The terms of a pending reduction cannot be had by a move, so if ours would differ, DTensor runs that call.
+DTensor's own runs once for each kind of call, on meta tensors. Oarlock then runs the call and reshards any result whose
+placements differ. No reshard gives the same partial values, so if oarlock's would differ, DTensor runs that call.
 """
 
 import copy
@@ -18,7 +18,7 @@ from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock._util.callsite import user_stacklevel
 from oarlock.comm import world
 from oarlock.compat.dtensor.converted_mesh import TorchMesh
-from oarlock.compat.dtensor.meta_dtensor import Answer, ask
+from oarlock.compat.dtensor.meta_dtensor import Propagation, propagate
 from oarlock.errors import LayoutError
 from oarlock.layout import Layout
 from oarlock.tensor import views
@@ -26,13 +26,14 @@ from oarlock.tensor.dispatch import dispatcher, hooks
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.interop import from_dtensor, read_layout
+from oarlock.tensor.local import layout_of, shard_of, spec_of
 from oarlock.tensor.ops import random
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import spec_for
 
 _BY_VALUE = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _READS = {"item", "is_nonzero", "__bool__", "__int__", "__float__", "__complex__", "__index__"}
-_DRAWS = {*random.NAMES, "random", "poisson", "rrelu", "alpha_dropout", "feature_alpha_dropout"}
+_RANDOM = {*random.NAMES, "random", "poisson", "rrelu", "alpha_dropout", "feature_alpha_dropout"}
 
 
 class _Thread(threading.local):
@@ -41,15 +42,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_answers: dict[tuple, Answer] = {}
-world.on_change.append(_answers.clear)
+_cache: dict[tuple, Propagation] = {}
+world.on_change.append(_cache.clear)
 
 
-def _describe(op: Op, values: Any, key: list, operands: list) -> None:
+def _extend_key(op: Op, values: Any, key: list, operands: list) -> None:
     for value in values:
         kind = type(value)
         if kind is DistTensor:
-            key.append(value._spec)
+            key.append(spec_of(value))
             operands.append(value)
         elif kind is float or (kind is int and op.ignores_numbers):
             key.append((kind, not value))  # an optimizer passes new ones at every step
@@ -60,10 +61,10 @@ def _describe(op: Op, values: Any, key: list, operands: list) -> None:
             operands.append(value)
         elif isinstance(value, list | tuple):
             key.append((kind, len(value)))
-            _describe(op, value, key, operands)
+            _extend_key(op, value, key, operands)
         elif kind is slice:
             key.append(slice)
-            _describe(op, (value.start, value.stop, value.step), key, [])
+            _extend_key(op, (value.start, value.stop, value.step), key, [])
         else:
             key.append(kind)
 
@@ -78,15 +79,15 @@ def _adapt(op: Op) -> None:
             return own.run(own, args, kwargs)
         key: list[Any] = [op, *kwargs]
         operands: list[Any] = []
-        _describe(op, (*args, *kwargs.values()), key, operands)
-        spec = next((t._spec for t in operands if type(t) is DistTensor), None)
+        _extend_key(op, (*args, *kwargs.values()), key, operands)
+        spec = next((spec_of(t) for t in operands if type(t) is DistTensor), None)
         if spec is None or spec.coordinate is None or not isinstance(mesh := spec.layout.mesh, TorchMesh):
             return own.run(own, args, kwargs)
         if DTensor in key:
             return _mixed(op, mesh, operands, args, kwargs)
         _thread.is_inside = True
         try:
-            return _follow(own, mesh, tuple(key), operands, args, kwargs)
+            return _run_as_dtensor_would(own, mesh, tuple(key), operands, args, kwargs)
         finally:
             _thread.is_inside = False
 
@@ -94,91 +95,93 @@ def _adapt(op: Op) -> None:
 
 
 def start() -> None:
-    """From now on. A process that never calls this pays nothing."""
+    """Install the hook in dispatch. A process that never calls this pays nothing."""
     if _adapt not in hooks.op_adapters:
         hooks.op_adapters.append(_adapt)
         dispatcher.forget_plans()
 
 
-def _follow(op: Op, mesh: Any, key: tuple, operands: list[Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+def _run_as_dtensor_would(
+    op: Op, mesh: Any, key: tuple, operands: list[Any], args: tuple, kwargs: dict[str, Any]
+) -> Any:
     first = operands[0]
-    is_pending = type(first) is DistTensor and not first._spec.is_reduced
-    if op.name in _READS and is_pending:
-        message = f"{op.name} reads this rank's term of a pending reduction, as DTensor does. Use full_tensor() first."
+    is_partial = type(first) is DistTensor and not spec_of(first).is_reduced
+    if op.name in _READS and is_partial:
+        message = f"{op.name} reads this rank's partial value, as DTensor does. Use full_tensor() first."
         warnings.warn(message, stacklevel=user_stacklevel())
-        return op.func(first._local)
-    if op.name in _DRAWS and len(operands) == 1 and first.is_cpu and not is_pending:
-        return _draw(op, first, args, kwargs)
-    if "out" in kwargs or (op.inplace and (not is_pending or first.requires_grad)):
+        return op.func(shard_of(first))
+    if op.name in _RANDOM and len(operands) == 1 and first.is_cpu and not is_partial:
+        return _random_per_rank(op, first, args, kwargs)
+    if "out" in kwargs or (op.inplace and (not is_partial or first.requires_grad)):
         return op.run(op, args, kwargs)
-    if (answer := _answers.get(key)) is None:
-        if len(_answers) >= dispatcher.MAX_PLANS:
-            del _answers[next(iter(_answers))]
-        answer = _answers[key] = ask(op, mesh, operands, args, kwargs)
-    for position in answer.fanned:
-        mesh.note_fanned(operands[position])
-    if answer.is_theirs:
-        return _by_dtensor(op, mesh, args, kwargs)
-    if answer.bias_terms:
-        return _with_shared_bias(op, answer.bias_terms, *args)
+    if (propagated := _cache.get(key)) is None:
+        if len(_cache) >= dispatcher.MAX_PLANS:
+            del _cache[next(iter(_cache))]
+        propagated = _cache[key] = propagate(op, mesh, operands, args, kwargs)
+    for position in propagated.partial_grads:
+        mesh.note_partial_grad(operands[position])
+    if propagated.runs_on_dtensor:
+        return _run_on_dtensor(op, mesh, args, kwargs)
+    if propagated.bias_shares:
+        return _with_shared_bias(op, propagated.bias_shares, *args)
     result = op.run(op, args, kwargs)
     if type(result) is DistTensor:
-        return _placed(result, answer.layouts[0]) if answer.layouts else result
-    if not answer.layouts or len(results := tensors_in([result])) != len(answer.layouts):
+        return _resharded(result, propagated.layouts[0]) if propagated.layouts else result
+    if not propagated.layouts or len(results := tensors_in([result])) != len(propagated.layouts):
         return result
-    return replace_tensors(result, map(_placed, results, answer.layouts))
+    return replace_tensors(result, map(_resharded, results, propagated.layouts))
 
 
-def _placed(tensor: Any, wanted: Layout) -> Tensor:
-    if type(tensor) is not DistTensor or (layout := tensor._spec.layout) == wanted or layout.shape != wanted.shape:
+def _resharded(tensor: Any, wanted: Layout) -> Tensor:
+    if type(tensor) is not DistTensor or (layout := layout_of(tensor)) == wanted or layout.shape != wanted.shape:
         return tensor
-    return wrap(resharder(layout, wanted)(tensor._local), tensor._spec.placed(wanted))
+    return wrap(resharder(layout, wanted)(shard_of(tensor)), spec_of(tensor).placed(wanted))
 
 
-def _draw(op: Op, tensor: DistTensor, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+def _random_per_rank(op: Op, tensor: DistTensor, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     """On the CPU, DTensor fills each shard from that rank's own generator."""
-    args, kwargs = replace_tensors((args, kwargs), [tensor._local])
+    args, kwargs = replace_tensors((args, kwargs), [shard_of(tensor)])
     local = op.func(*args, **kwargs)
-    if local is not tensor._local:
-        return wrap(local, spec_for(tensor._spec.layout, local.dtype, local.device, tensor._spec.gradient.strides))
+    if local is not shard_of(tensor):
+        return wrap(local, spec_for(layout_of(tensor), local.dtype, local.device, spec_of(tensor).gradient.strides))
     views.note_write(tensor)
     return tensor
 
 
-def _with_shared_bias(op: Op, terms: int, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+def _with_shared_bias(op: Op, shares: int, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
     product = op.run(op, (x, weight), {})
-    share = _torch.autograd.native_apply(_Share)(bias._local if type(bias) is DistTensor else bias, terms)
-    return wrap(product._local + share.to(product.dtype), product._spec)
+    share = _torch.autograd.native_apply(_Share)(shard_of(bias), shares)
+    return wrap(shard_of(product) + share.to(product.dtype), spec_of(product))
 
 
 class _Share(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, terms: int) -> Tensor:
-        return whole / terms
+    def forward(ctx: Any, whole: Tensor, shares: int) -> Tensor:
+        return whole / shares
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None  # every term holds the gradient of the whole sum
+        return grad, None  # every partial value gets the gradient of the whole sum
 
 
 def _mixed(op: Op, mesh: Any, operands: list[Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    is_theirs = op.inplace and isinstance(operands[0], DTensor)
-    if not is_theirs and all(_is_expressible(mesh, t) for t in operands if isinstance(t, DTensor)):
+    runs_on_dtensor = op.inplace and isinstance(operands[0], DTensor)
+    if not runs_on_dtensor and all(_is_expressible(mesh, t) for t in operands if isinstance(t, DTensor)):
         args, kwargs = map_tensors(lambda t: from_dtensor(t, mesh) if isinstance(t, DTensor) else t, (args, kwargs))
         return op.run(op, args, kwargs)
-    return _by_dtensor(op, mesh, args, kwargs)
+    return _run_on_dtensor(op, mesh, args, kwargs)
 
 
-def _by_dtensor(op: Op, mesh: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """A result whose placement oarlock lacks, such as that of a norm's terms, stays a DTensor."""
+def _run_on_dtensor(op: Op, mesh: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A result whose placement oarlock lacks, such as the partial value of a norm, stays a DTensor."""
 
-    def as_theirs(tensor: Tensor) -> Tensor:
+    def as_dtensor(tensor: Tensor) -> Tensor:
         if type(tensor) is DistTensor:
             return tensor.to_dtensor()
         return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh.device_mesh)
 
-    their_args, their_kwargs = map_tensors(as_theirs, (args, kwargs))
-    result = op.func(*their_args, **their_kwargs)
+    dtensor_args, dtensor_kwargs = map_tensors(as_dtensor, (args, kwargs))
+    result = op.func(*dtensor_args, **dtensor_kwargs)
     if not op.inplace:
         return map_tensors(lambda t: from_dtensor(t, mesh) if _is_expressible(mesh, t) else t, result)
     for target in tensors_in(args[:1]):

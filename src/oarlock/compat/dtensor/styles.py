@@ -1,4 +1,4 @@
-"""The styles that `parallelize_module` applies: how a layer's parameters are split, and what goes in and comes out.
+"""Tensor-parallel styles for `parallelize_module`: how a layer's parameters, inputs and outputs are sharded.
 
 The methods with an underscore have PyTorch's names and arguments, because programs derive styles that replace them.
 """
@@ -14,9 +14,12 @@ from oarlock.compat.dtensor.modules import distribute_module
 from oarlock.compat.dtensor.tensors import DTensor, distribute_tensor
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.local import shard_of, spec_of
 
 
 class ParallelStyle(abc.ABC):
+    """The base class of what `parallelize_module` applies. Every rank applies the same style."""
+
     src_data_rank: int | None = 0
     _shown: ClassVar[tuple[str, ...]] = ()
 
@@ -28,14 +31,14 @@ class ParallelStyle(abc.ABC):
 
 
 def _placed(value: Any, mesh: Any, given: tuple, wanted: tuple) -> Any:
-    """`value`, which is one rank's part of `given` if it is plain, moved to `wanted` if the two differ."""
+    """`value`, which is one rank's shard of `given` if it is plain, resharded to `wanted` if the two differ."""
     tensor: Any = value if isinstance(value, DTensor) else DTensor.from_local(value, mesh, given)
     return tensor if given == wanted else tensor.redistribute(placements=wanted)
 
 
 def _local(tensor: Any) -> Any:
     """`to_local`, without a node of its own in the graph."""
-    return tensor._local if isinstance(tensor, DistTensor) and tensor._spec.coordinate else tensor.to_local()
+    return shard_of(tensor) if isinstance(tensor, DistTensor) and spec_of(tensor).coordinate else tensor.to_local()
 
 
 class _Split(ParallelStyle):
@@ -72,8 +75,8 @@ class _Split(ParallelStyle):
     def _partition(self, module: nn.Module, mesh: Any, placements: dict[str, Placement]) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             if placement := placements.get(name, placements.get("*")):
-                spread = distribute_tensor(parameter, mesh, [placement], src_data_rank=self.src_data_rank)
-                module.register_parameter(name, nn.Parameter(spread, parameter.requires_grad))
+                sharded = distribute_tensor(parameter, mesh, [placement], src_data_rank=self.src_data_rank)
+                module.register_parameter(name, nn.Parameter(sharded, parameter.requires_grad))
 
     def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
         if not isinstance(module, nn.Linear | nn.Embedding):
@@ -91,7 +94,15 @@ class _Split(ParallelStyle):
 
 
 class ColwiseParallel(_Split):
-    """Each rank computes some of the output's features, and by default returns those alone."""
+    """Megatron's column-parallel layer: each rank computes some of the output's features.
+
+    Every rank applies the same style.
+
+    Args:
+        input_layouts: How a plain input is placed. The default is `Replicate()`.
+        output_layouts: What the output is resharded to. The default is `Shard(-1)`.
+        use_local_output: Give plain local shards, not DTensors.
+    """
 
     _linear: ClassVar = {"*": Shard(0)}
     _embedding: ClassVar = {"*": Shard(1)}
@@ -108,7 +119,15 @@ class ColwiseParallel(_Split):
 
 
 class RowwiseParallel(_Split):
-    """Each rank takes some of the input's features, or holds some of the vocabulary, and the results are added."""
+    """Megatron's row-parallel layer: each rank has some input features, or some of the vocabulary.
+
+    Every rank applies the same style.
+
+    Args:
+        input_layouts: How a plain input is placed. The default is `Shard(-1)`.
+        output_layouts: What the output is resharded to. The default, `Replicate()`, is an all-reduce.
+        use_local_output: Give plain local shards, not DTensors.
+    """
 
     _linear: ClassVar = {"weight": Shard(1), "bias": Replicate()}
     _embedding: ClassVar = {"*": Shard(0)}
@@ -129,7 +148,14 @@ class RowwiseParallel(_Split):
 
 
 class SequenceParallel(ParallelStyle):
-    """Each rank has all the parameters, as it made them, and a part of the sequence."""
+    """Each rank has all the parameters, as it made them, and a shard of the sequence.
+
+    Every rank applies the same style.
+
+    Args:
+        sequence_dim: The input's dimension that is sharded.
+        use_local_output: Give plain local shards, not DTensors.
+    """
 
     _shown = ("sequence_dim", "use_local_output")
 
@@ -181,7 +207,14 @@ def _all_prepared(name: str, values: Any, mesh: Any, given: Any, wanted: Any, lo
 
 
 class PrepareModuleInput(ParallelStyle):
-    """Says how a module's inputs are placed, and moves them. None leaves an input alone."""
+    """Reshard a module's inputs. Every rank applies the same style.
+
+    Args:
+        input_layouts: How each positional input is placed. None leaves one alone.
+        desired_input_layouts: What each is resharded to.
+        input_kwarg_layouts, desired_input_kwarg_layouts: The same, by keyword.
+        use_local_output: Give plain local shards, not DTensors.
+    """
 
     _shown = (
         "input_layouts",
@@ -229,7 +262,13 @@ class PrepareModuleInput(ParallelStyle):
 
 
 class PrepareModuleOutput(ParallelStyle):
-    """Says how a module's outputs are placed, and moves them. None leaves an output alone."""
+    """Reshard a module's outputs. Every rank applies the same style.
+
+    Args:
+        output_layouts: How each output is placed. None leaves one alone.
+        desired_output_layouts: What each is resharded to.
+        use_local_output: Give plain local shards, not DTensors.
+    """
 
     _shown = ("output_layouts", "desired_output_layouts", "use_local_output")
 
@@ -249,7 +288,14 @@ class PrepareModuleOutput(ParallelStyle):
 
 
 class PrepareModuleInputOutput(ParallelStyle):
-    """Both of the above."""
+    """Reshard a module's inputs and outputs. Every rank applies the same style.
+
+    Args:
+        input_layouts, desired_input_layouts: As for `PrepareModuleInput`.
+        input_kwarg_layouts, desired_input_kwarg_layouts: Likewise.
+        use_local_input: Its `use_local_output`.
+        output_layouts, desired_output_layouts, use_local_output: As for `PrepareModuleOutput`.
+    """
 
     _shown = ("prepare_module_input", "prepare_module_output")
 
