@@ -114,12 +114,12 @@ def test_one_rank_alone_may_print_and_read_a_loss():
 @pytest.mark.ranks(2)
 def test_deepcopy_and_pickle():
     x = torch.nn.Parameter(ol.shard_tensor(seeded(5, 2), job_mesh(), [ol.Shard(0)]))
-    twin, file = copy.deepcopy(x), io.BytesIO()
+    copied, file = copy.deepcopy(x), io.BytesIO()
     with pytest.warns(UserWarning, match="this rank's part alone"):
         torch.save(x, file)
         pickled = pickle.dumps(x)
     x.data.zero_()
-    for other in (twin, torch.load(io.BytesIO(file.getvalue()), weights_only=True), pickle.loads(pickled)):
+    for other in (copied, torch.load(io.BytesIO(file.getvalue()), weights_only=True), pickle.loads(pickled)):
         assert isinstance(other, torch.nn.Parameter) and other.requires_grad and other.placements == x.placements
         assert_same(other, seeded(5, 2))
     first = ol.comm.group_of((0, 1)).gather_json(pickled.hex())[0]

@@ -28,7 +28,7 @@ def test_column_then_row_costs_one_sum_each_way():
 @pytest.mark.parametrize(
     ("layout", "want"), [(R, ["all_reduce"]), (None, ["all_reduce"]), (S0, ["all_gather", "reduce_scatter"])]
 )
-def test_three_projections_of_one_input_share_their_move(layout, want):
+def test_three_projections_of_one_input_share_their_reshard(layout, want):
     def project(x, *weights):
         h = x.sin()
         return [F.linear(h, weight) for weight in weights]

@@ -22,6 +22,10 @@ unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _C._nn.unflatten_den
 lazy_flags: Callable[[Tensor], dict[str, bool]] = _C._get_tensor_metadata
 """Whichever of `is_conj()` and `is_neg()` hold. Those two give up the interpreter's lock, and this does not."""
 DATA = vars(_C.TensorBase)["data"]
+PRIVATE_METADATA = """_base _cdata _python_dispatch _has_symbolic_sizes_strides _use_count _is_zerotensor
+_has_compatible_shallow_copy_type"""
+"""Members of a tensor that a wrapper subclass answers for itself."""
+PRIVATE_AUTOGRAD_STATE = "_version _is_view _backward_hooks _post_accumulate_grad_hooks"
 
 
 def version(tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""DistTensor: one value spread over a mesh, on which every PyTorch call gives its one-process answer."""
+"""DistTensor: one value sharded over a mesh, on which every PyTorch call gives its one-process answer."""
 
 from oarlock.tensor.creation import from_local, reshard, shard_tensor
 from oarlock.tensor.dist_tensor import DistTensor, is_dist

@@ -10,9 +10,9 @@ from torch import Tensor
 from oarlock import _torch, comm
 from oarlock._util.callsite import user_stacklevel
 from oarlock.errors import CommError, LayoutError
-from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placements, Shard
+from oarlock.layout import REPLICATE, DistAttr, Layout, Mesh, Partial, Placements, Shard
 from oarlock.layout.layout import read_placements
-from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
+from oarlock.tensor.dist_tensor import DistTensor, mesh_may_override, whole_of, wrap
 from oarlock.tensor.mesh import require_in_job
 from oarlock.tensor.operands import is_dense, placeholder
 from oarlock.tensor.replica_check import checksum_of, differences, require_same
@@ -45,10 +45,25 @@ def as_tensor(data: Any, dtype: torch.dtype | None = None) -> Tensor:
 def shard_tensor(
     data: Any, mesh: Mesh, placements: Placements, dtype: torch.dtype | None = None, requires_grad: bool | None = None
 ) -> DistTensor:
-    """Spread a copy of the full value `data`, which every rank of the mesh passes.
+    """Shard a copy of a full value, as DTensor's `distribute_tensor` does. Every rank of the mesh passes the same one.
 
     A leaf gives a new leaf, and a Parameter a Parameter. Gradients flow back to a tensor that was computed from others,
-    unless `requires_grad` is given.
+    unless `requires_grad` is given. If the ranks' values differ, it warns and takes the first rank's.
+
+    Args:
+        data: A tensor, an array, a nested list or a number.
+        mesh: The ranks that hold the result.
+        placements: One for each mesh dimension, or a dict by name in which the others are `Replicate()`.
+        dtype: The result's dtype, by default that of `data`.
+        requires_grad: Whether the result, then a leaf, requires a gradient. By default, whether `data` does.
+
+    Raises:
+        LayoutError: If `data` is not numeric and dense, or the placements do not fit it.
+        CommError: If the ranks' shapes, dtypes or placements differ.
+
+    >>> x = ol.shard_tensor(torch.arange(4), ol.init_mesh(dp=2), [ol.Shard(0)])
+    >>> x.to_local().shape, x.full_tensor()
+    (torch.Size([2]), tensor([0, 1, 2, 3]))
     """
     tensor = as_tensor(data, dtype)
     in_graph = isinstance(data, Tensor) and not data.is_leaf and requires_grad is None
@@ -58,7 +73,7 @@ def shard_tensor(
     if not isinstance(tensor, DistTensor):
         placed = read_placements(mesh, placements)
         require_in_job(mesh)
-        tensor = _first_ranks(tensor, mesh, placed)
+        tensor = _agreed_value(tensor, mesh, placed)
     result = reshard(tensor, mesh, placements)
     if in_graph:
         return result
@@ -68,7 +83,7 @@ def shard_tensor(
     return result
 
 
-def _first_ranks(tensor: Tensor, mesh: Mesh, placements: tuple) -> Tensor:
+def _agreed_value(tensor: Tensor, mesh: Mesh, placements: tuple) -> Tensor:
     """Shards cut from different values, or in different ways, would make up a tensor that no rank has."""
     own, asked = checksum_of(tensor), {"shard_tensor: the list of placements": str(list(placements))}
     if (problem := differences(mesh, {**asked, "shard_tensor: the data": own})) is None:
@@ -85,7 +100,21 @@ def _first_ranks(tensor: Tensor, mesh: Mesh, placements: tuple) -> Tensor:
 
 
 def reshard(x: Tensor, mesh: Mesh, placements: Placements) -> DistTensor:
-    """The same value in another layout, as a new tensor. Differentiable. A plain `x` counts as replicated."""
+    """The same value in another layout, as a new tensor. Differentiable. Every rank of both meshes calls it.
+
+    Args:
+        x: A DistTensor, or a plain tensor, which counts as replicated.
+        mesh: The result's mesh, which need not be that of `x`.
+        placements: One for each mesh dimension, or a dict by name.
+
+    Raises:
+        LayoutError: If the placements do not fit `x` or the mesh.
+
+    >>> mesh = ol.init_mesh(tp=2)
+    >>> rows = ol.shard_tensor(torch.ones(4, 6), mesh, [ol.Shard(0)])
+    >>> ol.reshard(rows, mesh, [ol.Shard(1)]).to_local().shape
+    torch.Size([4, 3])
+    """
     x = as_tensor(x)
     target = Layout.parse(mesh, x.shape, placements)
     require_in_job(mesh)
@@ -99,7 +128,7 @@ def reshard_to(x: Tensor, target: Layout) -> DistTensor:
         raise LayoutError(f"an average of {x.dtype} terms is not defined. Use Partial('sum'), or a float dtype.")
     if isinstance(x, DistTensor):
         spec, original = x._spec.placed(target), x._local
-        local = _carry(original, x._spec.layout, target, x.device)
+        local = _reshard_local(original, x._spec.layout, target, x.device)
     else:
         if comm.checking():
             require_same(mesh, {"reshard: the plain tensor": checksum_of(x)}, _FROM_LOCAL)
@@ -123,7 +152,7 @@ def _own_memory(local: Tensor, original: Tensor, global_strides: tuple[int, ...]
     return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
 
 
-def _carry(local: Tensor, source: Layout, target: Layout, device: torch.device) -> Tensor:
+def _reshard_local(local: Tensor, source: Layout, target: Layout, device: torch.device) -> Tensor:
     if not source.mesh.same_grid(target.mesh) or source.mesh.parent != target.mesh.parent:
         leaves_sub_mesh, source, target = source.mesh.parent is not None, _on_parent(source), _on_parent(target)
         if leaves_sub_mesh:
@@ -137,7 +166,7 @@ def _carry(local: Tensor, source: Layout, target: Layout, device: torch.device) 
 
 
 def _on_parent(layout: Layout) -> Layout:
-    """Ranks disagree about a sub-mesh's members, but can all call its tensor replicated over the parent's rest."""
+    """Ranks disagree on a sub-mesh's members, but all can call its tensor replicated over the parent's other axes."""
     mesh, parent = layout.mesh, layout.mesh.parent
     if parent is None:
         return layout
@@ -146,7 +175,20 @@ def _on_parent(layout: Layout) -> Layout:
 
 
 def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None) -> DistTensor:
-    """Join the ranks' parts, sharing their memory and their graph. Every rank of the mesh must call it."""
+    """Join the ranks' parts into a DistTensor, sharing their memory and their graph. Every rank of the mesh calls it.
+
+    Args:
+        local: This rank's plain tensor. Shards must have the sizes that `torch.chunk` gives.
+        mesh: The ranks that hold the parts.
+        placements: How the parts make up the value, for each mesh dimension.
+        shape: The global shape. Only a rank outside the mesh needs it.
+
+    Raises:
+        LayoutError: On every rank, if the parts do not fit together.
+
+    >>> ol.from_local(torch.tensor([ol.rank()]), ol.init_mesh(dp=2), [ol.Shard(0)]).full_tensor()
+    tensor([0, 1])
+    """
     if isinstance(local, DistTensor):
         raise LayoutError("from_local takes this rank's plain part, not a DistTensor. Use ol.reshard.")
     local, placed = as_tensor(local), read_placements(mesh, placements)
@@ -163,7 +205,7 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
     for axis, placement in enumerate(placed):
         if isinstance(placement, Partial) and placement.op != "sum" and local.requires_grad:
             line = comm.group_of(mesh.line(axis, mesh.coordinate(comm.rank()) or ()))
-            local = _torch.autograd.native_apply(_Term)(local, placement.op, line)
+            local = _torch.autograd.native_apply(_PartialShare)(local, placement.op, line)
     result = wrap(local, spec_for(layout, local.dtype, local.device))
     result._exposed = True
     return result
@@ -196,8 +238,8 @@ def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int
     return layout
 
 
-class _Term(torch.autograd.Function):
-    """Gives a term of an average, a maximum or a minimum its share of the value's gradient."""
+class _PartialShare(torch.autograd.Function):
+    """Gives each rank's partial average, maximum or minimum its share of the value's gradient."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, op: str, line: comm.Group) -> Tensor:
@@ -212,3 +254,44 @@ class _Term(torch.autograd.Function):
         local = ctx.saved_tensors[0].detach()
         wins = (local == ctx.line.summed(local, ctx.op)).to(grad.dtype)
         return grad * wins / ctx.line.summed(wins).clamp(min=1), None, None
+
+
+def _new(cls: type, data: Any, dist_attr: DistAttr) -> DistTensor:
+    if not isinstance(dist_attr, DistAttr):
+        raise LayoutError(f"dist_attr is {dist_attr!r}. Give an ol.DistAttr, or use ol.shard_tensor.")
+    data = as_tensor(data)
+    if len(dist_attr.dims_mapping) != data.ndim:
+        raise LayoutError(
+            f"sharding_specs {dist_attr.sharding_specs} does not fit a tensor of shape {list(data.shape)}. "
+            f"Give {data.ndim} entries, with None for a dimension that is not split."
+        )
+    return shard_tensor(data, dist_attr.process_mesh, dist_attr.placements)
+
+
+@mesh_may_override
+def redistribute(
+    self: DistTensor,
+    device_mesh: Any = None,
+    placements: Any = None,
+    *,
+    async_op: bool = False,
+    forward_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
+) -> DistTensor:
+    """`ol.reshard` under DTensor's name. Every rank of the mesh calls it.
+
+    Args:
+        device_mesh: The result's mesh, by default this tensor's.
+        placements: The result's placements.
+        async_op: Ignored: the reshard is finished on return.
+        forward_dtype: A dtype to cast to first.
+        backward_dtype: Ignored: the gradient travels in `forward_dtype`.
+    """
+    if placements is None:
+        raise LayoutError("redistribute: give placements, one for each mesh dimension.")
+    tensor = self if forward_dtype is None else self.to(forward_dtype)
+    return reshard(tensor, device_mesh or self.process_mesh, placements)
+
+
+DistTensor.__new__ = staticmethod(_new)  # type: ignore[assignment]
+DistTensor.redistribute = redistribute

@@ -1,13 +1,14 @@
-"""The DistTensor class: a shell with the global shape and no data, around this rank's shard.
+"""The DistTensor class: a wrapper subclass with the global shape and no data, around this rank's shard.
 
-The shard is a plain tensor that carries the autograd graph. `dispatch` gives the class its operations.
+The shard is a plain tensor that carries the autograd graph. The modules above this one add the methods that need them:
+`creation`, `interop`, `dispatch.dispatcher` and `ops.autograd_api`.
 """
 
 import copy
 import functools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from oarlock.tensor.views import Link, WriteCounter
 
 _PICKLE_VERSION = 1
-_GRADIENT_STATE = ("_grad_shell", "_split_grad")
-_STATE = ("_local", "_spec", "_family", "_link", "_moved", "_standing", "_partial_view", "_exposed", *_GRADIENT_STATE)
+_STATE: tuple[str, ...] = ("_local", "_spec", "_write_counter", "_link", "_partial_view", "_exposed")
+_STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -41,73 +42,69 @@ def mesh_may_override(method: Method) -> Method:
 
 
 class _ThroughLink:
-    """Stands in for `_local` on a view that does not share its base's memory. Other tensors' attribute hides it."""
+    """`_local` of a linked view, which is refreshed from its base. Other tensors' own attribute hides this."""
 
     def __get__(self, tensor: Any, owner: type) -> Any:
         return self if tensor is None else tensor._link.current()
 
 
 class DistTensor(Tensor):
-    """One value spread over a mesh. `DistTensor(data, dist_attr=attr)` makes one from the full value."""
+    """One value sharded over a mesh. It has the global shape, and every call on it gives one process's answer.
+
+    Programs are SPMD: every rank of the mesh makes the same calls, this constructor included.
+
+    Args:
+        data: The full value, as for `shard_tensor`.
+        dist_attr: A `DistAttr`, with the mesh and the mesh dimension that splits each tensor dimension.
+
+    >>> attr = ol.DistAttr(ol.init_mesh(dp=2), sharding_specs=["dp", None])
+    >>> x = ol.DistTensor(torch.ones(4, 3), dist_attr=attr)
+    >>> x.shape, x.to_local().shape, x.sum().item()
+    (torch.Size([4, 3]), torch.Size([2, 3]), 12.0)
+    """
 
     _spec: Spec
     _local: Any = _ThroughLink()
-    _family: "WriteCounter | None" = None
+    _write_counter: "WriteCounter | None" = None
     _link: "Link | None" = None
-    _moved: dict | None = None
-    _standing: dict | None = None
+    _reshards: dict | None = None
+    """Its reshards, until it is written to: see `dispatch.reshard_cache`."""
+    _leaf_reshards: dict | None = None
+    """Those of a parameter that outlast writes."""
     _partial_view = False
     """Whether, in one process, its storage might hold more than its own elements."""
     _exposed = False
-    """Whether its shard is likely to be written to behind dispatch's back, as a user's own tensor or a gradient is."""
-    _grad_shell: "DistTensor | None" = None
-    _split_grad: Any = None
+    """Whether its shard may be written to without dispatch seeing it, as a user's own tensor or a gradient may."""
+    _grad_wrapper: "DistTensor | None" = None
+    _grad_store: Any = None
     """The `grad_buckets.GradStore` that keeps its gradient, if the shard does not."""
 
-    def __new__(cls, data: Any, dist_attr: DistAttr) -> "DistTensor":
-        from oarlock.tensor.creation import as_tensor, shard_tensor
-
-        if not isinstance(dist_attr, DistAttr):
-            raise LayoutError(f"dist_attr is {dist_attr!r}. Give an ol.DistAttr, or use ol.shard_tensor.")
-        data = as_tensor(data)
-        if len(dist_attr.dims_mapping) != data.ndim:
-            raise LayoutError(
-                f"sharding_specs {dist_attr.sharding_specs} does not fit a tensor of shape {list(data.shape)}. "
-                f"Give {data.ndim} entries, with None for a dimension that is not split."
-            )
-        return shard_tensor(data, dist_attr.process_mesh, dist_attr.placements)
+    redistribute: ClassVar[Callable[..., "DistTensor"]]
+    from_dtensor: ClassVar[Any]
+    to_dtensor: ClassVar[Callable[..., Tensor]]
 
     def __init__(self, data: Any, dist_attr: DistAttr) -> None:
         pass
 
     def is_dist(self) -> bool:
+        """True. `ol.is_dist` takes any object."""
         return True
 
     @property
     def process_mesh(self) -> Mesh:
+        """The mesh that it is on."""
         return self._spec.layout.mesh
 
     @property
     @mesh_may_override
     def placements(self) -> list[Placement]:
+        """One placement for each mesh dimension."""
         return list(self._spec.layout.placements)
 
     @property
     def dist_attr(self) -> DistAttr:
+        """Its mesh and placements, told from the side of the tensor's dimensions."""
         return DistAttr.of(self._spec.layout)
-
-    @staticmethod
-    def from_dtensor(tensor: Tensor) -> "DistTensor":
-        """One of PyTorch's DTensors as a DistTensor, sharing its memory and its graph. It never communicates."""
-        from oarlock.tensor.interop import from_dtensor
-
-        return from_dtensor(tensor)
-
-    def to_dtensor(self) -> Tensor:
-        """This tensor as PyTorch's DTensor on `device_mesh`, sharing its memory and its graph."""
-        from oarlock.tensor.interop import to_dtensor
-
-        return to_dtensor(self)
 
     @property
     def device_mesh(self) -> Any:
@@ -124,7 +121,7 @@ class DistTensor(Tensor):
         """
         layout, local = self._spec.layout, self._local
         if self._spec.coordinate is None:
-            return _torch.autograd.native_apply(_Nothing)(local, self.device)
+            return _torch.autograd.native_apply(_EmptyShard)(local, self.device)
         if local.requires_grad and torch.is_grad_enabled() and set(layout.placements) & _NONLINEAR:
             raise UnsupportedError(f"to_local: the terms of {self.placements} have no gradient. Use detach() first.")
         if grad_placements is None:
@@ -154,24 +151,6 @@ class DistTensor(Tensor):
         if grad_placements is None:
             return full
         return wrap(full, spec_for(whole_of(layout), self.dtype, self.device)).to_local(grad_placements)
-
-    @mesh_may_override
-    def redistribute(
-        self,
-        device_mesh: Any = None,
-        placements: Any = None,
-        *,
-        async_op: bool = False,
-        forward_dtype: torch.dtype | None = None,
-        backward_dtype: torch.dtype | None = None,
-    ) -> "DistTensor":
-        """`ol.reshard` under DTensor's name. The move is finished on return, and its gradient has `forward_dtype`."""
-        from oarlock.tensor.creation import reshard
-
-        if placements is None:
-            raise LayoutError("redistribute: give placements, one for each mesh dimension.")
-        tensor = self if forward_dtype is None else self.to(forward_dtype)
-        return reshard(tensor, device_mesh or self.process_mesh, placements)
 
     @property
     def _local_tensor(self) -> Tensor:
@@ -219,11 +198,11 @@ class DistTensor(Tensor):
 
     def __deepcopy__(self, memo: dict) -> "DistTensor":
         local = self._local
-        twin = memo[id(self)] = wrap(copy.deepcopy(local, memo), self._spec)
-        if self._family is not None and self._link is None:
-            twin._family = copy.deepcopy(self._family, memo)
-        vars(twin).update(copy.deepcopy(self._attributes(), memo))
-        return twin
+        copied = memo[id(self)] = wrap(copy.deepcopy(local, memo), self._spec)
+        if self._write_counter is not None and self._link is None:
+            copied._write_counter = copy.deepcopy(self._write_counter, memo)
+        vars(copied).update(copy.deepcopy(self._attributes(), memo))
+        return copied
 
     @mesh_may_override
     def __reduce_ex__(self, protocol: Any) -> tuple:
@@ -246,7 +225,7 @@ class DistTensor(Tensor):
 _NONLINEAR = {Partial("avg"), Partial("max"), Partial("min")}
 
 
-class _Nothing(torch.autograd.Function):
+class _EmptyShard(torch.autograd.Function):
     """An outside rank's empty part, from which backward still reaches the rest of the graph."""
 
     @staticmethod
@@ -260,6 +239,7 @@ class _Nothing(torch.autograd.Function):
 
 
 def wrap(local: Tensor, spec: Spec) -> DistTensor:
+    """A DistTensor around this shard, unchecked."""
     tensor = _torch.tensors.make_subclass(DistTensor, spec.template)
     tensor._local = local
     tensor._spec = spec
@@ -267,7 +247,11 @@ def wrap(local: Tensor, spec: Spec) -> DistTensor:
 
 
 def is_dist(value: object) -> bool:
-    """Whether `value`, which may be any object, is a DistTensor."""
+    """Whether `value`, which may be any object, is a DistTensor. One rank alone may ask.
+
+    >>> ol.is_dist(torch.ones(2))
+    False
+    """
     return isinstance(value, DistTensor)
 
 

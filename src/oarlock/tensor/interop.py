@@ -1,91 +1,28 @@
-"""Convert meshes and tensors to and from PyTorch's `DeviceMesh` and `DTensor`, sharing memory and graph.
+"""Convert tensors to and from PyTorch's `DTensor`, sharing memory and graph.
 
-Both libraries hold the gradient of a shard as a shard, and that of a copy or a term whole, so backward crosses too.
-`torch.distributed.tensor` takes a second to import, and is left alone until a program uses it.
+Both libraries hold the gradient of a shard as a shard, and that of a replicated or partial value whole, so backward
+crosses too. `torch.distributed.tensor` takes a second to import, and is left alone until a program uses it.
 """
 
 import math
 import sys
-import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from oarlock import _torch, comm
 from oarlock._torch.tree import map_tensors, tensors_in
-from oarlock.errors import LayoutError, MeshError
+from oarlock.errors import LayoutError
 from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placement, Shard
 from oarlock.tensor.dist_tensor import DistTensor, wrap
-from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.mesh import from_device_mesh, grid_of
 from oarlock.tensor.spec import spec_for
-
-AnyMesh = TypeVar("AnyMesh", bound=Mesh)
-
-_device_meshes: weakref.WeakKeyDictionary[Any, dict[tuple, DeviceMesh]] = weakref.WeakKeyDictionary()
-"""By torch's default group, since a DeviceMesh dies with it."""
 
 
 def is_dtensor(value: object) -> bool:
     """Whether `value`, which may be any object, is one of PyTorch's DTensors."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
-def is_ascending(grid: Any) -> bool:
-    """Torch sorts a group's ranks, so on any other mesh its collectives and its coordinates disagree."""
-    grid = np.array(grid.tolist())
-    return all((np.diff(grid, axis=axis) > 0).all() for axis in range(grid.ndim))
-
-
-def _require_ascending(grid: Any) -> None:
-    if not is_ascending(grid):
-        raise MeshError(
-            f"the ranks of mesh {grid.tolist()} do not ascend along each dimension, and PyTorch would join its "
-            "shards in another order than oarlock. Use a mesh whose ranks ascend."
-        )
-
-
-def _known() -> dict[tuple, DeviceMesh]:
-    return _device_meshes.setdefault(dist.group.WORLD, {}) if dist.is_initialized() else {}
-
-
-def grid_of(device_mesh: DeviceMesh, kind: type[AnyMesh]) -> AnyMesh:
-    # ProcessMesh's own constructor gives unseeded ranks one generator, which a conversion has no business doing.
-    mesh = kind.__new__(kind)
-    with _torch.dispatch.unobserved():
-        Mesh.__init__(mesh, device_mesh.mesh, device_mesh.mesh_dim_names)
-    return mesh
-
-
-def from_device_mesh(device_mesh: DeviceMesh) -> ProcessMesh:
-    if not isinstance(device_mesh, DeviceMesh):
-        raise MeshError(f"from_device_mesh takes PyTorch's DeviceMesh, not a {type(device_mesh).__name__}.")
-    mesh, root = grid_of(device_mesh, ProcessMesh), _torch.dtensor.root_mesh(device_mesh)
-    _require_ascending(mesh)
-    if root is not device_mesh and comm.rank() in mesh.ranks:
-        parent = grid_of(root, Mesh)
-        if set(mesh.names) < set(parent.names) and parent.submesh(mesh.names, comm.rank()) == mesh:
-            mesh.parent = from_device_mesh(root)
-    _known().setdefault((mesh, mesh.parent, device_mesh.device_type), device_mesh)
-    return mesh
-
-
-def to_device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
-    key = (mesh, mesh.parent, device_type)
-    if (found := _known().get(key)) is not None:
-        return found
-    _require_ascending(mesh)
-    if mesh.parent is None:
-        comm.require_torch_group()
-        made = DeviceMesh(device_type, mesh.tolist(), mesh_dim_names=mesh.names)
-    elif list(mesh.names) != sorted(mesh.names, key=mesh.parent.axis):
-        raise MeshError(f"a DeviceMesh's slices keep their dimensions' order. Slice in the order {mesh.parent.names}.")
-    else:
-        made = to_device_mesh(mesh.parent, device_type)[mesh.names]
-    return _known().setdefault(key, made)
 
 
 def read_layout(mesh: Mesh, shape: Iterable[int], placements: Sequence[Any], order: Sequence[int] = ()) -> Layout:
@@ -181,10 +118,19 @@ def with_dist_tensors(args: tuple, kwargs: dict[str, Any]) -> Any:
     return map_tensors(convert, (args, kwargs))
 
 
-def to_dtensor(tensor: DistTensor) -> Any:
+def to_dtensor(self: DistTensor) -> Any:
+    """This tensor as PyTorch's DTensor on `device_mesh`, sharing its memory and its graph."""
     from torch.distributed.tensor import DTensor
 
-    spec = tensor._spec
-    placements, mesh = torch_placements(spec.layout), tensor.device_mesh
-    local = tensor.to_local() if spec.coordinate is None else tensor._local
+    spec = self._spec
+    placements, mesh = torch_placements(spec.layout), self.device_mesh
+    local = self.to_local() if spec.coordinate is None else self._local
     return DTensor.from_local(local, mesh, placements, shape=spec.shape, stride=spec.strides)
+
+
+def _on_own_mesh(tensor: torch.Tensor) -> DistTensor:
+    """PyTorch's DTensor `tensor` as a DistTensor, sharing its memory and its graph. It never communicates."""
+    return from_dtensor(tensor)
+
+
+DistTensor.from_dtensor, DistTensor.to_dtensor = staticmethod(_on_own_mesh), to_dtensor

@@ -49,7 +49,7 @@ def is_linked(tensor: Any) -> bool:
 
 def write_counter(tensor: Any) -> Any:
     """The `views.WriteCounter` that it shares with its views, or None if it has none."""
-    return tensor._family
+    return tensor._write_counter
 
 
 def is_exposed(tensor: Any) -> bool:
@@ -60,7 +60,7 @@ def is_exposed(tensor: Any) -> bool:
 def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
     """`wrap`, for such a shard. Writes through dispatch are counted in `counter`."""
     tensor = wrap(shard, spec)
-    tensor._family, tensor._exposed = counter, True
+    tensor._write_counter, tensor._exposed = counter, True
     return tensor
 
 
@@ -73,22 +73,22 @@ def wrap_borrowed(shard: Tensor, spec: Spec) -> DistTensor:
 
 def swap_reshard_cache(tensor: Any, cache: dict | None = None) -> dict | None:
     """Returns the cache that it had. A trace sets that aside, so as neither to use real entries nor leave fake ones."""
-    cache, tensor._moved = tensor._moved, cache
+    cache, tensor._reshards = tensor._reshards, cache
     return cache
 
 
 def forget_grad_wrapper(tensor: Any) -> None:
     """Drop the DistTensor that `.grad` last returned, which keeps its shard alive."""
-    tensor._grad_shell = None
+    tensor._grad_wrapper = None
 
 
 def grad_store(tensor: Any) -> Any:
     """The `grad_buckets.GradStore` that keeps its gradient, or None if the shard's own `.grad` does."""
-    return tensor._split_grad
+    return tensor._grad_store
 
 
 def set_grad_store(tensor: Any, store: Any) -> None:
-    tensor._split_grad = store
+    tensor._grad_store = store
 
 
 def reduced(tensor: Any) -> Any:

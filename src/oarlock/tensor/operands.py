@@ -1,4 +1,4 @@
-"""Find and replace the tensors among a call's arguments, and check that they belong together."""
+"""Check that the operands of a call belong together: one mesh, and the same values wherever they are replicated."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +43,7 @@ def refuse_transformed(name: str, plain: Tensor) -> None:
 
 
 def placeholder(plain: Tensor) -> Tensor:
-    """What a rank outside the mesh computes with in a plain operand's stead."""
+    """What a rank outside the mesh computes with in place of a plain operand."""
     return plain.detach().to("meta").requires_grad_(plain.requires_grad)
 
 

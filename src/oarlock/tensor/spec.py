@@ -14,7 +14,7 @@ class Spec:
     """`strides` are those that the tensor would have in one process. They decide what is a view and what a copy.
 
     A rank outside the mesh has no `coordinate`. It holds a meta tensor of the global shape instead of a shard, so that
-    it builds the same autograd graph as the others, and reaches any move between meshes in backward.
+    it builds the same autograd graph as the others, and reaches any reshard between meshes in backward.
 
     A tensor with a `compute_layout` is only stored in `layout`, and a plan rewriter reshards it for each use.
     """

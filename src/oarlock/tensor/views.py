@@ -1,7 +1,7 @@
 """Keep views and their bases consistent when one of them is written to.
 
-A view that needed no move shares its base's shard, and PyTorch does the rest. One that needed a move is a copy with a
-`Link`: it is taken again when its base has changed, and a write to it is carried back to the base.
+A view that needed no reshard shares its base's shard, and PyTorch does the rest. One that needed a reshard is a copy
+with a `Link`: it is taken again when its base has changed, and a write to it is carried back to the base.
 """
 
 from collections.abc import Callable
@@ -23,11 +23,13 @@ class WriteCounter:
 
 
 class Link:
+    """Ties a view that is really a copy to its base. `take(base)` takes the view again."""
+
     def __init__(self, base: DistTensor, take: Callable[[Tensor], Tensor], local: Tensor, writable: bool) -> None:
-        # A shell of its own, since `t_` or a new `.data` would change the base's under us.
+        # A wrapper of its own, since `t_` or a new `.data` would change the base's under us.
         self.base = wrap(local, base._spec)
         del self.base._local
-        vars(self.base).update(vars(base), _moved=None, _standing=None, _grad_shell=None, _split_grad=None)
+        vars(self.base).update(vars(base), _reshards=None, _leaf_reshards=None, _grad_wrapper=None, _grad_store=None)
         self.take, self.local = take, local
         self.writable: bool = writable and (base._link is None or base._link.writable)
         self.root: DistTensor = self.base if base._link is None else base._link.root
@@ -52,22 +54,22 @@ class Link:
 
 
 def stamp_of(tensor: DistTensor) -> tuple[int, int]:
-    """Changes when the tensor is written to through one of its views, or behind dispatch's back."""
-    return tensor._family.writes if tensor._family else 0, _torch.tensors.version(tensor._local)
+    """Changes when the tensor is written to through one of its views, or directly through its shard."""
+    return tensor._write_counter.writes if tensor._write_counter else 0, _torch.tensors.version(tensor._local)
 
 
 def note_write(tensor: DistTensor) -> None:
-    if tensor._family is None:
-        tensor._moved = None
+    if tensor._write_counter is None:
+        tensor._reshards = None
     else:
-        tensor._family.writes += 1
+        tensor._write_counter.writes += 1
 
 
 def adopt(view: DistTensor, base: DistTensor) -> None:
-    """Record that the two stand for the same memory."""
-    if base._family is None:
-        base._family = WriteCounter()
-    view._family = base._family
+    """Record that the two alias each other."""
+    if base._write_counter is None:
+        base._write_counter = WriteCounter()
+    view._write_counter = base._write_counter
     view._partial_view = base._partial_view or view._spec.dense_size != base._spec.dense_size
     view._exposed = base._exposed
 
@@ -78,15 +80,15 @@ def link(view: DistTensor, base: DistTensor, take: Callable[[Tensor], Tensor], w
 
 
 def rebind(tensor: DistTensor, other: DistTensor) -> None:
-    """Make `tensor` stand for what `other` does, keeping its identity and its user's attributes."""
+    """Give `tensor` the shard and spec of `other`, keeping its identity and its user's attributes."""
     vars(tensor).pop("_local", None)
-    vars(tensor).update({"_family": None, "_link": None, "_partial_view": False}, **vars(other))
-    tensor._moved = tensor._standing = tensor._grad_shell = None
+    vars(tensor).update({"_write_counter": None, "_link": None, "_partial_view": False}, **vars(other))
+    tensor._reshards = tensor._leaf_reshards = tensor._grad_wrapper = None
     _torch.tensors.swap_contents(tensor, _torch.tensors.make_subclass(DistTensor, other._spec.template))
 
 
 def exchange(tensor: DistTensor, other: DistTensor) -> None:
-    """Make each of two tensors of one shape and dtype stand for what the other does. Users' attributes stay."""
+    """Swap the shards and specs of two tensors of one shape and dtype. Users' attributes stay."""
     first, second = ({name: vars(t).pop(name) for name in _STATE if name in vars(t)} for t in (tensor, other))
     vars(tensor).update(second)
     vars(other).update(first)
@@ -111,16 +113,16 @@ def _overlaps(spec: Spec) -> bool:
 
 def assign(target: DistTensor, full: Tensor) -> None:
     """Write a whole value, which every rank has, into `target` and so into its base."""
-    if (tie := target._link) is None:
+    if (linked := target._link) is None:
         layout = target._spec.layout
         target._local.copy_(resharder(whole_of(layout), layout)(full))
         note_write(target)
         return
-    whole = full_copy(tie.base)
-    view = tie.take(whole).copy_(full)
+    whole = full_copy(linked.base)
+    view = linked.take(whole).copy_(full)
     # A write through a detached view changes the base's data, and not its graph.
     with torch.set_grad_enabled(torch.is_grad_enabled() and view.requires_grad):
-        assign(tie.base, whole)
+        assign(linked.base, whole)
 
 
 def require_writable(name: str, tensor: DistTensor) -> None:

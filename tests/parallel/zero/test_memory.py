@@ -114,8 +114,8 @@ def test_stage_3_frees_weights_and_gathers_them_again(spelling):
     with Allocations() as memory, ol.record() as forward:
         loss = model(x).sum()
     # A weight that is computed from a parameter rests as that does, in halves.
-    resting = DEPTH * scale / 2 if spelling in ("scaled", "cast") else 0
-    assert memory.live < (resting + 0.5) * LAYER and memory.peak < (resting + 2.5 * scale) * LAYER
+    sharded = DEPTH * scale / 2 if spelling in ("scaled", "cast") else 0
+    assert memory.live < (sharded + 0.5) * LAYER and memory.peak < (sharded + 2.5 * scale) * LAYER
     with ol.record() as backward:
         loss.backward()
     for log in (forward, backward):

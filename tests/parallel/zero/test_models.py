@@ -1,4 +1,4 @@
-"""Layers of many kinds, and unmodified `transformers` models, with parameters that rest in pieces."""
+"""Layers of many kinds, and unmodified `transformers` models, with sharded parameters."""
 
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""Random programs of operations, views and writes, on parameters that rest in pieces."""
+"""Random programs of operations, views and writes, on sharded parameters."""
 
 import os
 import random

@@ -376,8 +376,8 @@ def test_copies_and_averages(stage):
         for step in range(2):
             train(model, optimizer, [step])
             average.update_parameters(model)
-        twin, twins_optimizer = copy.deepcopy((model, optimizer))
-        return loss_of(average.module), train(twin, twins_optimizer), twin.state_dict(), train(model, optimizer)
+        copied, copied_optimizer = copy.deepcopy((model, optimizer))
+        return loss_of(average.module), train(copied, copied_optimizer), copied.state_dict(), train(model, optimizer)
 
     compare(program, stage)
 

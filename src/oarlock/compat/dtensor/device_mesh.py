@@ -9,7 +9,7 @@ from torch.distributed import device_mesh
 from oarlock import _torch
 from oarlock.comm import world
 from oarlock.compat.groups import init_process_group
-from oarlock.tensor.interop import grid_of, is_ascending
+from oarlock.tensor.mesh import grid_of, is_ascending
 
 _converted: dict[device_mesh.DeviceMesh, Any] = {}
 """The meshes that converted code made, each with its TorchMesh once a tensor is on it."""

@@ -1,4 +1,4 @@
-"""ZeRO: each data-parallel rank keeps one part of the optimizer's state, of the gradients, and of the parameters."""
+"""ZeRO (stage 3 is FSDP): shard the optimizer's state, the gradients and the parameters over data-parallel ranks."""
 
 from oarlock.parallel.zero.optimizer import shard_optimizer
 

@@ -20,10 +20,23 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
 def shard_optimizer(optimizer: AnyOptimizer, stage: int = 1, dim: str | int = "dp") -> AnyOptimizer:
-    """Split the optimizer's state over the mesh dimension `dim`, in place, and return it. Every rank must call it.
+    """ZeRO: shard an optimizer in place, and return it. Every rank calls it, after `shard_layer`.
 
-    Stage 2 splits the gradients as well. Stage 3 also splits the parameters, and gathers each only while it is used.
-    Plain parameters beside the distributed ones stay whole.
+    Args:
+        optimizer: A `torch.optim.Optimizer` of DistTensors. Plain parameters beside them stay whole.
+        stage: 1 shards the optimizer's state, and 2 the gradients as well. 3, which is FSDP, also shards the
+            parameters, and all-gathers each only while it is used.
+        dim: The data-parallel mesh dimension, by name or number.
+
+    Raises:
+        UnsupportedError: If the optimizer is sharded already, or is of a kind that cannot be.
+        LayoutError: If `stage` is not 1, 2 or 3, or no parameter is a DistTensor.
+        MeshError: If a parameter's mesh lacks `dim`.
+
+    >>> model = ol.shard_layer(nn.Linear(4, 6), ol.init_mesh(dp=2))
+    >>> optimizer = ol.shard_optimizer(torch.optim.AdamW(model.parameters()), stage=3)
+    >>> model.weight.shape, model.weight.to_local().shape
+    (torch.Size([6, 4]), torch.Size([3, 4]))
     """
     if isinstance(optimizer, ShardedOptimizer):
         raise UnsupportedError(

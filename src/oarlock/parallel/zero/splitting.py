@@ -85,17 +85,19 @@ def _refuse_old_graph(grad: Tensor) -> None:
     )
 
 
-def split_state(value: Any, shape: tuple[int, ...], layout: Layout) -> Any:
+def split_state(state: Any, shape: tuple[int, ...], layout: Layout) -> Any:
     """One parameter's state, with each tensor of its shape in `layout`. Those that are in it already are not copied."""
-    if isinstance(value, dict):
-        value.update({key: split_state(item, shape, layout) for key, item in value.items()})
-    elif type(value) in (list, tuple):
-        return type(value)(split_state(item, shape, layout) for item in value)
-    elif isinstance(value, Tensor):
+
+    def place(value: Tensor) -> Tensor:
         # A plain scalar is as likely to be a count of steps as a scalar parameter's moment, and serves as either.
         if value.shape == shape and (shape or isinstance(value, DistTensor)):
             placed = isinstance(value, DistTensor) and layout_of(value) == layout
             return value if placed else reshard_to(value.detach(), layout)
         if isinstance(value, DistTensor) and not value.process_mesh.same_grid(layout.mesh):
             return reshard_to(value.detach(), Layout.replicated(layout.mesh, value.shape))
-    return value
+        return value
+
+    if not isinstance(state, dict):
+        return _torch.tree.map_tensors(place, state)
+    state.update(_torch.tree.map_tensors(place, dict(state)))  # in place, since the optimizer may hold it elsewhere
+    return state

@@ -101,7 +101,7 @@ class Gather:
         if self._order:
             self._back = [order.index(dim) for dim in range(len(order))]
             source, target = _permuted(source, order), _permuted(target, order)
-        self._reshard = Resharder(source, target, comm.rank(), pools=True)
+        self._reshard = Resharder(source, target, comm.rank(), buckets_grads=True)
         kinds = [step.kind for step in self._reshard.steps]
         self.communicates = bool({"all_gather", "all_to_all"}.intersection(kinds))
         self.is_uniform = kinds == ["all_gather"]

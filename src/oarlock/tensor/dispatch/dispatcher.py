@@ -1,4 +1,4 @@
-"""Where every call on a DistTensor arrives: find its plan, move the operands, call the function on the shards, wrap.
+"""Where every call on a DistTensor arrives: find its plan, reshard the operands, call it on the shards, wrap.
 
 This runs once for each operation of a model, so the usual cases are written out in one function.
 """
@@ -25,7 +25,7 @@ from oarlock.tensor.dispatch.fallback import fallback, run_whole
 from oarlock.tensor.dispatch.hooks import PlacementHint, op_adapters, overridden
 from oarlock.tensor.dispatch.op import HANDLERS, Handler, Op
 from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
-from oarlock.tensor.dispatch.reshard_cache import moved
+from oarlock.tensor.dispatch.reshard_cache import cached_reshard
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.interop import is_dtensor, with_dist_tensors
 from oarlock.tensor.operands import check_agreement, refuse_transformed
@@ -35,10 +35,10 @@ MAX_PLANS = 4096
 
 _plans: dict[tuple, Any] = {}
 _ops: dict[Any, Op] = {}
-_make_shell, _shares_storage = _torch.tensors.make_subclass, _torch.tensors.shares_storage
+_make_wrapper, _shares_storage = _torch.tensors.make_subclass, _torch.tensors.shares_storage
 _BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _NO_KEYWORDS: dict[str, Any] = {}
-_UNPLANNED, _UNASKED = object(), object()
+_UNPLANNED, _NOT_LOOKED_UP = object(), object()
 
 
 class _Opaque(Exception):
@@ -81,9 +81,9 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
     return value
 
 
-def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _UNASKED) -> Any:
+def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _NOT_LOOKED_UP) -> Any:
     """Run an operation by its rule."""
-    if hint is _UNASKED:
+    if hint is _NOT_LOOKED_UP:
         if overridden and (overrides := overridden.get(get_ident())) is not None:
             return overrides.run(dispatch, op, args, kwargs)
         hint = None
@@ -121,7 +121,7 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _UNASKED) 
     plan = _plans.get(tuple(key), _UNPLANNED)
     if type(plan) is not OpPlan:
         if plan is _UNPLANNED:
-            plan = _remember(tuple(key), op, args, kwargs, operands, hint)
+            plan = _plan_and_cache(tuple(key), op, args, kwargs, operands, hint)
         if type(plan) is not OpPlan:
             return plan(operands) if plan else _without_plan(op, args, kwargs)
     if op.inplace and operands[0]._link is not None:
@@ -130,12 +130,12 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _UNASKED) 
         check_agreement(op.name, args, kwargs)
     if not plan.simple:
         return plan.run(args, kwargs, operands)
-    for position, slot, how in plan.moves:
-        local_args[slot] = moved(operands[position], local_args[slot], how)
+    for position, slot, how in plan.reshards:
+        local_args[slot] = cached_reshard(operands[position], local_args[slot], how)
     result = plan.func(*local_args, **local_kwargs)
 
     if (spec := plan.fresh) is not None and result.dtype is spec.dtype:
-        tensor = _make_shell(DistTensor, spec.template)
+        tensor = _make_wrapper(DistTensor, spec.template)
         tensor._local = result
         tensor._spec = spec
         return tensor
@@ -144,7 +144,7 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _UNASKED) 
         views.note_write(base)
         return result if result is None else base
     if (spec := plan.view) is not None and base._link is None and _shares_storage(result, base._local):
-        tensor = _make_shell(DistTensor, spec.template)
+        tensor = _make_wrapper(DistTensor, spec.template)
         tensor._local = result
         tensor._spec = spec
         views.adopt(tensor, base)
@@ -152,11 +152,11 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _UNASKED) 
     return plan.finish(result, args, kwargs, operands)
 
 
-def _remember(
+def _plan_and_cache(
     key: tuple, op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], hint: PlacementHint | None
 ) -> Any:
-    spread = any(isinstance(t, DistTensor) for t in operands)
-    if not spread or (op.inplace and not (args and isinstance(args[0], DistTensor))):
+    distributed = any(isinstance(t, DistTensor) for t in operands)
+    if not distributed or (op.inplace and not (args and isinstance(args[0], DistTensor))):
         return None
     plan = make_plan(op, args, kwargs, operands, hint)
     # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
@@ -264,7 +264,7 @@ def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
         result = run_whole(op, args, kwargs or {}, plain_results=True)
         if not func.is_view:
             return result
-        # The layer above will declare the result a view of the shell, which it can do only to a tensor with no history.
+        # The layer above will declare the result a view of the wrapper, for which it must have no history.
         if any(t.requires_grad for t in tensors_in([result])):
             raise UnsupportedError(
                 f"{op.name}: this call hides a DistTensor's gradient from us. Pass its full_tensor()."

@@ -55,8 +55,8 @@ def run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool =
 
 def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool) -> Any:
     operands = tensors_in((args, kwargs))
-    spread = {id(t): t for t in operands if isinstance(t, DistTensor)}
-    if not spread:
+    distributed = {id(t): t for t in operands if isinstance(t, DistTensor)}
+    if not distributed:
         # They hide in an argument that we cannot look into, so each is met again below autograd.
         with _torch.dispatch.no_dispatch():
             return op.func(*args, **kwargs)
@@ -69,16 +69,16 @@ def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool)
             views.require_writable(op.name, operand)
     if comm.checking():
         check_agreement(op.name, args, kwargs)
-    device = next(iter(spread.values())).device
-    fulls = {key: _whole_value(tensor) for key, tensor in spread.items()}
+    device = next(iter(distributed.values())).device
+    fulls = {key: _whole_value(tensor) for key, tensor in distributed.items()}
     versions = {key: _torch.tensors.version(full) for key, full in fulls.items()}
     inputs = [fulls.get(id(t), t) for t in operands]
     if comm.rank() in mesh.ranks:
-        result = _call_in_step(op, mesh, device, *replace_tensors((args, kwargs), inputs))
+        result = _call_with_same_rng(op, mesh, device, *replace_tensors((args, kwargs), inputs))
     else:
-        result = _call_outside(op, args, kwargs, inputs, mesh, any(id(t) not in spread for t in targets))
+        result = _call_outside(op, args, kwargs, inputs, mesh, any(id(t) not in distributed for t in targets))
 
-    for key, tensor in spread.items():
+    for key, tensor in distributed.items():
         if _torch.tensors.version(fulls[key]) != versions[key] or any(tensor is target for target in targets):
             _write_back(op, tensor, fulls[key])
         elif _writes_unseen(op, tensor):
@@ -87,7 +87,7 @@ def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool)
     def distribute(position: int, value: Tensor) -> Tensor:
         if any(value is plain for plain in operands) or value.layout != torch.strided or value.is_quantized:
             return value
-        if (same := next((spread[key] for key, full in fulls.items() if full is value), None)) is not None:
+        if (same := next((distributed[key] for key, full in fulls.items() if full is value), None)) is not None:
             return value if plain_results and not targets else same
         viewed = next((i for i, t in enumerate(inputs) if t.layout == torch.strided and _is_view_of(value, t)), None)
         base = None if viewed is None else operands[viewed]
@@ -134,7 +134,7 @@ def _whole_value(tensor: DistTensor) -> Tensor:
         return torch.empty_strided(full.shape, full.stride(), dtype=full.dtype, device=full.device).copy_(full)
 
 
-def _call_in_step(op: Op, mesh: Mesh, device: torch.device, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _call_with_same_rng(op: Op, mesh: Mesh, device: torch.device, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Call the function, and if it drew random numbers make sure that every rank drew the same."""
     generator = kwargs.get("generator") or default_generator(device)
     if len(mesh.ranks) == 1:
@@ -178,11 +178,11 @@ def _write_back(op: Op, tensor: DistTensor, full: Tensor) -> None:
     spec = tensor._spec
     in_place = tensor._link is None and full is tensor._local
     if full.shape != spec.shape or (in_place and full.stride() != spec.strides):
-        if tensor._family is not None and not in_place:
+        if tensor._write_counter is not None and not in_place:
             raise UnsupportedError(f"{op.name}: cannot resize a DistTensor that has views. Resize a clone() of it.")
         layout = Layout.replicated(spec.layout.mesh, full.shape)
         resized = wrap(full, spec_for(layout, spec.dtype, spec.device, full.stride()))
-        resized._family = tensor._family
+        resized._write_counter = tensor._write_counter
         views.rebind(tensor, resized)
     elif not in_place:
         views.require_writable(op.name, tensor)

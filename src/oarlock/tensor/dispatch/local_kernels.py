@@ -52,7 +52,7 @@ class Site:
         return self.func(*args, **kwargs)
 
     def _combine(self, local: Tensor, shape: tuple[int, ...], placement: Placement, axes: list[int]) -> Tensor:
-        # Only ranks along these axes exchange, and they agree on the local shape, so it can stand as the global one.
+        # Only ranks along these axes exchange, and they agree on the local shape, so it can serve as the global one.
         whole = Layout.replicated(self.choice.inputs[0].mesh, shape)
         source = whole
         for axis in axes:
@@ -83,7 +83,7 @@ class Site:
 
 
 def build_kernel(site: Site) -> Kernel | None:
-    """A stand-in for the operation, taking the same arguments."""
+    """What to call in place of the operation, with the same arguments."""
     if site.kernel is None or (kernel := _BUILDERS[site.kernel](site)) is None:
         return None
     if len(site.call.operands) == 1 and site.call.args and site.call.args[0] is site.call.operands[0]:
@@ -91,14 +91,14 @@ def build_kernel(site: Site) -> Kernel | None:
     return lambda *args, **kwargs: kernel(*tensors_in((args, kwargs)))
 
 
-def _apart(result: Tensor, x: Tensor) -> Tensor:
+def _unaliased(result: Tensor, x: Tensor) -> Tensor:
     """One process would have copied, though this shard's strides allow a view."""
     return result.clone() if _torch.tensors.shares_storage(result, x) else result
 
 
 def _reshape(site: Site) -> Kernel:
     shape = site.out_shape
-    return (lambda x: x.reshape(shape)) if site.is_view else (lambda x: _apart(x.reshape(shape), x))
+    return (lambda x: x.reshape(shape)) if site.is_view else (lambda x: _unaliased(x.reshape(shape), x))
 
 
 def _expand(site: Site) -> Kernel:
@@ -107,7 +107,7 @@ def _expand(site: Site) -> Kernel:
 
 
 def _contiguous(site: Site) -> Kernel:
-    return lambda x: _apart(site.apply(x), x)
+    return lambda x: _unaliased(site.apply(x), x)
 
 
 def _split(site: Site) -> Kernel | None:

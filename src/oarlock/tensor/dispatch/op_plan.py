@@ -1,4 +1,7 @@
-"""Work out once, from what every rank knows, how a call runs: which operands move, what is called, and what results."""
+"""Sharding propagation for one call: which operands are resharded, what is called, and the results' layouts.
+
+A plan is worked out once, from what every rank knows.
+"""
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,7 +19,7 @@ from oarlock.tensor.dispatch.fallback import retake
 from oarlock.tensor.dispatch.hooks import PlacementHint, plan_rewriters
 from oarlock.tensor.dispatch.local_kernels import Site, build_kernel
 from oarlock.tensor.dispatch.op import Op
-from oarlock.tensor.dispatch.reshard_cache import moved
+from oarlock.tensor.dispatch.reshard_cache import cached_reshard
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.resharding.resharder import Resharder, resharder
@@ -24,7 +27,7 @@ from oarlock.tensor.spec import Spec, spec_for
 
 
 class OpPlan:
-    """Dispatch runs the usual cases itself, from `moves`, `func` and one of the last three attributes."""
+    """Dispatch runs the usual cases itself, from `reshards`, `func` and one of the last three attributes."""
 
     def __init__(self, request: "PlanRequest", site: Site, compute_layouts: Mapping[int, Layout]) -> None:
         """`compute_layouts` has those of the results that get one, by position."""
@@ -33,21 +36,21 @@ class OpPlan:
         call, choice = site.call, site.choice
         self.op, self.outside = op, site.coordinate is None
         self.func: Callable[..., Any] = op.func if self.outside else build_kernel(site) or op.func
-        moves = [resharder(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
+        reshards = [resharder(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
         slots = {id(value): slot for slot, value in enumerate(call.args)}
-        self.moves = [
-            (i, slots.get(id(call.operands[i]), -1), how) for i, how in enumerate(moves) if not how.is_identity
+        self.reshards = [
+            (i, slots.get(id(call.operands[i]), -1), how) for i, how in enumerate(reshards) if not how.is_identity
         ]
-        """Each operand that moves: its place among the operands, among the arguments (or -1), and its move."""
-        self.settles = op.inplace and layouts[0] != choice.inputs[0]
+        """For each operand to reshard: its place among the operands, among the arguments (or -1), and how."""
+        self.reduces_target = op.inplace and layouts[0] != choice.inputs[0]
         self.simple = self._is_simple()
 
-        self._sums: list[Resharder | None] = []
+        self._reductions: list[Resharder | None] = []
         self._specs: list[Spec] = []
         for meta, layout in zip(call.outputs, choice.outputs, strict=True):
-            # A scalar is summed at once, so that one rank alone can read a loss.
+            # A scalar is reduced at once, so that one rank alone can read a loss.
             final = layout.reduced() if meta.ndim == 0 and not op.inplace else layout
-            self._sums.append(None if final == layout else resharder(layout, final))
+            self._reductions.append(None if final == layout else resharder(layout, final))
             self._specs.append(
                 spec_for(final, meta.dtype, device, meta.stride(), compute_layouts.get(len(self._specs)))
             )
@@ -56,45 +59,47 @@ class OpPlan:
             next((i for i, t in enumerate(call.operands) if _torch.tensors.shares_storage(meta, t)), None)
             for meta in call.outputs
         ]
-        self._copies = any(how.steps for how in (*moves, *self._sums) if how)
-        self._single = isinstance(site.result, Tensor) and self._sums == [None] and not op.inplace
+        self._copies = any(how.steps for how in (*reshards, *self._reductions) if how)
+        self._single = isinstance(site.result, Tensor) and self._reductions == [None] and not op.inplace
         self.fresh: Spec | None = None
         """Once a first run has confirmed it: the spec of the only result, if that is no view."""
         self.view: Spec | None = None
-        """Likewise, if it is a view of the first operand that needs no move."""
+        """Likewise, if it is a view of the first operand that needs no reshard."""
 
     def _is_simple(self) -> bool:
-        return not (self.outside or self.settles) and all(slot >= 0 for _, slot, _ in self.moves)
+        return not (self.outside or self.reduces_target) and all(slot >= 0 for _, slot, _ in self.reshards)
 
     def replace_func(self, func: Callable[..., Any], resharded: Collection[int]) -> None:
         """Call `func` on the shards instead. It reshards the operands at these positions itself."""
-        self.func, self.moves = func, [entry for entry in self.moves if entry[0] not in resharded]
+        self.func, self.reshards = func, [entry for entry in self.reshards if entry[0] not in resharded]
         self.simple = self._is_simple()
 
     def run(self, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
         """The general case."""
         inputs = [t._local if isinstance(t, DistTensor) else placeholder(t) if self.outside else t for t in operands]
-        for i, _, how in self.moves:
-            # The target of a write must not be a remembered move, which others may still read.
-            inputs[i] = how(inputs[i]) if self.settles and i == 0 else moved(operands[i], inputs[i], how)
+        for i, _, how in self.reshards:
+            # The target of a write must not be a cached reshard, which others may still read.
+            inputs[i] = (
+                how(inputs[i]) if self.reduces_target and i == 0 else cached_reshard(operands[i], inputs[i], how)
+            )
         local_args, local_kwargs = replace_tensors((args, kwargs), inputs)
         if self.outside and "device" in kwargs:
             local_kwargs["device"] = "meta"
         result = self.func(*local_args, **local_kwargs)
         if not self.op.inplace:
             return self.finish(result, args, kwargs, operands)
-        if self.settles:
-            self._settle(operands[0], inputs[0])
+        if self.reduces_target:
+            self._store_reduced(operands[0], inputs[0])
         views.note_write(operands[0])
         return result if result is None else operands[0]
 
-    def _settle(self, target: DistTensor, summed: Tensor) -> None:
-        """A pending sum was added up in order to be written to."""
+    def _store_reduced(self, target: DistTensor, summed: Tensor) -> None:
+        """Store the result of a write to a partial value, which had to be reduced first."""
         spec, local = target._spec, target._local
         if summed is local:
             return
         in_graph = local.requires_grad and (local.is_leaf or local.retains_grad or not torch.is_grad_enabled())
-        if target._family is None and not in_graph:
+        if target._write_counter is None and not in_graph:
             views.rebind(target, wrap(summed, spec.placed(spec.layout.reduced())))
         else:
             local.copy_(resharder(spec.layout.reduced(), spec.layout)(summed))
@@ -102,7 +107,7 @@ class OpPlan:
     def finish(self, result: Any, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
         tensors = []
         for position, local in enumerate([result] if isinstance(result, Tensor) else tensors_in([result])):
-            spec, total, viewed = self._confirm(position, local), self._sums[position], self._bases[position]
+            spec, total, viewed = self._confirm(position, local), self._reductions[position], self._bases[position]
             tensor = wrap(local if total is None else total(local), spec)
             if viewed is not None and isinstance(base := operands[viewed], DistTensor):
                 views.adopt(tensor, base)

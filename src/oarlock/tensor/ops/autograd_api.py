@@ -1,4 +1,4 @@
-"""Autograd's public calls. The graph lives on the shards, so gradients are wrapped going out and moved coming in."""
+"""Autograd's API. The graph lives on the shards, so gradients are wrapped going out and resharded coming in."""
 
 import weakref
 from collections.abc import Callable
@@ -16,21 +16,14 @@ from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch.dispatcher import dispatch, op_for
 from oarlock.tensor.dispatch.op import Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
 
-def spec_or_none(value: Any) -> Spec | None:
-    return value._spec if isinstance(value, DistTensor) else None
-
-
-def local_of(value: Any) -> Any:
-    return value._local if isinstance(value, DistTensor) else value
-
-
-def show_gradient(local: Tensor | None, of: Spec | None) -> Any:
+def wrap_gradient(local: Tensor | None, of: Spec | None) -> Any:
     """The gradient that autograd holds for a value, as the user sees it. `of` is None for a plain value."""
     if local is None or of is None:
         return local
@@ -79,7 +72,7 @@ def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
             if output.shape.numel() != 1 or output.dtype.is_complex:
                 raise RuntimeError("grad can be implicitly created only for real scalar outputs")
             grads[i] = torch.ones(output.shape, dtype=output.dtype, device=output.device)
-    return [local_of(t) for t in outputs], [take_gradient(g, spec_or_none(t)) for g, t in zip(grads, outputs)]  # noqa: B905
+    return [shard_of(t) for t in outputs], [take_gradient(g, spec_or_none(t)) for g, t in zip(grads, outputs)]  # noqa: B905
 
 
 @handles(torch.autograd.backward)
@@ -87,7 +80,7 @@ def _backward(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     rest = dict(kwargs)
     outputs, grads = _roots(args[0], rest.pop("grad_tensors", None))
     if rest.get("inputs") is not None:
-        rest["inputs"] = [local_of(t) for t in _sequence(rest["inputs"])]
+        rest["inputs"] = [shard_of(t) for t in _sequence(rest["inputs"])]
     torch.autograd.backward(outputs, grads, **rest)
 
 
@@ -97,49 +90,49 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if rest.get("is_grads_batched"):
         raise UnsupportedError("autograd.grad: is_grads_batched does not work on DistTensors. Loop over the batch.")
     outputs, grads = _roots(args[0], rest.pop("grad_outputs", None))
-    found = torch.autograd.grad(outputs, [local_of(t) for t in inputs], grads, **rest)
-    shown = tuple(show_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
-    return dict(zip(args[1], shown, strict=True)) if isinstance(args[1], dict) else shown
+    found = torch.autograd.grad(outputs, [shard_of(t) for t in inputs], grads, **rest)
+    wrapped = tuple(wrap_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
+    return dict(zip(args[1], wrapped, strict=True)) if isinstance(args[1], dict) else wrapped
 
 
 def _get_grad(self: DistTensor) -> DistTensor | None:
     if _torch.autograd.backward_id() >= 0:
-        grad_buckets.settle(self._local)
-    if (store := self._split_grad) is not None:
+        grad_buckets.flush(self._local)
+    if (store := self._grad_store) is not None:
         store(self._local)  # a static program sets `.grad` without running hooks
         return store.grad
-    local, shell = self._local.grad, self._grad_shell
-    if shell is not None and shell._local is local:
-        return shell
+    local, wrapper = self._local.grad, self._grad_wrapper
+    if wrapper is not None and wrapper._local is local:
+        return wrapper
     if local is not None and local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
         local = self._local.grad = local.to_dense()
-    shell = self._grad_shell = show_gradient(local, self._spec)
-    if shell is not None:
-        shell._exposed = True
-    return shell
+    wrapper = self._grad_wrapper = wrap_gradient(local, self._spec)
+    if wrapper is not None:
+        wrapper._exposed = True
+    return wrapper
 
 
 def _set_grad(self: DistTensor, grad: Any) -> None:
-    store = self._split_grad
+    store = self._grad_store
     if store is not None:
         self._local.grad = store.grad = None
     if grad is None:
-        self._local.grad = self._grad_shell = None
+        self._local.grad = self._grad_wrapper = None
         return
     local = take_gradient(grad, self._spec if store is None else store.spec)
     as_it_is = isinstance(grad, DistTensor) and local is grad._local and grad._link is None
     if store is not None:
         store.grad = grad if as_it_is else wrap(store.spec.compact_copy(local), store.spec)
     elif as_it_is:
-        self._local.grad, self._grad_shell = local, grad
+        self._local.grad, self._grad_wrapper = local, grad
     else:
-        # A moved gradient may be a slice of the user's, with strides that fused optimizers would misread.
+        # A resharded gradient may be a slice of the user's, with strides that fused optimizers would misread.
         self._local.grad = torch.empty_like(self._local, dtype=local.dtype).copy_(local)
-        self._grad_shell = None
+        self._grad_wrapper = None
 
 
 def _get_data(self: DistTensor) -> DistTensor:
-    return dispatch(op_for(_DATA.__get__), (self,), {})
+    return dispatch(op_for(_torch.tensors.DATA.__get__), (self,), {})
 
 
 def _set_data(self: DistTensor, value: Any) -> None:
@@ -147,7 +140,7 @@ def _set_data(self: DistTensor, value: Any) -> None:
 
     A tensor with a compute layout keeps both its layouts.
     """
-    spec, store = self._spec, self._split_grad
+    spec, store = self._spec, self._grad_store
     keeps_layout = spec.compute_layout is not None and value.shape == spec.shape
     if not isinstance(value, DistTensor):
         layout = Layout.parse(spec.layout.mesh, value.shape, spec.layout.placements)
@@ -155,7 +148,7 @@ def _set_data(self: DistTensor, value: Any) -> None:
     elif keeps_layout and value._spec.layout != spec.layout:
         value = reshard_to(value.detach(), spec.layout)
     local, grad = self._local, self.grad if self.is_leaf else None
-    moves = value._spec.layout != spec.layout
+    changes_layout = value._spec.layout != spec.layout
     if value._link is not None:
         value = value.clone()
     if store is not None:
@@ -165,14 +158,14 @@ def _set_data(self: DistTensor, value: Any) -> None:
     else:  # `to_empty`: torch cannot give a meta tensor real data
         local = value._local.detach().requires_grad_(local.requires_grad)
     new = value._spec
-    updated = wrap(
-        local, spec_for(new.layout, new.dtype, new.device, new.strides, spec.compute_layout) if keeps_layout else new
-    )
+    if keeps_layout:
+        new = spec_for(new.layout, new.dtype, new.device, new.strides, spec.compute_layout)
+    updated = wrap(local, new)
     views.adopt(updated, value)
     views.rebind(self, updated)
-    if store is not None and not moves:
+    if store is not None and not changes_layout:
         store.attach(self)
-    if moves and grad is not None:
+    if changes_layout and grad is not None:
         self.grad = grad if grad.shape == self.shape else None
 
 
@@ -183,33 +176,32 @@ def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
 
 def _detach_(self: DistTensor) -> DistTensor:
     self._local.detach_()
-    self._moved = self._standing = None
+    self._reshards = self._leaf_reshards = None
     return self
 
 
 def _register_hook(self: DistTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
     # A leaf keeps its hooks when it is placed anew.
-    shell, first = weakref.ref(self) if self._local.is_leaf else lambda: None, self._spec
+    wrapper, first = weakref.ref(self) if self._local.is_leaf else lambda: None, self._spec
 
     def call(grad: Tensor) -> Any:
-        spec = first if (tensor := shell()) is None else tensor._spec
-        return take_gradient(hook(show_gradient(grad, spec)), spec)
+        spec = first if (tensor := wrapper()) is None else tensor._spec
+        return take_gradient(hook(wrap_gradient(grad, spec)), spec)
 
     return self._local.register_hook(call)
 
 
 def _register_post_accumulate_grad_hook(self: DistTensor, hook: Callable[[Tensor], None]) -> Any:
-    # The shard holds its hooks, so a strong reference back to the shell would never be freed.
-    shell, spec = weakref.ref(self), self._spec
+    # The shard holds its hooks, so a strong reference back to the wrapper would never be freed.
+    wrapper, spec = weakref.ref(self), self._spec
 
     def call(local: Tensor) -> None:
-        tensor = shell()
+        tensor = wrapper()
         return hook(wrap(local, spec) if tensor is None else tensor)
 
     return self._local.register_post_accumulate_grad_hook(call)
 
 
-_DATA = vars(_torch.tensors.TensorBase)["data"]
 for _name, _member in {
     "grad": property(_get_grad, _set_grad, lambda self: _set_grad(self, None)),
     "_grad": property(_get_grad, _set_grad),

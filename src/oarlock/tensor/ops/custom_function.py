@@ -1,7 +1,7 @@
 """Custom `torch.autograd.Function`s, which `__torch_function__` does not see and which would lose their gradient.
 
-This is the one place where oarlock patches torch. A Function that is given a DistTensor runs inside a twin, so that
-autograd sees the shards while the user's forward and backward see DistTensors.
+`Function.apply` is patched. A Function that is given a DistTensor runs inside an adapter Function, so that autograd
+sees the shards while the user's forward and backward see DistTensors.
 """
 
 import inspect
@@ -17,7 +17,8 @@ from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.dispatcher import op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
-from oarlock.tensor.ops.autograd_api import local_of, show_gradient, spec_or_none, take_gradient
+from oarlock.tensor.local import shard_of, spec_or_none
+from oarlock.tensor.ops.autograd_api import take_gradient, wrap_gradient
 from oarlock.tensor.spec import Spec
 
 Specs = Sequence[Spec | None]
@@ -30,7 +31,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
             bound.apply_defaults()
             args = bound.args[len(context) :]
-        return op_for(cls).run(op_for(cls), args, {}) if rules.has_user_rule(cls) else _apply_twin(cls, args)
+        return op_for(cls).run(op_for(cls), args, {}) if rules.has_user_rule(cls) else _apply_adapted(cls, args)
     result = _torch.autograd.native_apply(cls)(*args, **kwargs)
     if type(result) is tuple and any(type(value) is DistTensor for value in result):
         return tuple(map(_bridge, result))
@@ -38,7 +39,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Context:
-    """The user's `ctx`: the twin's own, except that tensors go in and come out as DistTensors."""
+    """The user's `ctx`: the adapter's own, except that tensors go in and come out as DistTensors."""
 
     def __init__(self, ctx: Any) -> None:
         vars(self)["_ctx"] = ctx
@@ -59,35 +60,35 @@ class _Context:
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         pairs = zip(self._ctx.saved_tensors, self._ctx.oarlock_saved, strict=True)
-        return tuple(local if twin is None else _with_shard(twin, local) for local, twin in pairs)
+        return tuple(local if saved is None else _with_shard(saved, local) for local, saved in pairs)
 
     def save_for_backward(self, *tensors: Any) -> None:
         self._ctx.oarlock_saved = [_with_shard(t, None) if isinstance(t, DistTensor) else None for t in tensors]
-        self._ctx.save_for_backward(*map(local_of, tensors))
+        self._ctx.save_for_backward(*map(shard_of, tensors))
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._ctx.mark_non_differentiable(*map(local_of, tensors))
+        self._ctx.mark_non_differentiable(*map(shard_of, tensors))
 
     def mark_dirty(self, *tensors: Tensor) -> None:
         if any(isinstance(t, DistTensor) and t._link is not None for t in tensors):
             raise UnsupportedError(
-                "mark_dirty: this view needed a move, so its base would miss the gradient. Clone it."
+                "mark_dirty: this view needed a reshard, so its base would miss the gradient. Clone it."
             )
-        self._ctx.mark_dirty(*map(local_of, tensors))
+        self._ctx.mark_dirty(*map(shard_of, tensors))
 
 
 def _with_shard(tensor: DistTensor, local: Any) -> DistTensor:
-    """Another shell for the same memory. It is kept empty in `ctx`, since autograd must hold the shard itself."""
-    twin = wrap(local, tensor._spec)
-    views.adopt(twin, tensor)
-    return twin
+    """Another wrapper for the same memory. It is kept empty in `ctx`, since autograd must hold the shard itself."""
+    alias = wrap(local, tensor._spec)
+    views.adopt(alias, tensor)
+    return alias
 
 
 def _tuple(value: Any) -> tuple:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _make_twin(function: Any) -> Any:
+def _make_adapter(function: Any) -> Any:
     user = weakref.ref(function)
 
     def forward(ctx: Any, *locals_and_call: Any) -> tuple:
@@ -102,12 +103,12 @@ def _make_twin(function: Any) -> Any:
         else:
             call.result = function.forward(_Context(ctx), *call.args)
         ctx.oarlock_outputs = [spec_or_none(value) for value in _tuple(call.result)]
-        return tuple(map(local_of, _tuple(call.result)))
+        return tuple(map(shard_of, _tuple(call.result)))
 
     def backward(ctx: Any, *grads: Any) -> tuple:
         function = ctx.oarlock_function
         run = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
-        given = _tuple(run(_Context(ctx), *_shown(grads, ctx.oarlock_outputs)))
+        given = _tuple(run(_Context(ctx), *_wrapped(grads, ctx.oarlock_outputs)))
         count = len(ctx.oarlock_inputs)
         if len(given) < count or any(grad is not None for grad in given[count:]):
             raise RuntimeError(f"{function.__name__}.backward returned {len(given)} gradients for {count} inputs")
@@ -116,29 +117,29 @@ def _make_twin(function: Any) -> Any:
             grad.sum_to_size(spec.shape) if spec and isinstance(grad, Tensor) and grad.shape != spec.shape else grad
             for grad, spec in zip(given, ctx.oarlock_inputs, strict=False)
         )
-        return (*_taken(given, ctx.oarlock_inputs), None)
+        return (*_unwrapped(given, ctx.oarlock_inputs), None)
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    twin = type(function.__name__, (torch.autograd.Function,), members)
+    adapter = type(function.__name__, (torch.autograd.Function,), members)
     # Modules' backward hooks find the node by this name and hang themselves on it.
-    node = _torch.autograd.node_class(twin)
+    node = _torch.autograd.node_class(adapter)
     node.register_hook = _translated_hook(node.register_hook)
     node.register_prehook = _translated_prehook(node.register_prehook)
-    return twin
+    return adapter
 
 
-def _shown(grads: Sequence[Any], specs: Specs) -> tuple:
-    return tuple(map(show_gradient, grads, specs))
+def _wrapped(grads: Sequence[Any], specs: Specs) -> tuple:
+    return tuple(map(wrap_gradient, grads, specs))
 
 
-def _taken(grads: Sequence[Any] | None, specs: Specs) -> Any:
+def _unwrapped(grads: Sequence[Any] | None, specs: Specs) -> Any:
     return None if grads is None else tuple(map(take_gradient, grads, specs))
 
 
 def _translated_hook(register: Callable[..., Any]) -> Callable[..., Any]:
     def register_hook(node: Any, hook: Callable[..., Any]) -> Any:
         ins, outs = node.oarlock_edges, node.oarlock_outputs
-        return register(node, lambda given, got: _taken(hook(_shown(given, ins), _shown(got, outs)), ins))
+        return register(node, lambda given, got: _unwrapped(hook(_wrapped(given, ins), _wrapped(got, outs)), ins))
 
     return register_hook
 
@@ -146,12 +147,12 @@ def _translated_hook(register: Callable[..., Any]) -> Callable[..., Any]:
 def _translated_prehook(register: Callable[..., Any]) -> Callable[..., Any]:
     def register_prehook(node: Any, hook: Callable[..., Any]) -> Any:
         outs = node.oarlock_outputs
-        return register(node, lambda got: _taken(hook(_shown(got, outs)), outs))
+        return register(node, lambda got: _unwrapped(hook(_wrapped(got, outs)), outs))
 
     return register_prehook
 
 
-class _Call:
+class _Arguments:
     """Carries the DistTensors past autograd, which must see only the shards."""
 
     result: Any
@@ -160,13 +161,13 @@ class _Call:
         self.args = args
 
 
-_twins: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+_adapters: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
 
 
-def _apply_twin(function: type, args: tuple) -> Any:
-    twin = _twins.get(function) or _twins.setdefault(function, _make_twin(function))
-    call = _Call(args)
-    locals_ = _torch.autograd.native_apply(twin)(*map(local_of, args), call)
+def _apply_adapted(function: type, args: tuple) -> Any:
+    adapter = _adapters.get(function) or _adapters.setdefault(function, _make_adapter(function))
+    call = _Arguments(args)
+    locals_ = _torch.autograd.native_apply(adapter)(*map(shard_of, args), call)
     results = []
     for inner, local in zip(_tuple(call.result), locals_, strict=True):
         if not isinstance(inner, DistTensor):
@@ -175,24 +176,24 @@ def _apply_twin(function: type, args: tuple) -> Any:
             results.append(inner)  # marked dirty
         else:
             results.append(wrap(local, inner._spec))
-            if inner._link is None and (inner._family is not None or local is not inner._local):
+            if inner._link is None and (inner._write_counter is not None or local is not inner._local):
                 views.adopt(results[-1], inner)
     return tuple(results) if isinstance(call.result, tuple) else results[0]
 
 
-class _FromShell(torch.autograd.Function):
+class _Unwrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shell: DistTensor) -> Tensor:
-        ctx.spec = shell._spec
-        return shell._local.detach()
+    def forward(ctx: Any, wrapper: DistTensor) -> Tensor:
+        ctx.spec = wrapper._spec
+        return wrapper._local.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return show_gradient(grad, ctx.spec)
+        return wrap_gradient(grad, ctx.spec)
 
 
 def _bridge(value: Any) -> Any:
-    """A Function that was given plain tensors returned a DistTensor, so autograd hung its node on the shell."""
+    """A Function that was given plain tensors returned a DistTensor, so autograd hung its node on the wrapper."""
     if type(value) is not DistTensor:
         return value
     with _torch.dispatch.no_dispatch():
@@ -200,7 +201,7 @@ def _bridge(value: Any) -> Any:
     if node is None:
         return value
     node.register_hook(lambda given, _: tuple(take_gradient(grad, None) for grad in given))
-    return wrap(_torch.autograd.native_apply(_FromShell)(value), value._spec)
+    return wrap(_torch.autograd.native_apply(_Unwrap)(value), value._spec)
 
 
 _torch.patches.intercept_apply(_apply)

@@ -19,9 +19,25 @@ from oarlock.tensor.mesh import init_mesh
 
 
 def add_rule(op: Any, factors: str, summed: str = "", whole: str = "", added: int | None = None) -> None:
-    """Say how an operator may be sharded, as in `add_rule(my_matmul, "... k, k n -> ... n", summed="k")`.
+    """Give an operator a sharding rule, so that it is called on the shards. Every rank adds the same rules.
 
-    `op` is a `torch.library` operator, an autograd Function, or a function that `__torch_function__` can override.
+    Args:
+        op: A `torch.library` operator, an autograd Function, or a function that `__torch_function__` can override.
+        factors: The dimensions of the tensor operands and the results, as in `"... k, k n -> ... n"`. Those that share
+            a word are split together. docs/operators.md has the notation.
+        summed: Factors that are summed over. Splitting one leaves a partial result.
+        whole: Factors that are never split.
+        added: The position of an operand that is added to the sum, as a bias is, and must count once.
+
+    Raises:
+        UnsupportedError: If `op` is a plain Python function, or writes to an operand.
+
+    >>> class RowSum(torch.autograd.Function):
+    ...     @staticmethod
+    ...     def forward(ctx, x):
+    ...         return x.sum(1)
+    >>> ol.add_rule(RowSum, "m k -> m", summed="k")
+    >>> ol.check_rule(RowSum, torch.arange(12.0).view(3, 4))
     """
     target = _torch.dispatch.operator_of(op)
     if inspect.ismethod(target) and isinstance(target.__self__, type):
@@ -38,9 +54,15 @@ def add_rule(op: Any, factors: str, summed: str = "", whole: str = "", added: in
 
 
 def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
-    """Run `op` with these plain arguments in every placement, and raise unless it gives one process's result.
+    """Check a sharding rule against one process, in every placement. Every rank of a job of two or more calls it.
 
-    Gradients are compared too, for arguments that require them. Call it on every rank of a job of two or more.
+    Args:
+        op: The operator, as given to `add_rule`.
+        *args: Its arguments, with plain tensors. Gradients are compared for those that require them.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        LayoutError: On every rank, if a result or a gradient differs, or the call takes the fallback.
     """
     if comm.world_size() == 1:
         raise UnsupportedError("check_rule: one rank splits nothing. Start the script with `oarlock run -n 2`.")
@@ -51,9 +73,9 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
         [REPLICATE, *map(Shard, range(t.ndim)), *[SUM] * t.is_floating_point()] for t in operands
     ]
     for placements in itertools.product(*choices):
-        spread = [shard_tensor(t, mesh, [p], None, t.requires_grad) for t, p in zip(operands, placements, strict=True)]
+        sharded = [shard_tensor(t, mesh, [p], None, t.requires_grad) for t, p in zip(operands, placements, strict=True)]
         with comm.record() as log:
-            found = _values_and_gradients(call, args, kwargs, spread)
+            found = _values_and_gradients(call, args, kwargs, sharded)
         problem = f"it took the fallback in {log.fallbacks[0]}" if log.fallbacks else ""
         try:
             torch.testing.assert_close(found, expected, equal_nan=True, check_stride=False)

@@ -13,8 +13,8 @@ from oarlock.tensor import views
 from oarlock.tensor.dispatch.fallback import fallback
 from oarlock.tensor.dispatch.op import Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.local import shard_of
 from oarlock.tensor.operands import check_agreement
-from oarlock.tensor.ops.autograd_api import local_of
 from oarlock.tensor.spec import Spec, spec_for
 
 
@@ -42,7 +42,7 @@ def _specs(tensors: Iterable[Any]) -> list[Spec | None]:
 
 def _note_writes(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        if type(tensor) is DistTensor and (tensor._family or tensor._moved):
+        if type(tensor) is DistTensor and (tensor._write_counter or tensor._reshards):
             views.note_write(tensor)
 
 
@@ -59,15 +59,15 @@ def _aligned(args: tuple, kwargs: dict[str, Any]) -> bool:
             if len(value) != len(leads) or not (_specs(value) == specs or all(map(_fits, value, leads))):
                 return False
         elif isinstance(value, Tensor):
-            spread = type(value) is DistTensor and not (value._spec.layout.is_whole and value._spec.coordinate)
-            if spread or (value.requires_grad and torch.is_grad_enabled()):
+            sharded = type(value) is DistTensor and not (value._spec.layout.is_whole and value._spec.coordinate)
+            if sharded or (value.requires_grad and torch.is_grad_enabled()):
                 return False
     return True
 
 
 def _on_shards(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     def localise(value: Any) -> Any:
-        return [t._local if type(t) is DistTensor else t for t in value] if _is_tensor_list(value) else local_of(value)
+        return [t._local if type(t) is DistTensor else t for t in value] if _is_tensor_list(value) else shard_of(value)
 
     if settings.checking:
         check_agreement(op.name, args, kwargs)
@@ -139,7 +139,7 @@ def _norms(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     ):
         return tuple(torch.linalg.vector_norm(t, order, dtype=dtype) for t in tensors)
     # An empty shard has no largest element, and a zero changes no norm.
-    shards = [local if local.numel() else local.new_zeros(1) for local in map(local_of, tensors)]
+    shards = [local if local.numel() else local.new_zeros(1) for local in map(shard_of, tensors)]
     norms = list(_torch.dispatch.foreach_norm(shards, order, dtype=dtype))
     batches: dict[tuple, list[int]] = {}
     for i, tensor in enumerate(tensors):

@@ -16,10 +16,10 @@ from oarlock.tensor.dist_tensor import DistTensor
 @handles(
     """numel nelement size dim ndimension ndim shape dtype device layout element_size itemsize nbytes
     is_signed result_type is_same_size get_device is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_ipu
-    is_maia is_vulkan is_mkldnn is_sparse is_sparse_csr is_quantized is_nested name _base _cdata _python_dispatch
-    _has_symbolic_sizes_strides _use_count _is_zerotensor _has_compatible_shallow_copy_type is_distributed"""
+    is_maia is_vulkan is_mkldnn is_sparse is_sparse_csr is_quantized is_nested name is_distributed""",
+    _torch.tensors.PRIVATE_METADATA,
 )
-def _of_shell(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _of_wrapper(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     with _torch.dispatch.no_dispatch():
         return op.func(*args, **kwargs)
 
@@ -36,8 +36,9 @@ def _of_strides(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 @handles(
-    """is_leaf grad_fn retains_grad retain_grad output_nr _version _is_view is_conj is_neg is_inference is_pinned
-    grad_dtype _backward_hooks _post_accumulate_grad_hooks record_stream""",
+    """is_leaf grad_fn retains_grad retain_grad output_nr is_conj is_neg is_inference is_pinned
+    grad_dtype record_stream""",
+    _torch.tensors.PRIVATE_AUTOGRAD_STATE,
     Tensor.is_shared,
 )
 def _of_shard(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -61,7 +62,7 @@ def _read(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 @handles("numpy")
 def _numpy(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     array = _read(op, args, kwargs)
-    array.flags.writeable = False  # a write would reach a gathered copy, or one replica behind dispatch's back
+    array.flags.writeable = False  # a write would reach a gathered copy, or one replica alone
     return array
 
 

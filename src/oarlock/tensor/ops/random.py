@@ -42,7 +42,17 @@ _REMEMBERED_DRAWS = 4096
 
 @contextlib.contextmanager
 def exact_rng() -> Iterator[None]:
-    """Random operations on DistTensors draw the very numbers that one plain process draws, each rank all of them."""
+    """Make random operations on DistTensors draw the very numbers that one plain process draws.
+
+    Every rank enters the block, and draws each whole tensor, so it costs more than the default.
+
+    >>> x = ol.shard_tensor(torch.zeros(4), ol.init_mesh(dp=2), [ol.Shard(0)])
+    >>> _ = torch.manual_seed(0)
+    >>> with ol.exact_rng():
+    ...     drawn = torch.rand_like(x).full_tensor()
+    >>> torch.equal(drawn, torch.rand(4, generator=torch.manual_seed(0)))
+    True
+    """
     before, _Mode.exact = _Mode.exact, True
     try:
         yield

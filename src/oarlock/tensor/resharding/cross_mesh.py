@@ -1,4 +1,4 @@
-"""Move a tensor from one mesh to another, in one all-to-all among the ranks of both."""
+"""Reshard a tensor from one mesh to another, in one all-to-all among the ranks of both."""
 
 from functools import cached_property
 
@@ -15,12 +15,12 @@ Block = list[np.ndarray]
 
 
 class CrossMesh(Resharder):
-    """Neither layout has anything pending, so the transpose is the same exchange backwards."""
+    """Neither layout is partial, so the transpose is the same exchange backwards."""
 
     def __init__(self, source: Layout, target: Layout, rank: int, device: torch.device) -> None:
         self.source, self.target, self.rank, self.device = source, target, rank, device
         self.ranks = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
-        self.is_identity, self.sum_group, self.pools = rank not in self.ranks, None, False
+        self.is_identity, self.sum_group, self.buckets_grads = rank not in self.ranks, None, False
 
     @cached_property
     def transposed(self) -> "CrossMesh":

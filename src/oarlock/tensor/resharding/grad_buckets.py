@@ -1,4 +1,4 @@
-"""Sum parameters' gradients in a few large collectives that overlap with backward, then add them to `.grad`."""
+"""Gradient bucketing, as in DDP: reduce in a few large collectives that overlap with backward, then add to `.grad`."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from oarlock.tensor.resharding.steps import Cut
 
 BUCKET_BYTES = 25 << 20
 SMALL_BYTES = 32 << 10
-"""ZeRO's tensors up to this size travel together. Larger ones go alone and at once, so that none waits whole."""
+"""Up to this size, tensors share a reduce-scatter or all-gather. Larger ones go at once, so that none waits whole."""
 SCATTER_BYTES = 256 << 10
 
 
@@ -42,7 +42,7 @@ class _Bucket:
 
 @dataclass
 class _Scatter:
-    """Small gradients of which each rank is to keep a piece."""
+    """Small gradients that share a reduce-scatter."""
 
     entries: list[tuple[Tensor, Tensor, Cut]] = field(default_factory=list)
     nbytes: int = 0
@@ -63,7 +63,7 @@ class _Scatter:
 
 
 class _Backward:
-    """The sums that one backward pass owes. Only its final callback holds it, so a pass that raises drops them."""
+    """The buckets of one backward pass. Only its final callback holds it, so a pass that raises drops them."""
 
     def __init__(self) -> None:
         self.open: dict[tuple, _Bucket] = {}
@@ -98,7 +98,7 @@ class _Backward:
         flat = _torch.tensors.flatten(grads) if len(grads) > 1 else grads[0].flatten().clone()
         self.started.append((bucket.group.all_reduce_(flat, async_op=overlap), flat, bucket.leaves))
 
-    def owes(self, leaf: Tensor) -> bool:
+    def holds(self, leaf: Tensor) -> bool:
         lists = [bucket.leaves for bucket in self.open.values()] + [leaves for _, _, leaves in self.started]
         lists += [[entry[0] for entry in bucket.entries] for bucket in self.scatters.values()]
         return any(other is leaf for leaves in lists for other in leaves)
@@ -139,8 +139,8 @@ def running() -> _Backward:
     return backward
 
 
-def settle(leaf: Tensor) -> None:
+def flush(leaf: Tensor) -> None:
     """A hook wants this gradient before backward has ended."""
     for backward in list(_running.values()):
-        if backward.owes(leaf):
+        if backward.holds(leaf):
             backward.finish()

@@ -1,4 +1,7 @@
-"""Differentiable changes of layout. A move keeps the global value, and its backward is the move between the duals."""
+"""Differentiable resharding: the collectives between two layouts of one global value.
+
+Its backward is the reshard between the layouts' duals, so Megatron's *f* and *g* are two cases of one Function.
+"""
 
 import functools
 from functools import cached_property
@@ -15,22 +18,22 @@ from oarlock.tensor.resharding.steps import Cut, bind_step
 
 
 class Resharder:
-    """The result may share memory with the input."""
+    """Reshards this rank's shard when called. The result may share memory with the input."""
 
-    def __init__(self, source: Layout, target: Layout, rank: int, pools: bool = False) -> None:
-        """With `pools`, a small leaf's gradient may wait for others, to share a reduce-scatter."""
-        self.source, self.target, self.rank, self.pools = source, target, rank, pools
+    def __init__(self, source: Layout, target: Layout, rank: int, buckets_grads: bool = False) -> None:
+        """With `buckets_grads`, a small leaf's gradient may wait for others, to share a reduce-scatter."""
+        self.source, self.target, self.rank, self.buckets_grads = source, target, rank, buckets_grads
         coordinate = source.mesh.coordinate(rank)
         self.steps = find_route(source, target).steps
         self._actions = [] if coordinate is None else [bind_step(step, coordinate) for step in self.steps]
         backward = find_route(target.dual(), source.dual()).steps
         self.is_identity = coordinate is None or not (self.steps or backward)
         self.key = f"{target.placements} {target.order}"
-        """Tells one operand's moves apart. Unlike a Layout, a string hashes without a Python call."""
+        """Tells one operand's reshards apart. Unlike a Layout, a string hashes without a Python call."""
         self.keeps_memory = all(step.kind == "keep_term" for step in self.steps)
         """Whether the result is the input's own memory, or zeros."""
         self.sum_group: comm.Group | None = None
-        """Set if backward is nothing but a sum, over these ranks."""
+        """Set if backward is nothing but an all-reduce, over these ranks."""
         if coordinate is not None and backward and all(step.kind == "all_reduce" for step in backward):
             self.sum_group = comm.group_of(source.mesh.submesh(sorted(s.axis for s in backward), rank).ranks)
 
@@ -52,19 +55,19 @@ class Resharder:
 
     @cached_property
     def scatter(self) -> Cut | None:
-        """Set if the move is nothing but a sum that each rank keeps a piece of."""
+        """Set if the reshard is nothing but a reduce-scatter."""
         coordinate = self.source.mesh.coordinate(self.rank)
         if coordinate is None or [step.kind for step in self.steps] != ["reduce_scatter"]:
             return None
         return Cut(self.steps[0], coordinate)
 
 
-class _Moved(torch.autograd.Function):
+class _Reshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, resharder: Resharder) -> Tensor:
         ctx.resharder, ctx.leaf = (
             resharder,
-            local if (resharder.sum_group or resharder.pools) and local.is_leaf else None,
+            local if (resharder.sum_group or resharder.buckets_grads) and local.is_leaf else None,
         )
         ctx.set_materialize_grads(False)
         # Were the result a view, autograd would forbid later writes to its base.
@@ -79,12 +82,12 @@ class _Moved(torch.autograd.Function):
         if (
             leaf is not None
             and grad_buckets.can_wait(leaf, ctx.next_functions[0][0])
-            and _take_over(leaf, grad, resharder)
+            and _defer_gradient(leaf, grad, resharder)
         ):
             return None, None
         back = resharder.transposed
         # A slice that became a `.grad` would keep the whole gradient alive.
-        slices = resharder.pools and back.steps and back.steps[-1].kind == "keep_shard"
+        slices = resharder.buckets_grads and back.steps and back.steps[-1].kind == "keep_shard"
         return back(grad).clone() if slices else back(grad), None
 
     @staticmethod
@@ -92,8 +95,8 @@ class _Moved(torch.autograd.Function):
         return ctx.resharder.run(tangent).clone()
 
 
-def _take_over(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
-    """Bring a leaf's unsummed gradient to where it is kept, behind autograd's back, if that saves anything."""
+def _defer_gradient(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
+    """Give a leaf's partial gradient to a bucket or its store, past autograd, if that saves anything."""
     store = grad_buckets.store_of(leaf)
     if store is None and how.sum_group:
         grad_buckets.running().add(leaf, grad, how.sum_group, how.source.largest)
@@ -107,10 +110,10 @@ def _take_over(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
     return store is not None
 
 
-_differentiable = _torch.autograd.native_apply(_Moved)
-_cached_move = functools.lru_cache(maxsize=2048)(Resharder)
-world.on_change.append(_cached_move.cache_clear)
+_differentiable = _torch.autograd.native_apply(_Reshard)
+_cached = functools.lru_cache(maxsize=2048)(Resharder)
+world.on_change.append(_cached.cache_clear)
 
 
 def resharder(source: Layout, target: Layout) -> Resharder:
-    return _cached_move(source, target, comm.rank())
+    return _cached(source, target, comm.rank())

@@ -1,4 +1,4 @@
-"""Views, writes, and moves that are remembered."""
+"""Views, writes, and cached reshards."""
 
 import gc
 import weakref
@@ -94,7 +94,7 @@ def fused_step(x):
         fused_step,
     ],
 )
-def test_a_remembered_move_is_forgotten_after_any_write(write):
+def test_a_cached_reshard_is_dropped_after_any_write(write):
     x = ol.shard_tensor(seeded(4, 3), job_mesh(), [ol.Shard(0)])
     assert_same(x.cumsum(0), seeded(4, 3).cumsum(0))
     write(x)
@@ -113,7 +113,7 @@ def test_writes_are_counted_in_inference_mode():
     sweep(program, seeded(4, 3), fallback=True)
 
 
-def test_a_move_made_without_gradients_is_not_reused_with_them():
+def test_a_reshard_made_without_gradients_is_not_reused_with_them():
     def program(x):
         y = x * 2
         with torch.no_grad():
