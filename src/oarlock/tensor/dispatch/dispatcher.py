@@ -279,7 +279,9 @@ def _method(func: Any) -> Callable[..., Any]:
         op = _ops.get(func) or op_for(func)
         return op.run(op, args, kwargs)
 
-    method.__name__, method.__doc__ = func.__name__, func.__doc__
+    # By these names, `help` finds the docstring that it inherits from Tensor.
+    method.__module__, method.__name__ = DistTensor.__module__, func.__name__
+    method.__qualname__ = f"DistTensor.{func.__name__}"
     return method
 
 
