@@ -3,6 +3,7 @@
 Names load on first use, so that a command which needs no torch does not wait for it.
 """
 
+from oarlock._util import moved as _moved
 from oarlock._util.lazy import LazyExports
 
 __version__ = "0.1.0"
@@ -27,3 +28,4 @@ _EXPORTS = {
 }
 _lazy = LazyExports(__name__, _EXPORTS, ("checkpoint", "compat", "ops", "paddle", "rpc", "static", "sparse"))
 __all__, __getattr__, __dir__ = _lazy.names, _lazy.resolve, _lazy.listing
+_moved.install()
