@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed import tensor as theirs
+from torch.distributed import tensor as torch_dtensor
 from torch.distributed.tensor import DTensor
 
 from oarlock import _torch, comm
@@ -91,7 +91,9 @@ def _placement_pairs(layout: Layout, result: Any) -> Any:
 
 def _result_layout(mesh: Any, tensor: Any) -> Layout:
     """Rows looked up in a split vocabulary are Partial, for which DTensor has a placement of its own."""
-    placements = [theirs.Partial() if isinstance(p, _torch.dtensor.masked_partial()) else p for p in tensor.placements]
+    placements = [
+        torch_dtensor.Partial() if isinstance(p, _torch.dtensor.masked_partial()) else p for p in tensor.placements
+    ]
     return read_layout(mesh, tensor.shape, placements, _torch.dtensor.shard_order(tensor))
 
 
