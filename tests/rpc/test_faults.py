@@ -139,7 +139,7 @@ def test_the_size_limit(extra):
             rpc.rpc_sync("w1", lambda: {}["x" * (2 << 20)])
         assert rpc.rpc_sync("w1", torch.ones, (1000,)).sum() == 1000
         # A sender that skips its own check is cut off before anything is allocated.
-        state.agent().mesh.links[1]._write([link.HEADER.pack(link.PART, 0, 0, 0, 1 << 60)])
+        state.agent().connections.links[1]._write([link.HEADER.pack(link.PART, 0, 0, 0, 1 << 60)])
         eventually(lambda: rpc.rpc_sync("w2", rpc.rpc_sync, ("w1", why_lost, (0,))))
         assert "more than max_message_bytes" in rpc.rpc_sync("w2", rpc.rpc_sync, ("w1", why_lost, (0,)))
         with pytest.raises(rpc.WorkerLostError, match="'w1'"):
@@ -147,7 +147,7 @@ def test_the_size_limit(extra):
 
 
 def why_lost(rank):
-    return state.agent().mesh.links[rank].lost
+    return state.agent().connections.links[rank].lost
 
 
 def test_a_job_leaves_no_threads_or_descriptors():

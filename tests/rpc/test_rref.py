@@ -14,7 +14,7 @@ import torch
 
 from oarlock import rpc
 from oarlock.rpc import state
-from oarlock.rpc.runtime.refcounts import Handle, Ledger
+from oarlock.rpc.runtime.refcounts import Handle, RefCounter
 from tests.rpc.jobs import echo, eventually, resident_bytes
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -38,7 +38,7 @@ class Counter:
 
 
 def census():
-    return len(alive), len(state.agent().ledger.owned)
+    return len(alive), len(state.agent().refcounts.owned)
 
 
 def nothing_is_left():
@@ -169,23 +169,23 @@ def test_memory_is_flat_over_dropped_references(workers):
 def test_the_count_is_right_in_any_order_of_news():
     chance = random.Random(0)
     for _ in range(200):
-        ledger = Ledger(0)
-        held, news = [ledger.new_handle(0)], []
+        refcounts = RefCounter(0)
+        held, drops = [refcounts.new_handle(0)], []
         key = held[0].key
-        ledger.entry(key)
-        while held or news:
-            assert key in ledger.owned
+        refcounts.entry(key)
+        while held or drops:
+            assert key in refcounts.owned
             move = chance.random()
             if held and move < 0.3:
                 index = chance.randrange(len(held))
-                ledger.count_sent([held[index]])
-                held.append(Handle(ledger, 0, key, held[index].generation + 1))
+                refcounts.count_sent([held[index]])
+                held.append(Handle(refcounts, 0, key, held[index].generation + 1))
             elif held and move < 0.7:
                 del held[chance.randrange(len(held))]
-                news += ledger.take_dropped()[0]
-            elif news:
-                ledger.settle([news.pop(chance.randrange(len(news)))])
-        assert not ledger.owned
+                drops += refcounts.take_dropped()[0]
+            elif drops:
+                refcounts.apply_drops([drops.pop(chance.randrange(len(drops)))])
+        assert not refcounts.owned
 
 
 def test_two_threads_can_take_the_dropped_handles_at_once():
@@ -193,9 +193,9 @@ def test_two_threads_can_take_the_dropped_handles_at_once():
         def qsize(self):
             return super().qsize() + 1  # as if another thread took one just after it was counted
 
-    ledger, taken = Ledger(0), []
-    ledger.dropped = Contested()
-    key = ledger.new_handle(1).key
-    threading.Thread(target=lambda: taken.append(ledger.take_dropped()), daemon=True).start()
+    refcounts, taken = RefCounter(0), []
+    refcounts.dropped = Contested()
+    key = refcounts.new_handle(1).key
+    threading.Thread(target=lambda: taken.append(refcounts.take_dropped()), daemon=True).start()
     eventually(lambda: taken, 20)
     assert taken == [{1: [(key, 0, 0)]}]

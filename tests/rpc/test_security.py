@@ -62,12 +62,12 @@ def test_a_port_is_never_opened_without_a_secret():
 
 
 def ask_for_the_network(endpoint):
-    """Skips the check that a worker makes of its own settings, which leaves the others' check of its card."""
-    connections._host = lambda job: f"{rendezvous.host_identity()}/{job.rank}"
+    """Skips the check that a worker makes of its own settings, which leaves the others' check of its peer info."""
+    connections._host = lambda own: f"{rendezvous.host_identity()}/{own.rank}"
     return serve("w1", 1, 2, endpoint)
 
 
-def test_another_workers_card_cannot_open_a_port_without_a_secret():
+def test_another_workers_peer_info_cannot_open_a_port_without_a_secret():
     endpoint = free_endpoint()
     with Process(serve, "w0", 0, 2, endpoint) as zero, Process(ask_for_the_network, endpoint):
         assert "without a secret" in zero.outcome()
@@ -75,7 +75,7 @@ def test_another_workers_card_cannot_open_a_port_without_a_secret():
 
 def test_strangers_at_the_network_port(tmp_path):
     with job(2, ZMQ), zmq.Context() as context:
-        worker, network = rpc.get_worker_info("w1"), state.agent().mesh.network
+        worker, network = rpc.get_worker_info("w1"), state.agent().connections.zmq_transport
         for stray in (
             b"GET / HTTP/1.1\r\n\r\n",
             random.Random(0).randbytes(100_000),
@@ -97,11 +97,11 @@ def test_strangers_at_the_network_port(tmp_path):
         assert rpc.rpc_sync("w1", echo, (1,)) == 1
         assert not list(tmp_path.iterdir())
         # The same bytes from a worker of the job are unpickled, so the check above can fail.
-        state.agent().mesh.links[1]._write([call_that_touches(tmp_path / "c")])
+        state.agent().connections.links[1]._write([call_that_touches(tmp_path / "c")])
         eventually((tmp_path / "c").exists)
 
 
-def first_card(endpoint):
+def first_peer_info(endpoint):
     host, port = endpoint.split(":")
 
     def is_up():
@@ -114,19 +114,19 @@ def first_card(endpoint):
 
 
 def serve_impatiently(*arguments):
-    rendezvous._PATIENCE_FOR_THE_MASTER = 0.1
+    rendezvous._WAIT_AFTER_REFUSING_MASTER = 0.1
     return serve(*arguments)
 
 
 def test_strangers_while_the_job_forms(tmp_path):
     endpoint = free_endpoint()
     with Process(serve, "w0", 0, 2, endpoint, extra=SECRET) as zero, contextlib.ExitStack() as stack:
-        store, card = first_card(endpoint)
-        assert SECRET["OARLOCK_SECRET"] not in json.dumps(card)
+        store, info = first_peer_info(endpoint)
+        assert SECRET["OARLOCK_SECRET"] not in json.dumps(info)
         store.append("oarlock/rpc/0/cards", b"\n\xff stray\n" + pickle.dumps(Touch(tmp_path / "a")))
         for stray in (b"", b"x", struct.pack("<I32s", 1, b"") + call_that_touches(tmp_path / "b")):
             stranger = stack.enter_context(socket.socket(socket.AF_UNIX))
-            stranger.connect(f"\0{card['door']}")
+            stranger.connect(f"\0{info['listener']}")
             if stray:
                 socket.send_fds(stranger, [stray], [stranger.fileno()])
         with Process(serve_impatiently, "w1", 1, 2, endpoint, extra={"OARLOCK_SECRET": "another"}) as wrong:
@@ -150,7 +150,7 @@ def test_with_no_secret_another_user_is_shut_out(stranger):
         assert "belongs to another user" in one.outcome()
 
 
-def knock_as_nobody(endpoint):
+def connect_as_nobody(endpoint):
     """Skips the check that a worker makes of the other side, which leaves the other side's check of it."""
     unix._check_user = lambda *_: None
     return serve_as_nobody("w1", 1, 2, endpoint)
@@ -159,5 +159,5 @@ def knock_as_nobody(endpoint):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a process as another user")
 def test_the_listener_makes_its_own_check_of_the_user():
     endpoint = free_endpoint()
-    with Process(serve, "w0", 0, 2, endpoint), Process(knock_as_nobody, endpoint) as stranger:
+    with Process(serve, "w0", 0, 2, endpoint), Process(connect_as_nobody, endpoint) as stranger:
         assert "cannot connect to worker 'w0'" in stranger.outcome()

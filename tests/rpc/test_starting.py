@@ -1,6 +1,7 @@
 """Every way to start a job, and the errors of starting one wrongly."""
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 import oarlock as ol
 from oarlock import rpc
+from oarlock.rpc.transport import connections
 from tests.pool import Pool
 from tests.rpc.jobs import Process, echo, environment, free_endpoint, job, serve
 
@@ -86,6 +88,18 @@ def test_every_worker_hears_of_a_mismatch(name, size, message):
     with Process(serve, "w0", 0, 2, endpoint) as zero, Process(serve, name, 1, size, endpoint) as one:
         assert message in zero.outcome()
         assert message in one.outcome()
+
+
+def serve_another_protocol(*arguments):
+    connections.PeerInfo = functools.partial(connections.PeerInfo, protocol=0)
+    return serve(*arguments)
+
+
+def test_workers_of_different_versions_are_refused():
+    endpoint = free_endpoint()
+    with Process(serve, "w0", 0, 2, endpoint) as zero, Process(serve_another_protocol, "w1", 1, 2, endpoint) as one:
+        assert "Install the same version of oarlock" in zero.outcome()
+        assert "disagree on protocol" in one.outcome()
 
 
 def beside_collectives(order):

@@ -193,7 +193,7 @@ def test_kept_results_are_never_overwritten():
 
 
 def overflow_shared_memory():
-    shm.CAPACITY, shm._MOST_LENT = 8 << 20, 4 << 20
+    shm.CAPACITY, shm._MAX_LENT = 8 << 20, 4 << 20
     with job(1):
         x = torch.arange(shm.CAPACITY // 8 + 1)
         return rpc.rpc_sync("w0", echo, (x,)).equal(x), keep_results("w0", 200) > 2 * shm.CAPACITY

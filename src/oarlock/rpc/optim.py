@@ -19,7 +19,25 @@ _stepping = threading.Lock()
 
 
 class DistributedOptimizer:
-    """Runs `optimizer_class(parameters, *args, **kwargs)` on each worker that owns some of `params_rref`."""
+    """Runs a local optimizer on each worker that owns some of the parameters.
+
+    Only the worker that drives training makes it and calls `step`.
+
+    Args:
+        optimizer_class: Called on each owner as `optimizer_class(parameters, *args, **kwargs)`.
+        params_rref: RRefs to the parameters. Wrap a local one as `RRef(parameter)`.
+
+    Example:
+        >>> ol.rpc.init_rpc(f"worker{ol.rank()}")
+        >>> weight = ol.rpc.remote("worker1", nn.Parameter, args=(torch.ones(2),))
+        >>> optimizer = ol.rpc.DistributedOptimizer(torch.optim.SGD, [weight], lr=0.5)
+        >>> with ol.rpc.autograd.context() as context_id:
+        ...     ol.rpc.autograd.backward(context_id, [weight.to_here().sum()])
+        ...     optimizer.step(context_id)
+        >>> weight.to_here().tolist()
+        [0.5, 0.5]
+        >>> ol.rpc.shutdown()
+    """
 
     def __init__(
         self, optimizer_class: Callable[..., Any], params_rref: Iterable[RRef], *args: Any, **kwargs: Any
@@ -38,7 +56,11 @@ class DistributedOptimizer:
         self.remote_optimizers: list[RRef] = _wait_for_all(calls)
 
     def step(self, context_id: int) -> None:
-        """Update every parameter that has a gradient in the context, and wait until all workers have."""
+        """Update every parameter that has a gradient in the context, and wait until all workers have.
+
+        Args:
+            context_id: The open context in which backward ran.
+        """
         contexts.find(context_id)
         _wait_for_all([rpc_async(rref.owner(), _step, (rref, context_id)) for rref in self.remote_optimizers])
 

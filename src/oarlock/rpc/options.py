@@ -8,7 +8,14 @@ from oarlock.rpc.errors import RpcValueError
 
 @dataclasses.dataclass(frozen=True)
 class WorkerInfo:
-    """A worker of the job. `port` is 0 for one that shares a host with all the others, and so opens none."""
+    """A worker of the job, as `get_worker_info` returns it.
+
+    Args:
+        name: What it passed to `init_rpc`.
+        rank: Its rank.
+        ip: The address at which it listens.
+        port: Its TCP port; 0 if it shares a host with all the others, and so opens none.
+    """
 
     name: str
     rank: int
@@ -27,7 +34,16 @@ class WorkerInfo:
 
 @dataclasses.dataclass(kw_only=True, slots=True)
 class RpcBackendOptions:
-    """Settings for `init_rpc`. Times are in seconds."""
+    """Settings that a worker passes to `init_rpc`. Workers may differ in them. Times are in seconds.
+
+    Args:
+        num_worker_threads: How many calls run at once. A call that waits for a call of its own does not count.
+        rpc_timeout: For calls that give none; 0 is no limit.
+        init_method: "env://", "tcp://HOST:PORT" or "file://PATH": the rendezvous store, which all must share.
+        init_timeout: For all workers to join.
+        heartbeat_timeout: Silence after which a worker on another host counts as lost.
+        max_message_bytes: For one call's arguments, or its result. The lower of the two workers' holds.
+    """
 
     num_worker_threads: int = 16
     rpc_timeout: float = 60.0
@@ -37,9 +53,11 @@ class RpcBackendOptions:
     max_message_bytes: int = 2 << 30
 
     def set_device_map(self, to: str, device_map: object) -> None:
+        """Raise UnsupportedError, whatever `to` and `device_map` are: RPC carries CPU tensors alone."""
         raise UnsupportedError("set_device_map: RPC carries CPU tensors alone. Send x.cpu(), and move it on arrival.")
 
     def check(self) -> None:
+        """Raise ValueError for a setting that is out of range. `init_rpc` calls this."""
         least = {
             "num_worker_threads": 1,
             "rpc_timeout": 0,

@@ -8,11 +8,11 @@ from oarlock.rpc.errors import RpcError
 if TYPE_CHECKING:
     from oarlock.rpc.runtime.agent import Agent
     from oarlock.rpc.runtime.contexts import Context
-    from oarlock.rpc.transport.pool import Runner
+    from oarlock.rpc.transport.pool import PoolThread
 
 
 class _ThreadState(threading.local):
-    runner: "Runner | None" = None  # set on the threads of the pool
+    pool_thread: "PoolThread | None" = None  # set on the threads of the pool
     context: "Context | None" = None  # the autograd context that this thread's calls are recorded in
 
 
@@ -30,7 +30,7 @@ def agent() -> "Agent":
 
 
 def about_to_block() -> None:
-    """Say that this thread will wait for another, so that the pool goes on without it."""
-    if runner := thread.runner:
-        runner.step_aside()
-        runner.hand_over()
+    """Say that this thread will wait for another, so that it gives up its slot in the pool and its leadership."""
+    if pool_thread := thread.pool_thread:
+        pool_thread.release_slot()
+        pool_thread.yield_leadership()

@@ -20,7 +20,7 @@ _TRACE = "_oarlock_traceback"
 def with_traceback_text(error: BaseException, where: str) -> BaseException:
     """A copy of `error` that holds its traceback as text, and so holds no frames."""
     if not isinstance(error, Exception):
-        # SystemExit and its like would end whoever waits for the answer, who did nothing to deserve it.
+        # SystemExit and its like would end the process that waits for the result.
         cause, error = error, RpcError(f"{error!r} was raised {where}.")
         error.__cause__ = cause
     report = traceback.TracebackException.from_exception(error)
@@ -30,7 +30,7 @@ def with_traceback_text(error: BaseException, where: str) -> BaseException:
     # The report quotes the error's text. With the earlier hops left in it, it would double at each.
     earlier = vars(error).get(_TRACE, "")
     text = "".join(report.format()).replace(earlier, "").rstrip()
-    return _showing(error, f"{earlier}\n\nRaised {where}:\n{text}")
+    return _with_trace(error, f"{earlier}\n\nRaised {where}:\n{text}")
 
 
 def fresh(error: BaseException) -> BaseException:
@@ -39,20 +39,20 @@ def fresh(error: BaseException) -> BaseException:
     Raising the stored one would tie it to the frames that it passes, and so keep their tensors and RRefs alive.
     """
     trace = vars(error).get(_TRACE)
-    return _showing(error, trace) if trace else _bare(error)
+    return _with_trace(error, trace) if trace else _plain_copy(error)
 
 
-def remarks(error: BaseException) -> dict[str, Any]:
+def annotations(error: BaseException) -> dict[str, Any]:
     """The notes and traceback of `error`, to send beside it, since a class with its own `__reduce__` may drop them."""
     return {name: vars(error)[name] for name in ("__notes__", _TRACE) if name in vars(error)}
 
 
-def restore(error: BaseException, remarks: dict[str, Any]) -> BaseException:
-    vars(error).update(remarks)  # not setattr, which a frozen dataclass refuses
+def restore(error: BaseException, annotations: dict[str, Any]) -> BaseException:
+    vars(error).update(annotations)  # not setattr, which a frozen dataclass refuses
     return fresh(error)
 
 
-def _bare(error: BaseException) -> BaseException:
+def _plain_copy(error: BaseException) -> BaseException:
     """A copy of the original class that prints as the original did; `error` itself if none can be made."""
     try:
         rebuild, recipe = reduce_error(error, lambda value: value.plain if isinstance(value, _Argument) else value)
@@ -64,10 +64,10 @@ def _bare(error: BaseException) -> BaseException:
     return copy
 
 
-def _showing(error: BaseException, trace: str) -> BaseException:
-    copy = _bare(error)
+def _with_trace(error: BaseException, trace: str) -> BaseException:
+    copy = _plain_copy(error)
     vars(copy)[_TRACE] = trace
-    with contextlib.suppress(Exception):  # the class has a say in each step
+    with contextlib.suppress(Exception):  # each step runs the class's own code
         for candidate in _candidates(copy, trace):
             if trace in str(candidate):
                 copy = candidate
@@ -120,6 +120,6 @@ def _subclass(kind: Any) -> type:
         "__qualname__": kind.__qualname__,
         "__class__": property(lambda _: kind),
         "__str__": lambda error: f"{kind.__str__(error)}{vars(error).get(_TRACE, '')}",
-        "__reduce_ex__": lambda error, _: (fresh, (_bare(error),)),
+        "__reduce_ex__": lambda error, _: (fresh, (_plain_copy(error),)),
     }
     return type(kind)(kind.__name__, (kind,), namespace)

@@ -1,4 +1,4 @@
-"""This process's worker: it makes calls, routes what arrives, and keeps the clock."""
+"""The RPC agent, one in each process: it sends calls, routes incoming messages, and enforces timeouts."""
 
 import itertools
 import marshal
@@ -12,28 +12,28 @@ import torch
 
 from oarlock.rpc import state
 from oarlock.rpc.errors import RpcTimeoutError, RpcTypeError, RpcValueError
-from oarlock.rpc.functions import describe
 from oarlock.rpc.options import RpcBackendOptions, WorkerInfo
 from oarlock.rpc.runtime import server
 from oarlock.rpc.runtime.codec import Codec, Packet
 from oarlock.rpc.runtime.contexts import Context
 from oarlock.rpc.runtime.futures import Future
-from oarlock.rpc.runtime.refcounts import Handle, Ledger
-from oarlock.rpc.runtime.termination import Rounds
-from oarlock.rpc.transport.connections import Mesh
+from oarlock.rpc.runtime.invoke import describe
+from oarlock.rpc.runtime.refcounts import Handle, RefCounter
+from oarlock.rpc.runtime.termination import TerminationDetector
+from oarlock.rpc.transport.connections import Connections
 from oarlock.rpc.transport.link import CALL, DROP, HAS_HANDLES, IS_NESTED, KEEP, RELEASE, REPORT, Link, Message
 from oarlock.rpc.transport.pool import CALLS, NESTED, REPLIES, Pool, log
 
 Destination = str | int | WorkerInfo
 
-_TICK = 0.002  # how long a call that was thought quick can keep others waiting
-_DOZE = 0.05  # how late a timeout can be
+_TICK = 0.002  # how long a call that was expected to be quick can hold up the leader thread
+_IDLE_TICK = 0.05  # how late a timeout can be
 _READ_OWN_REPLY = 0.05  # how long a waiting caller reads the socket itself, which saves waking it
 _DROPS_AT_ONCE = 1000
 _BURST, _BURST_GAP = 16, 300e-6  # so many calls, each so soon after the last, are a burst
 
 
-class Call:
+class PendingCall:
     """A call from this worker, until it has been answered."""
 
     __slots__ = ("context", "deadline", "done", "flags", "future", "id", "label", "link", "reply", "timeout")
@@ -59,28 +59,29 @@ class Call:
 
 
 class Agent:
-    def __init__(self, mesh: Mesh, rank: int, pool: Pool, options: RpcBackendOptions) -> None:
-        self.mesh, self.pool = mesh, pool
-        self.workers, self.me = mesh.workers, mesh.workers[rank]
+    def __init__(self, connections: Connections, rank: int, pool: Pool, options: RpcBackendOptions) -> None:
+        self.connections, self.pool = connections, pool
+        self.workers, self.me = connections.workers, connections.workers[rank]
         self.default_timeout = options.rpc_timeout
-        self.ledger = Ledger(rank)
+        self.refcounts = RefCounter(rank)
         self.contexts: dict[int, Context] = {}
         self.serials = itertools.count(1)
-        self.rounds = Rounds(mesh.links)
-        self._links: dict[Any, Link] = {key: link for link in mesh.links for key in (link.peer.name, link.peer.rank)}
-        self._codecs = [Codec(self.ledger, mesh.cards[rank], card) for card in mesh.cards]
-        self._pending: dict[int, Call] = {}
-        self._burst, self._last_begun = 0, 0.0
+        links = connections.links
+        self.termination = TerminationDetector(links)
+        self._links: dict[Any, Link] = {to: link for link in links for to in (link.peer.name, link.peer.rank)}
+        self._codecs = [Codec(self.refcounts, connections.peers[rank], peer) for peer in connections.peers]
+        self._pending: dict[int, PendingCall] = {}
+        self._burst, self._last_sent = 0, 0.0
         self._stopped = False
-        self._clock = threading.Thread(target=self._keep_time, name="oarlock-rpc-clock", daemon=True)
-        for link in mesh.all_links():
-            link.listener = self
+        self._timer = threading.Thread(target=self._run_timer, name="oarlock-rpc-timer", daemon=True)
+        for link in connections.all_links():
+            link.handler = self
 
     def start(self) -> None:
-        if self.mesh.network:
-            self.mesh.network.start()
+        if self.connections.zmq_transport:
+            self.connections.zmq_transport.start()
         self.pool.start()
-        self._clock.start()
+        self._timer.start()
 
     def link_to(self, to: Destination) -> Link:
         if type(to) is not str and type(to) is not int:
@@ -112,9 +113,9 @@ class Agent:
         label: str | None = None,
         keep: Handle | None = None,
         nested: bool = False,
-    ) -> tuple[Call, Packet]:
-        """Check and pack a call, and wait until the callee has room for it. `wait` or `begin` must follow."""
-        call = Call()
+    ) -> tuple[PendingCall, Packet]:
+        """Check and serialize a call, and wait for flow-control credit. `send_sync` or `send_async` must follow."""
+        call = PendingCall()
         link = call.link = self.link_to(to)
         if not callable(fn):
             raise RpcTypeError(f"The function to call must be callable; got {fn!r}.")
@@ -125,26 +126,26 @@ class Agent:
         label = call.label = label or describe(fn)
         call.timeout = self.seconds(timeout)
         call.deadline = time.monotonic() + call.timeout
-        if runner := state.thread.runner:
-            runner.step_aside()
+        if pool_thread := state.thread.pool_thread:
+            pool_thread.release_slot()
             nested = True
         context = state.thread.context
         call.context = context if context and context.is_open and torch.is_grad_enabled() else None
         request = keep, label, fn, args or (), kwargs or {}
         packet = server.pack(self._codecs[link.peer.rank].pack_call, link, request, call.context, "An argument", label)
         call.flags = (IS_NESTED if nested else 0) | (KEEP if keep else 0)
-        if not link.admit(NESTED if nested else CALLS, packet.nbytes, call.deadline):
+        if not link.acquire_credit(NESTED if nested else CALLS, packet.nbytes, call.deadline):
             raise RpcTimeoutError(
                 f"The call of {label} timed out after {call.timeout:g} s without being sent: worker "
                 f"{link.peer.name!r} has yet to start the earlier ones. Pass a larger timeout, or 0 for none."
             )
         return call, packet
 
-    def _send(self, call: Call, packet: Packet) -> None:
+    def _send(self, call: PendingCall, packet: Packet) -> None:
         link, context = call.link, call.context
         call.id = next(self.serials)
         self._pending[call.id] = call
-        self.rounds.is_stirred = True
+        self.termination.was_active = True
         if link.lost:  # looked at after the call is listed, so that either this or on_lost sees it
             self._end(call.id, None)
             return
@@ -159,33 +160,33 @@ class Agent:
             if not context.is_open:  # it closed meanwhile, and its release may have gone ahead of this call
                 link.send(RELEASE, context=context.id)
 
-    def begin(self, call: Call, packet: Packet) -> Future:
+    def send_async(self, call: PendingCall, packet: Packet) -> Future:
         future = call.future = Future()
         self._send(call, packet)
         if not call.flags & IS_NESTED:
             now = time.monotonic()
-            self._burst = self._burst + 1 if now < self._last_begun + _BURST_GAP else 0
-            self._last_begun = now
+            self._burst = self._burst + 1 if now < self._last_sent + _BURST_GAP else 0
+            self._last_sent = now
             if self._burst >= _BURST and len(self._pending) > 1:
                 self.pool.burst_until = now + _BURST_GAP
         return future
 
-    def wait(self, call: Call, packet: Packet) -> Any:
+    def send_sync(self, call: PendingCall, packet: Packet) -> Any:
         link = call.link
         call.future = call.reply = None
         call.id = 0
         done = call.done = threading.Lock()
         done.acquire()
-        borrowed = link.borrow()
+        is_reader = link.acquire_reader()
         try:
             try:
                 self._send(call, packet)
                 state.about_to_block()
-                if borrowed:
+                if is_reader:
                     link.read_until(done, min(call.deadline, time.monotonic() + _READ_OWN_REPLY))
             finally:
-                if borrowed:
-                    link.give_back()
+                if is_reader:
+                    link.release_reader()
             if done.locked():
                 done.acquire(timeout=min(max(call.deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
         finally:
@@ -216,7 +217,7 @@ class Agent:
         call.done.release()
         return True
 
-    def _complete(self, call: Call, reply: Message | None) -> None:
+    def _complete(self, call: PendingCall, reply: Message | None) -> None:
         # The call is listed until now, so that shutdown never finds it in neither the list nor the pool.
         if self._pending.pop(call.id, None) is None or call.future is None:
             self._discard(call.link, reply)
@@ -231,7 +232,7 @@ class Agent:
 
     def _discard(self, link: Link, reply: Message | None) -> None:
         if reply and reply.flags & HAS_HANDLES:
-            self._codecs[link.peer.rank].claim_handles(reply.parts)  # they go at once, which tells their owners
+            self._codecs[link.peer.rank].claim_handles(reply.parts)  # dropped at once, which tells their owners
 
     def on_message(self, link: Link, message: Message) -> None:
         kind = message.kind
@@ -241,15 +242,15 @@ class Agent:
             lane = NESTED if message.flags & IS_NESTED else CALLS
             request = server.Request(self.me, link, self._codecs[link.peer.rank], message.call, context)
             self.pool.submit(lane, request.serve, lane, message)
-            self.rounds.is_stirred = True
+            self.termination.was_active = True
         elif kind == DROP:
-            self.pool.submit(REPLIES, self.ledger.settle, marshal.loads(message.body))
+            self.pool.submit(REPLIES, self.refcounts.apply_drops, marshal.loads(message.body))
         elif kind == RELEASE:
             self.close_context(message.context)
         elif kind == REPORT:
-            self.rounds.on_report(link.peer.rank, bool(message.flags))
+            self.termination.on_report(link.peer.rank, bool(message.flags))
         else:
-            link.credit(REPLIES, message.nbytes)
+            link.grant_credit(REPLIES, message.nbytes)
             if not self._end(message.call, message):
                 self._discard(link, message)
 
@@ -257,7 +258,7 @@ class Agent:
         for call in list(self._pending.values()):
             if call.link is link:
                 self._end(call.id, None)
-        self.rounds.on_lost()
+        self.termination.on_lost()
 
     def open_context(self, context_id: int) -> Context:
         return self.contexts.get(context_id) or self.contexts.setdefault(context_id, Context(context_id))
@@ -267,30 +268,30 @@ class Agent:
             context.is_open = False
             context.sent.clear()
             for rank in list(context.peers):
-                self.mesh.links[rank].send(RELEASE, context=context_id)
+                self.connections.links[rank].send(RELEASE, context=context_id)
 
     def send_drops(self) -> None:
-        for owner, drops in self.ledger.take_dropped().items():
+        for owner, drops in self.refcounts.take_dropped().items():
             for start in range(0, len(drops), _DROPS_AT_ONCE):
-                self.mesh.links[owner].send(DROP, body=marshal.dumps(drops[start : start + _DROPS_AT_ONCE]))
+                self.connections.links[owner].send(DROP, body=marshal.dumps(drops[start : start + _DROPS_AT_ONCE]))
 
-    def _keep_time(self) -> None:
+    def _run_timer(self) -> None:
         next_check = 0.0
         while not self._stopped:
             try:
-                self.pool.watch(_TICK, _DOZE)
-                if not self.ledger.dropped.empty():
+                self.pool.watch(_TICK, _IDLE_TICK)
+                if not self.refcounts.dropped.empty():
                     self.send_drops()
                 if (now := time.monotonic()) >= next_check:
-                    next_check = now + _DOZE
-                    self._check(now)
+                    next_check = now + _IDLE_TICK
+                    self._check_timeouts(now)
             except Exception:
-                log.exception("The RPC clock met an error.")
+                log.exception("The RPC timer thread met an error.")
                 time.sleep(1)
 
-    def _check(self, now: float) -> None:
-        if self.mesh.network:
-            self.mesh.network.check()
+    def _check_timeouts(self, now: float) -> None:
+        if self.connections.zmq_transport:
+            self.connections.zmq_transport.check()
         for call in list(self._pending.values()):
             if call.deadline <= now and call.future is not None:
                 call.deadline = math.inf
@@ -299,21 +300,21 @@ class Agent:
     def is_idle(self) -> bool:
         return not self._pending and self.pool.is_idle()
 
-    def stop(self, patience: float) -> None:
-        """Close every link. Calls that are still out fail, and those still running here get `patience` to end."""
+    def stop(self, grace: float) -> None:
+        """Close every link. Calls that are still out fail, and those still running here get `grace` seconds to end."""
         self._stopped = True
-        for link in self.mesh.all_links():
+        for link in self.connections.all_links():
             link.lose("RPC was shut down in this process")
-        self.pool.stop(patience)
-        self._clock.join()
+        self.pool.stop(grace)
+        self._timer.join()
         for call in list(self._pending.values()):
             self._complete(call, None)
-        if self.mesh.network:
-            self.mesh.network.close()
+        if self.connections.zmq_transport:
+            self.connections.zmq_transport.close()
         self.close_descriptors()
         self.contexts.clear()
 
     def close_descriptors(self) -> None:
-        for link in self.mesh.all_links():
+        for link in self.connections.all_links():
             link.close()
         self.pool.close()

@@ -1,4 +1,4 @@
-"""Turn a value into a pickle and the parts that travel beside it, and back."""
+"""Serialize a value as a pickle with out-of-band buffers (protocol 5) and a list of RRefs, and read it back."""
 
 import io
 import marshal
@@ -11,10 +11,10 @@ import torch
 
 from oarlock.rpc.errors import RpcError, RpcTypeError, reduce_error
 from oarlock.rpc.runtime import contexts
-from oarlock.rpc.runtime.refcounts import Handle, Ledger
+from oarlock.rpc.runtime.refcounts import Handle, RefCounter
 from oarlock.rpc.serialize import fast_path, pickler
 from oarlock.rpc.serialize.buffers import DTYPE_NAMES, Part, as_tensor
-from oarlock.rpc.transport.rendezvous import Card
+from oarlock.rpc.transport.rendezvous import PeerInfo
 
 _PLACEHOLDER = bytearray(1)
 
@@ -33,7 +33,8 @@ def _handle_at(index: int) -> Handle:
     raise RpcError("An RRef can be unpickled only as part of a call or its result.")
 
 
-_OURS = {as_tensor, pickler.look_up, _with_grad, _as_subclass, _handle_at, contexts.receive}
+# What the recipes below call to rebuild a value. These skip cloudpickle's checks.
+_BY_NAME = {as_tensor, pickler.look_up, _with_grad, _as_subclass, _handle_at, contexts.receive}
 
 
 class Packet:
@@ -79,11 +80,11 @@ class _Packer(pickler.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is types.FunctionType or isinstance(obj, type):
-            return NotImplemented if kind is types.FunctionType and obj in _OURS else super().reducer_override(obj)
+            return NotImplemented if kind is types.FunctionType and obj in _BY_NAME else super().reducer_override(obj)
         if isinstance(obj, torch.Tensor):
             return self._reduce_tensor(obj)
         if kind is Handle:
-            if obj.ledger is not self._codec.ledger:
+            if obj.refcounts is not self._codec.refcounts:
                 raise RpcTypeError("this RRef belongs to a job that has been shut down")
             self._handles.append(obj)
             return _handle_at, (len(self._handles) - 1,)
@@ -142,11 +143,11 @@ class _Unpacker(pickle.Unpickler):
 class Codec:
     """Packs values for one peer, and unpacks those from it."""
 
-    def __init__(self, ledger: Ledger, mine: Card, peer: Card) -> None:
-        self.ledger, self.rank = ledger, mine.rank
+    def __init__(self, refcounts: RefCounter, mine: PeerInfo, peer: PeerInfo) -> None:
+        self.refcounts, self.rank = refcounts, mine.rank
         same_script = mine is peer or (mine.script and mine.script == peer.script)
         self.script_names = set(peer.script_names) if same_script else None
-        self._spare: list[_Packer] = []
+        self._idle_packers: list[_Packer] = []
 
     def pack_call(self, request: tuple, context: contexts.Context | None) -> Packet:
         keep, label, fn, args, kwargs = request
@@ -161,7 +162,7 @@ class Codec:
 
     def pack(self, value: Any, context: contexts.Context | None = None) -> Packet:
         try:
-            packer = self._spare.pop()
+            packer = self._idle_packers.pop()
         except IndexError:
             packer = _Packer(self)
         try:
@@ -170,12 +171,12 @@ class Codec:
             packer.__dict__.clear()  # it is in a cycle, and would hold the value until the collector ran
             packer.clear_memo()
             raise
-        self._spare.append(packer)
+        self._idle_packers.append(packer)
         return packet
 
     def claim_handles(self, parts: list) -> list[Handle]:
         """Take the handles off a message. They are made first, so that they are counted even if unpickling fails."""
-        return [Handle(self.ledger, *fields) for fields in marshal.loads(parts.pop())]
+        return [Handle(self.refcounts, *fields) for fields in marshal.loads(parts.pop())]
 
     def unpack(self, body: Any, parts: list, handles: list[Handle] | None) -> Any:
         try:

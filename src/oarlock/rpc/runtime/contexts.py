@@ -1,4 +1,4 @@
-"""Autograd contexts, and the two nodes that mark where a graph leaves one worker and enters another."""
+"""Distributed autograd contexts, and the send and recv nodes that join one worker's graph to another's."""
 
 import itertools
 import threading
@@ -10,17 +10,17 @@ from oarlock.rpc import state
 from oarlock.rpc.errors import RpcError
 
 if TYPE_CHECKING:
-    from oarlock.rpc.autograd import Sweep
+    from oarlock.rpc.autograd import BackwardPass
 
 # Every received tensor descends from this leaf, so asking for its gradient makes autograd visit them all.
-ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+DUMMY_LEAF = torch.empty(0, device="cpu", requires_grad=True)
 
 
-class _Backward(threading.local):
-    sweep: "Sweep | None" = None
+class _ThreadState(threading.local):
+    backward_pass: "BackwardPass | None" = None
 
 
-backward = _Backward()
+thread = _ThreadState()
 
 
 class Context:
@@ -32,7 +32,7 @@ class Context:
         self.peers: set[int] = set()  # the workers that this one has called in it
         self.sent: dict[int, torch.Tensor] = {}  # by serial number, which rises with time
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
-        self.sweeps: dict[tuple[int, int], Sweep] = {}
+        self.backward_passes: dict[tuple[int, int], BackwardPass] = {}
         self.lock = threading.Lock()
         self.serials = itertools.count()
 
@@ -40,20 +40,20 @@ class Context:
         """Note that `tensor` is being sent. The receiver addresses its gradient to the number returned."""
         serial = next(self.serials)
         with torch.inference_mode(False), torch.enable_grad():
-            self.sent[serial] = Sent.apply(tensor, serial)
+            self.sent[serial] = Send.apply(tensor, serial)
         return serial
 
 
-def _sweep() -> "Sweep":
-    if backward.sweep is None:
+def _current_pass() -> "BackwardPass":
+    if thread.backward_pass is None:
         raise RpcError(
             "This graph goes on in another worker, where backward() cannot follow. "
             "Use oarlock.rpc.autograd.backward(context_id, [loss]), or detach() what the call returned."
         )
-    return backward.sweep
+    return thread.backward_pass
 
 
-class Sent(torch.autograd.Function):
+class Send(torch.autograd.Function):
     """A root of the sender's graph. Its backward waits for the gradient from the receiver."""
 
     @staticmethod
@@ -63,11 +63,11 @@ class Sent(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
-        return _sweep().await_gradient(ctx.serial), None
+        return _current_pass().await_gradient(ctx.serial), None
 
 
-class Received(torch.autograd.Function):
-    """A leaf of the receiver's graph. Its backward sends the gradient home."""
+class Recv(torch.autograd.Function):
+    """A leaf of the receiver's graph. Its backward returns the gradient to the sender."""
 
     @staticmethod
     def forward(ctx: Any, _: torch.Tensor, tensor: torch.Tensor, origin: tuple[int, int, int]) -> torch.Tensor:
@@ -78,13 +78,13 @@ class Received(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         _, sender, serial = ctx.oarlock_origin
-        _sweep().send_gradient(sender, serial, gradient)
+        _current_pass().send_gradient(sender, serial, gradient)
         return None, None, None
 
 
 def receive(tensor: torch.Tensor, context_id: int, sender: int, serial: int) -> torch.Tensor:
     with torch.inference_mode(False), torch.enable_grad():
-        return Received.apply(ANCHOR, tensor, (context_id, sender, serial))
+        return Recv.apply(DUMMY_LEAF, tensor, (context_id, sender, serial))
 
 
 def find(context_id: int) -> Context:

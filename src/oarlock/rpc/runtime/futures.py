@@ -65,10 +65,3 @@ class Future(torch.futures.Future):
 
 def _raise_a_copy(error: BaseException) -> None:
     raise fresh(error)
-
-
-class Later:
-    """What a served function returns to say that its answer is the value of `future`."""
-
-    def __init__(self, future: torch.Future) -> None:
-        self.future = future

@@ -1,8 +1,9 @@
-"""The counting behind RRefs: which values this worker owns, and when the last handle to one has gone.
+"""Distributed reference counting for RRefs: which values this worker owns, and when the last handle to one has gone.
 
-Handles are counted by generation. The first is generation 0, and one made by sending a handle is a generation
-later. A handle that goes tells the owner its generation and how many it gave rise to. The owner's tallies are all
-zero only when every handle has gone, in whatever order the messages come, and passing a handle on costs no message.
+This is generational reference counting (Goldberg, 1989). The first handle is generation 0, and one made by sending a
+handle is a generation later. A dropped handle tells the owner its generation and how many children it had. The
+owner's counts are all zero only when every handle has gone, in whatever order the messages come, and passing a
+handle on costs no message.
 """
 
 import contextlib
@@ -20,30 +21,30 @@ Key = tuple[int, int]  # the rank that made the reference, and its serial number
 
 
 class Handle:
-    """One counted claim on a value."""
+    """One counted reference to a value: what PyTorch calls a fork of an RRef."""
 
-    __slots__ = ("children", "generation", "key", "ledger", "owner")
+    __slots__ = ("children", "generation", "key", "owner", "refcounts")
 
-    def __init__(self, ledger: "Ledger", owner: int, key: Key, generation: int) -> None:
-        self.ledger, self.owner, self.key, self.generation = ledger, owner, key, generation
+    def __init__(self, refcounts: "RefCounter", owner: int, key: Key, generation: int) -> None:
+        self.refcounts, self.owner, self.key, self.generation = refcounts, owner, key, generation
         self.children = 0
 
     def __del__(self) -> None:
         # This can run under any lock, and SimpleQueue.put is safe there.
-        self.ledger.dropped.put((self.owner, self.key, self.generation, self.children))
+        self.refcounts.dropped.put((self.owner, self.key, self.generation, self.children))
 
     def __reduce__(self) -> Any:
         raise RpcTypeError("An RRef can be pickled only as part of a call or its result. Save rref.to_here() instead.")
 
 
-class Owned:
+class OwnedValue:
     """A value that this worker owns, or will once it has been made."""
 
     def __init__(self) -> None:
-        self.tallies = {0: 1}
+        self.counts = {0: 1}  # of live handles, by generation
         self.value: Any = None
         self.error: BaseException | None = None
-        self.is_begun = False  # whether the call that makes it has started
+        self.is_started = False  # whether the call that makes it has started
         self.is_set = False
         self._lock = threading.Lock()
         self._waiting: list[Callable[[], None]] = []
@@ -78,10 +79,12 @@ class Owned:
         return self.value
 
 
-class Ledger:
+class RefCounter:
+    """One worker's owned values, and the handles dropped here that their owners have yet to hear of."""
+
     def __init__(self, rank: int) -> None:
         self.dropped: queue.SimpleQueue[tuple[int, Key, int, int]] = queue.SimpleQueue()
-        self.owned: dict[Key, Owned] = {}
+        self.owned: dict[Key, OwnedValue] = {}
         self.rank = rank
         self._serials = itertools.count()
         self._lock = threading.Lock()
@@ -89,9 +92,9 @@ class Ledger:
     def new_handle(self, owner: int) -> Handle:
         return Handle(self, owner, (self.rank, next(self._serials)), 0)
 
-    def entry(self, key: Key) -> Owned:
+    def entry(self, key: Key) -> OwnedValue:
         """Any message about a value may come before the call that makes it, so any of them opens its entry."""
-        return self.owned.get(key) or self.owned.setdefault(key, Owned())
+        return self.owned.get(key) or self.owned.setdefault(key, OwnedValue())
 
     def count_sent(self, handles: list[Handle]) -> None:
         with self._lock:
@@ -107,15 +110,15 @@ class Ledger:
                 by_owner.setdefault(owner, []).append((key, generation, children))
         return by_owner
 
-    def settle(self, drops: list[tuple[Key, int, int]]) -> None:
+    def apply_drops(self, drops: list[tuple[Key, int, int]]) -> None:
         """Count handles as gone, and free the values that have none left."""
         freed = []  # their finalizers run outside the lock
         with self._lock:
             for key, generation, children in drops:
-                tallies = self.entry(key).tallies
+                counts = self.entry(key).counts
                 for level, change in ((generation, -1), (generation + 1, children)):
-                    tallies[level] = tallies.get(level, 0) + change
-                    if not tallies[level]:
-                        del tallies[level]
-                if not tallies:
+                    counts[level] = counts.get(level, 0) + change
+                    if not counts[level]:
+                        del counts[level]
+                if not counts:
                     freed.append(self.owned.pop(key))

@@ -8,28 +8,28 @@ from typing import Any
 
 import torch
 
-from oarlock.rpc import functions, state, tracebacks
+from oarlock.rpc import state, tracebacks
 from oarlock.rpc.errors import RpcError, RpcTypeError, RpcValueError, reduce_error
 from oarlock.rpc.options import WorkerInfo
+from oarlock.rpc.runtime import invoke
 from oarlock.rpc.runtime.codec import Codec, Packet
 from oarlock.rpc.runtime.contexts import Context
-from oarlock.rpc.runtime.futures import Later
-from oarlock.rpc.runtime.refcounts import Owned
+from oarlock.rpc.runtime.refcounts import OwnedValue
 from oarlock.rpc.transport.link import FAILURE, HAS_HANDLES, KEEP, OVERHEAD, RESULT, Link, Message
 from oarlock.rpc.transport.pool import REPLIES
 
-# A function that took longer than this is next run with another thread at the sockets.
+# A function that took longer than this is next run after another thread has taken over polling the sockets.
 _SLOW = 300e-6
-_MOST_SLOW_NAMES = 4096
+_MAX_SLOW_NAMES = 4096
 
 # The names of functions that were slow when they last ran.
 _slow: set[str] = set()
 
 
-def pack(how: Callable[..., Packet], link: Link, value: Any, context: Context | None, what: str, label: str) -> Packet:
-    """`value` ready for `link`, or an error that says why `what` ("The result", say) of `label` cannot go."""
+def pack(dump: Callable[..., Packet], link: Link, value: Any, context: Context | None, what: str, label: str) -> Packet:
+    """Serialize `value` for `link`. An error says why `what` ("The result", say) of the call `label` cannot go."""
     try:
-        packet = how(value, context)
+        packet = dump(value, context)
     except Exception as error:
         reason = str(error).rstrip(".") if isinstance(error, RpcTypeError) else f"pickling failed with {error!r}"
         raise RpcTypeError(f"{what} of {label} cannot be sent to worker {link.peer.name!r}: {reason}.") from error
@@ -42,15 +42,15 @@ def pack(how: Callable[..., Packet], link: Link, value: Any, context: Context | 
 
 
 def send(link: Link, lane: int, packet: Packet, kind: int, flags: int, call: int, context: int) -> None:
-    """Send a packet that `lane` has admitted."""
+    """Send a packet for which credit has been acquired in `lane`."""
     try:
         link.send(kind, flags | HAS_HANDLES if packet.handles else flags, call, context, packet.body, packet.parts)
     except BaseException:
-        link.refund(lane, packet.nbytes + OVERHEAD)
+        link.restore_credit(lane, packet.nbytes + OVERHEAD)
         raise
     # The packet has held its handles until now, so none has reported its count without these.
     if packet.handles and not link.lost:
-        packet.handles[0].ledger.count_sent(packet.handles)
+        packet.handles[0].refcounts.count_sent(packet.handles)
 
 
 def read_reply(codec: Codec, link: Link, message: Message, label: str) -> tuple[Any, BaseException | None]:
@@ -61,7 +61,7 @@ def read_reply(codec: Codec, link: Link, message: Message, label: str) -> tuple[
         value = codec.unpack(message.body, message.parts, handles)
         return (value, None) if report is None else (None, tracebacks.restore(*value))
     except BaseException as error:
-        if not isinstance(error, Exception) and not state.thread.runner:
+        if not isinstance(error, Exception) and not state.thread.pool_thread:
             raise  # Ctrl-C. On a thread of the pool, raising would leave a future unset for ever.
         source = f"of {label} from worker {link.peer.name!r}"
         if report:
@@ -72,15 +72,15 @@ def read_reply(codec: Codec, link: Link, message: Message, label: str) -> tuple[
 class Request:
     """One call from another worker, from its arrival until it has been answered."""
 
-    __slots__ = ("call", "codec", "context", "kept", "label", "link", "me")
+    __slots__ = ("call_id", "codec", "context", "label", "link", "me", "rref_value")
 
-    def __init__(self, me: WorkerInfo, link: Link, codec: Codec, call: int, context: Context | None) -> None:
-        self.me, self.link, self.codec, self.call, self.context = me, link, codec, call, context
+    def __init__(self, me: WorkerInfo, link: Link, codec: Codec, call_id: int, context: Context | None) -> None:
+        self.me, self.link, self.codec, self.call_id, self.context = me, link, codec, call_id, context
         self.label = "a call"
-        self.kept: Owned | None = None
+        self.rref_value: OwnedValue | None = None
 
     def serve(self, lane: int, message: Message) -> None:
-        self.link.credit(lane, message.nbytes)
+        self.link.grant_credit(lane, message.nbytes)
         state.thread.context = self.context
         if not torch.is_grad_enabled():
             torch.set_grad_enabled(True)  # an earlier call on this thread left it off
@@ -89,28 +89,28 @@ class Request:
         except BaseException as error:
             self._fail(error)
         else:
-            if type(result) is Later:
+            if type(result) is invoke.AsyncResult:
                 result.future.add_done_callback(self._on_done)
             else:
-                self._answer(result)
+                self._reply(result)
         finally:
             state.thread.context = None
 
     def _run(self, message: Message) -> Any:
         handles = self.codec.claim_handles(message.parts) if message.flags & HAS_HANDLES else None
         if handles and message.flags & KEEP:
-            self.kept = self.codec.ledger.entry(handles[0].key)
-            self.kept.is_begun = True
+            self.rref_value = self.codec.refcounts.entry(handles[0].key)
+            self.rref_value.is_started = True
         _, label, fn, args, kwargs = self.codec.unpack(message.body, message.parts, handles)
         self.label = label
-        if (was_slow := label in _slow) and (runner := state.thread.runner):
-            runner.hand_over()
+        if (was_slow := label in _slow) and (pool_thread := state.thread.pool_thread):
+            pool_thread.yield_leadership()
         start = time.perf_counter()
-        result = functions.run(fn, args, kwargs)
+        result = invoke.run(fn, args, kwargs)
         if time.perf_counter() - start < _SLOW:
             if was_slow:
                 _slow.discard(label)
-        elif len(_slow) < _MOST_SLOW_NAMES:
+        elif len(_slow) < _MAX_SLOW_NAMES:
             _slow.add(label)
         return result
 
@@ -121,11 +121,11 @@ class Request:
             self._fail(error)
             error.with_traceback(None)  # the future stores it, out of the collector's sight
         else:
-            self._answer(result)
+            self._reply(result)
 
-    def _answer(self, result: Any) -> None:
-        if self.kept:
-            self.kept.set(result)
+    def _reply(self, result: Any) -> None:
+        if self.rref_value:
+            self.rref_value.set(result)
             result = None
         context = self.context if self.context and self.context.is_open else None
         try:
@@ -135,12 +135,12 @@ class Request:
 
     def _fail(self, error: BaseException) -> None:
         error = tracebacks.with_traceback_text(error, f"by {self.label} on worker {self.me.name!r}")
-        if self.kept:
-            self.kept.set(None, error)
+        if self.rref_value:
+            self.rref_value.set(None, error)
         report = "".join(traceback.format_exception_only(error))[-self.link.limit // 16 :]
         text = memoryview(report.encode(errors="replace"))
-        remarks = tracebacks.remarks(error)
-        for form in ((error, remarks), (_Reduced(error, self.codec), remarks), (RpcError(report), {})):
+        annotations = tracebacks.annotations(error)
+        for form in ((error, annotations), (_Reduced(error, self.codec), annotations), (RpcError(report), {})):
             try:
                 packet = self.codec.pack(form)
             except Exception:
@@ -152,8 +152,8 @@ class Request:
                 return
 
     def _send(self, kind: int, packet: Packet) -> None:
-        self.link.admit(REPLIES, packet.nbytes, math.inf)
-        send(self.link, REPLIES, packet, kind, 0, self.call, 0)
+        self.link.acquire_credit(REPLIES, packet.nbytes, math.inf)
+        send(self.link, REPLIES, packet, kind, 0, self.call_id, 0)
 
 
 class _Reduced:

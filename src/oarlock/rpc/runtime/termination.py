@@ -1,8 +1,8 @@
-"""Find the moment when no worker has any work left, without a leader whose death would hang the rest.
+"""Termination detection for `shutdown`, without a coordinator whose death would hang the other workers.
 
 In each round a worker waits until it is idle, then tells every other whether it has sent or received a call since
 its last report. A report travels behind the calls that its sender made, so none of those can be missed. When nobody
-has stirred for a whole round, nobody ever will. A worker that is gone counts as quiet.
+has been active for a whole round, nobody ever will be. A worker that is gone counts as idle.
 """
 
 import collections
@@ -14,41 +14,41 @@ from oarlock.rpc.errors import RpcTimeoutError
 from oarlock.rpc.transport.link import REPORT, Link
 
 
-class Rounds:
+class TerminationDetector:
     def __init__(self, links: list[Link]) -> None:
-        self.is_stirred = True  # set after each call has been listed or queued
+        self.was_active = True  # set after each call has been listed or queued
         self._links = links
         self._reports: list[collections.deque[bool]] = [collections.deque() for _ in links]
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
 
-    def on_report(self, rank: int, stirred: bool) -> None:
-        with self._news:
-            self._reports[rank].append(stirred)
-            self._news.notify_all()
+    def on_report(self, rank: int, active: bool) -> None:
+        with self._changed:
+            self._reports[rank].append(active)
+            self._changed.notify_all()
 
     def on_lost(self) -> None:
-        with self._news:
-            self._news.notify_all()
+        with self._changed:
+            self._changed.notify_all()
 
-    def wait_for_quiet(self, is_idle: Callable[[], bool], timeout: float) -> None:
+    def wait_until_all_idle(self, is_idle: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while True:
-            stirred = False
+            active = False
             while True:
-                if self.is_stirred:
-                    self.is_stirred, stirred = False, True
-                if is_idle() and not self.is_stirred:
+                if self.was_active:
+                    self.was_active, active = False, True
+                if is_idle() and not self.was_active:
                     break
                 if time.monotonic() > deadline:
                     raise RpcTimeoutError(f"shutdown: this worker's calls had not ended after {timeout:g} s.")
                 time.sleep(0.005)
             for link in self._links:
-                link.send(REPORT, stirred)
-            with self._news:
+                link.send(REPORT, active)
+            with self._changed:
                 while late := self._late():
                     if (left := deadline - time.monotonic()) <= 0:
                         raise RpcTimeoutError(f"shutdown: workers {late} had not finished after {timeout:g} s.")
-                    self._news.wait(min(left, 3600))
+                    self._changed.wait(min(left, 3600))
                 heard = [reports.popleft() for reports in self._reports if reports]
             if not any(heard):
                 return

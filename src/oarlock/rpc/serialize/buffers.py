@@ -1,4 +1,4 @@
-"""Parts: the runs of bytes that travel beside a message's pickle, and how tensors become them and come back."""
+"""Out-of-band buffers, the `parts` of a multipart message: tensors' bytes, which travel beside the pickle."""
 
 import contextlib
 import ctypes
@@ -18,14 +18,14 @@ Part = memoryview | torch.Tensor
 # Below this, a part is cheaper to copy through the socket than to place in shared memory.
 SMALL = 32 << 10
 # One core cannot copy as fast as memory allows, so from this size two share the work.
-_SHARED_COPY = 4 << 20
+_PARALLEL_COPY = 4 << 20
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _NUMPY = {name: np.dtype(name) for name in _NUMPY_NAMES.split()}
 
-# The result is a view of the address given: nothing is copied, and the interpreter's lock is kept.
+# The result is a view of the address given: nothing is copied, and the GIL is kept.
 _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -52,9 +52,9 @@ def copy_into(target: np.ndarray, part: Part) -> None:
         as_tensor(target, DTYPE_NAMES[part.dtype], tuple(part.shape)).copy_(part.detach())
         return
     size = middle = part.nbytes
-    if size >= _SHARED_COPY and len(os.sched_getaffinity(0)) > 1:
+    if size >= _PARALLEL_COPY and len(os.sched_getaffinity(0)) > 1:
         with contextlib.suppress(RuntimeError):  # the interpreter is ending
-            half = _helper(os.getpid()).submit(_copy_range, target, part, size // 2, size)
+            half = _copy_thread(os.getpid()).submit(_copy_range, target, part, size // 2, size)
             middle = size // 2
     _copy_range(target, part, 0, middle)
     if middle < size and half.cancel():
@@ -68,7 +68,7 @@ def _copy_range(target: np.ndarray, part: Part, start: int, end: int) -> None:
 
 
 @functools.cache
-def _helper(process: int) -> ThreadPoolExecutor:
+def _copy_thread(process: int) -> ThreadPoolExecutor:
     """Kept by process, since a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(1, "oarlock-rpc-copy")
 

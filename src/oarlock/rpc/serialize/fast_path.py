@@ -1,4 +1,4 @@
-"""A short cut past pickle for the commonest messages: a function known by name, and a few tensors and scalars.
+"""A fast path that skips pickle for the commonest messages: a function known by name, a few tensors and scalars.
 
 Pickle spends most of a small message's time importing the names in it. What arrives is the same either way.
 """
@@ -18,7 +18,7 @@ from oarlock.rpc.serialize.pickler import SCRIPT_MODULES
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
-_MOST_VALUES = 12
+_MAX_VALUES = 12
 _TINY = 1024  # bytes that are cheaper to copy twice than to give a frame of their own
 # In this version of marshal a tuple starts with "(", which no pickle does.
 _VERSION = 2
@@ -30,7 +30,7 @@ def _describe(values: Sequence, parts: list[Part]) -> list | None:
 
     The bytes of a tensor that is not tiny are added to `parts` instead.
     """
-    if len(values) > _MOST_VALUES:
+    if len(values) > _MAX_VALUES:
         return None
     described: list = []
     seen = set()

@@ -22,7 +22,7 @@ import cloudpickle
 SCRIPT_MODULES = "__main__", "__mp_main__"
 
 # For each class that has travelled by value, whether it was defined in this process.
-_is_native: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
+_defined_here: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 
 
 def this_script() -> tuple[str, list[str]]:
@@ -58,8 +58,8 @@ def look_up(qualname: str, copy: bytes | None = None) -> Any:
 
 
 def _fill_class(fill: Callable[[type, Any], Any], kind: type, state: Any) -> None:
-    # cloudpickle would give a class that comes home the copies of its methods, which see copies of its globals.
-    if not _is_native.setdefault(kind, False):
+    # cloudpickle would give a class that is sent back the copies of its methods, which see copies of its globals.
+    if not _defined_here.setdefault(kind, False):
         fill(kind, state)
 
 
@@ -80,7 +80,7 @@ class Pickler(cloudpickle.Pickler):
                 return look_up, (obj.__qualname__, self._copy(obj))
         recipe = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(recipe, tuple) and len(recipe) == 6:
-            _is_native.setdefault(obj, True)
+            _defined_here.setdefault(obj, True)
             return *recipe[:5], functools.partial(_fill_class, recipe[5])
         return recipe
 

@@ -1,8 +1,8 @@
-"""A stream of messages to and from one worker that has proved itself: framing, and the credit that slows a sender.
+"""A stream of messages to and from one authenticated worker: framing, and credit-based flow control.
 
 A frame is a header and `size` bytes. A message is its parts, a frame each, and then a frame with its pickle.
 Writing never blocks. What bounds memory is credit: a sender waits while a lane's window of its messages has not
-been taken up by the other side.
+been consumed by the other side.
 """
 
 import dataclasses
@@ -52,27 +52,29 @@ class Message:
     nbytes: int
 
 
-class Listener(Protocol):
-    """What a link tells. Neither method may block."""
+class MessageHandler(Protocol):
+    """Receives a link's messages, and the news of its loss. Neither method may block."""
 
     def on_message(self, link: "Link", message: Message) -> None: ...
     def on_lost(self, link: "Link") -> None: ...
 
 
 class Link:
-    listener: Listener
+    """A transport subclasses this: it implements `_write` and `_close`, and passes what it reads to `feed`."""
+
+    handler: MessageHandler
 
     def __init__(self, peer: WorkerInfo, limit: int) -> None:
         self.peer = peer
         self.limit = limit
         self.lost: str | None = None  # why, once it is
         self._lock = threading.Lock()
-        self._room = threading.Condition(self._lock)
-        self._owed = [0 for _ in LANES]
-        self._taken = [0 for _ in LANES]
+        self._has_credit = threading.Condition(self._lock)
+        self._in_flight = [0 for _ in LANES]
+        self._consumed = [0 for _ in LANES]
         self._parts: list = []
         self._nbytes = 0
-        self._stub = b""  # the start of a header
+        self._partial_header = b""
         self._header: tuple = ()  # of the frame that is being filled
         self._frame: Any = None
         self._unfilled: memoryview | None = None
@@ -93,14 +95,14 @@ class Link:
     def close(self) -> None:
         """Close this process's descriptors, and do nothing that a process which shares them would notice."""
 
-    def borrow(self) -> bool:
-        """Try to take over the reading of this link. After True, use `read_until`, then `give_back`."""
+    def acquire_reader(self) -> bool:
+        """Try to take over the reading of this link. After True, use `read_until`, then `release_reader`."""
         return False
 
     def read_until(self, done: threading.Lock, deadline: float) -> None:
         raise NotImplementedError
 
-    def give_back(self) -> None:
+    def release_reader(self) -> None:
         raise NotImplementedError
 
     def send(
@@ -115,36 +117,36 @@ class Link:
         chunks += HEADER.pack(kind, flags, call, context, len(body)), body
         self._write(chunks)
 
-    def admit(self, lane: int, nbytes: int, deadline: float) -> bool:
-        """Wait for room in `lane`, and charge a message to it. False if the deadline comes first."""
-        if self._owed[lane] >= WINDOW and (runner := state.thread.runner):
-            runner.hand_over()  # it keeps its place in the pool, or more would pile up behind it
+    def acquire_credit(self, lane: int, nbytes: int, deadline: float) -> bool:
+        """Wait for credit in `lane`, and charge a message to it. False if the deadline comes first."""
+        if self._in_flight[lane] >= WINDOW and (pool_thread := state.thread.pool_thread):
+            pool_thread.yield_leadership()  # it keeps its slot in the pool, or more would pile up behind it
         with self._lock:
-            while self._owed[lane] >= WINDOW and not self.lost:
+            while self._in_flight[lane] >= WINDOW and not self.lost:
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
-                self._room.wait(min(left, 3600))
-            self._owed[lane] += nbytes + OVERHEAD
+                self._has_credit.wait(min(left, 3600))
+            self._in_flight[lane] += nbytes + OVERHEAD
         return True
 
-    def refund(self, lane: int, amount: int) -> None:
+    def restore_credit(self, lane: int, amount: int) -> None:
         with self._lock:
-            self._owed[lane] -= amount
-            self._room.notify_all()
+            self._in_flight[lane] -= amount
+            self._has_credit.notify_all()
 
-    def credit(self, lane: int, nbytes: int) -> None:
-        """Note that a message has been taken up, and now and then tell its sender."""
+    def grant_credit(self, lane: int, nbytes: int) -> None:
+        """Note that a message has been consumed, and now and then tell its sender."""
         with self._lock:
-            amount = self._taken[lane] = self._taken[lane] + nbytes + OVERHEAD
+            amount = self._consumed[lane] = self._consumed[lane] + nbytes + OVERHEAD
             if amount < WINDOW // 4:
                 return
-            self._taken[lane] = 0
+            self._consumed[lane] = 0
         self.send(CREDIT, lane, amount)
 
     def feed(self, data: memoryview) -> None:
         """Take the next bytes of the stream. One thread at a time."""
-        if self._stub:
-            data, self._stub = memoryview(self._stub + data), b""
+        if self._partial_header:
+            data, self._partial_header = memoryview(self._partial_header + data), b""
         at, end = 0, len(data)
         while at < end and not self.lost:
             if self._unfilled is not None:
@@ -154,7 +156,7 @@ class Link:
                 self._filled(count)
                 continue
             if end - at < HEADER.size:
-                self._stub = bytes(data[at:])
+                self._partial_header = bytes(data[at:])
                 return
             header = HEADER.unpack_from(data, at)
             at += HEADER.size
@@ -180,26 +182,26 @@ class Link:
         if kind < PART:
             message = Message(kind, flags, first, second, content, self._parts, self._nbytes + size)
             self._parts, self._nbytes = [], 0
-            self.listener.on_message(self, message)
+            self.handler.on_message(self, message)
         elif kind == PART:
             self._parts.append(content)
             self._nbytes += size
         elif kind == CREDIT:
-            self.refund(flags, first)
+            self.restore_credit(flags, first)
         elif kind in (BLOCK, FREE):
             self._on_block(kind, first, second)
         else:
             raise ValueError(f"a frame of unknown kind {kind}")
 
     def lose(self, why: str) -> None:
-        """Give the link up. Whatever waits on it fails."""
+        """Mark the link as lost, for good. Whatever waits on it fails."""
         with self._lock:
             if self.lost:
                 return
             self.lost = why
-            self._room.notify_all()
+            self._has_credit.notify_all()
         self._close()
-        self.listener.on_lost(self)
+        self.handler.on_lost(self)
 
     def lost_error(self, what: str) -> WorkerLostError:
         return WorkerLostError(f"{what}: worker {self.peer.name!r} (rank {self.peer.rank}) is gone: {self.lost}.")

@@ -1,4 +1,4 @@
-"""How workers find each other: each adds a signed card to a TCPStore, and reads the others'.
+"""Rendezvous for RPC: each worker appends its signed peer info to a c10d store, and reads the others'.
 
 Anyone who reaches the store can read and write it, so it holds JSON alone, nothing in it is secret, and a line that
 is not signed with the job's secret is passed over.
@@ -22,11 +22,14 @@ from oarlock._util import net
 from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcValueError
 from oarlock.rpc.transport.pool import log
 
-PROTOCOL = 1
+# Rises when messages change. They name functions by module, so moving one changes them.
+PROTOCOL = 2
+# The same in every protocol, so that workers of different versions meet and can report the mismatch.
+_PEERS_KEY = "cards"
 
 # How long a job waits for a rank after someone with another secret has claimed it.
-_PATIENCE_AFTER_REFUSAL = 20.0
-_PATIENCE_FOR_THE_MASTER = 2.0
+_WAIT_AFTER_REFUSAL = 20.0
+_WAIT_AFTER_REFUSING_MASTER = 2.0
 _TIME_TO_CONNECT = 60.0  # once everyone has joined
 _STORE_TIMEOUT = 30.0
 _SET_A_SECRET = (
@@ -36,14 +39,14 @@ _SET_A_SECRET = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Card:
+class PeerInfo:
     """What a worker tells the others about itself."""
 
     rank: int
     world_size: int
     name: str
     host: str  # the same for processes that can share a Unix socket
-    door: str  # its random name makes every job's cards, and so its keys, new
+    listener: str  # the Unix socket's random name, which makes every job's peer infos, and so its keys, new
     ip: str
     script: str
     script_names: list[str]
@@ -55,7 +58,7 @@ def host_identity() -> str:
     return hashlib.sha256(net.host_identity(("net",)).encode()).hexdigest()[:32]
 
 
-class Job:
+class Rendezvous:
     """This worker's part in forming a job."""
 
     def __init__(self, rank: int, world_size: int, endpoint: str | None, timeout: float) -> None:
@@ -63,7 +66,7 @@ class Job:
         self.rank, self.world_size = rank, world_size
         self.has_secret = bool(secret)
         self.deadline = time.monotonic() + min(timeout, 1e6)
-        self.cards: list[Card] = []
+        self.peers: list[PeerInfo] = []
         self.ip = "127.0.0.1"
         self.store: Any = None
         self._timeout = timeout
@@ -77,21 +80,21 @@ class Job:
         """32 bytes that only this job's workers know, given that it has a secret."""
         return hmac.digest(self._key, purpose.encode(), "sha256")
 
-    def meet(self, card: Card) -> None:
-        """Publish `card`, wait for everyone's, and check that they make one job."""
-        self.cards = [card]
+    def exchange(self, own: PeerInfo) -> None:
+        """Publish this worker's `own` info, wait for everyone's, and check that they make one job."""
+        self.peers = [own]
         if self.store is not None:
             with self._store_errors():
-                self.cards = self._gather_cards(card)
+                self.peers = self._gather_peers(own)
         self.deadline = time.monotonic() + _TIME_TO_CONNECT
-        self._key = self.derive(json.dumps([dataclasses.asdict(card) for card in self.cards]))
+        self._key = self.derive(json.dumps([dataclasses.asdict(peer) for peer in self.peers]))
         self._prefix += f"/{self.derive('prefix').hex()[:16]}"
         if problem := self._problem():
             # The store may live in this process, and the others should get this error, not a broken connection.
             with contextlib.suppress(RuntimeError):
                 give_up = time.monotonic() + 5
                 self.store.add(f"{self._prefix}/told", 1)
-                while self.store.add(f"{self._prefix}/told", 0) < len(self.cards) and time.monotonic() < give_up:
+                while self.store.add(f"{self._prefix}/told", 0) < len(self.peers) and time.monotonic() < give_up:
                     time.sleep(0.01)
             raise RpcValueError(f"init_rpc: {problem}")
 
@@ -114,55 +117,56 @@ class Job:
             ("protocol", "Install the same version of oarlock everywhere."),
             ("world_size", "Give each the same."),
         ]:
-            values = {card.name: getattr(card, field) for card in self.cards}
+            values = {peer.name: getattr(peer, field) for peer in self.peers}
             if len(set(values.values())) > 1:
                 return f"the workers disagree on {field}: {values}. {fix}"
-        if [card.rank for card in self.cards] != list(range(self.world_size)):
-            return f"the store lists ranks {[card.rank for card in self.cards]} for a job of {self.world_size}."
+        if [peer.rank for peer in self.peers] != list(range(self.world_size)):
+            return f"the store lists ranks {[peer.rank for peer in self.peers]} for a job of {self.world_size}."
         first: dict[str, int] = {}
-        for card in self.cards:
-            if first.setdefault(card.name, card.rank) != card.rank:
+        for peer in self.peers:
+            if first.setdefault(peer.name, peer.rank) != peer.rank:
                 return (
-                    f"ranks {first[card.name]} and {card.rank} are both named {card.name!r}. "
+                    f"ranks {first[peer.name]} and {peer.rank} are both named {peer.name!r}. "
                     "Worker names must be unique: put the rank in the name."
                 )
-        # Without a secret anyone can write a card and derive ZeroMQ's keys, so no card may lead to an open port.
-        if not self.has_secret and any(card.host != host_identity() for card in self.cards):
+        # Without a secret anyone can write peer info and derive ZeroMQ's keys, so none may lead to an open port.
+        if not self.has_secret and any(peer.host != host_identity() for peer in self.peers):
             return f"the job spans hosts, and will not listen beyond loopback without a secret. {_SET_A_SECRET}"
         # What follows a slash sets apart workers that use ZeroMQ although they share a host.
-        spans_hosts = len({card.host.partition("/")[0] for card in self.cards}) > 1
-        if spans_hosts and (hidden := [card.name for card in self.cards if net.is_loopback(card.ip)]):
+        spans_hosts = len({peer.host.partition("/")[0] for peer in self.peers}) > 1
+        if spans_hosts and (hidden := [peer.name for peer in self.peers if net.is_loopback(peer.ip)]):
             return (
                 f"the job spans hosts, but {hidden} reach the master over loopback, so their own address is not "
                 "known. Give the master's address on the network, or set OARLOCK_RPC_HOST to each host's."
             )
         return None
 
-    def _gather_cards(self, card: Card) -> list[Card]:
-        mine = dataclasses.asdict(card)
-        self._publish("cards", mine)
+    def _gather_peers(self, own: PeerInfo) -> list[PeerInfo]:
+        mine = dataclasses.asdict(own)
+        self._publish(_PEERS_KEY, mine)
         refused: dict[int, float] = {}
         missing = list(range(self.world_size))
         for _ in self._attempts():
-            lines = list(self._read("cards"))
-            # A store can outlast a job. Each rank's first card is the first job's, and so on.
+            lines = list(self._read(_PEERS_KEY))
+            # A store can outlast a job. Each rank's first entry is the first job's (epoch 0), and so on.
             by_rank: dict[int, list[dict]] = {}
             for line in (line for line, signed in lines if signed):
                 by_rank.setdefault(line["rank"], []).append(line)
             if mine not in by_rank.get(self.rank, []):
                 raise RpcError("init_rpc: something else has overwritten the job's entries in the store.")
-            turn = by_rank[self.rank].index(mine)
-            if turn and any(len(by_rank.get(rank, [])) < turn for rank in range(by_rank[self.rank][0]["world_size"])):
-                raise RpcValueError(f"init_rpc: rank {self.rank} is taken by {by_rank[self.rank][turn - 1]['name']!r}.")
-            cards = [_as_card(found[turn]) for _, found in sorted(by_rank.items()) if len(found) > turn]
-            missing = sorted(set(range(self.world_size)) - {card.rank for card in cards})
-            if not missing or any(card.world_size != self.world_size for card in cards):
-                return cards
+            epoch = by_rank[self.rank].index(mine)
+            if epoch and any(len(by_rank.get(rank, [])) < epoch for rank in range(by_rank[self.rank][0]["world_size"])):
+                holder = by_rank[self.rank][epoch - 1]["name"]
+                raise RpcValueError(f"init_rpc: rank {self.rank} is taken by {holder!r}.")
+            peers = [_as_peer_info(found[epoch]) for _, found in sorted(by_rank.items()) if len(found) > epoch]
+            missing = sorted(set(range(self.world_size)) - {peer.rank for peer in peers})
+            if not missing or any(peer.world_size != self.world_size for peer in peers):
+                return peers
             for rank in (rank for rank in missing if any(not ok and line["rank"] == rank for line, ok in lines)):
                 if rank not in refused:
                     refused[rank] = time.monotonic()
                     log.warning("init_rpc: refused a process that claims rank %d with another OARLOCK_SECRET.", rank)
-                if time.monotonic() - refused[rank] > (_PATIENCE_AFTER_REFUSAL if rank else _PATIENCE_FOR_THE_MASTER):
+                if time.monotonic() - refused[rank] > (_WAIT_AFTER_REFUSAL if rank else _WAIT_AFTER_REFUSING_MASTER):
                     raise RpcError(
                         f"init_rpc: rank {rank} does not hold the same secret as this worker. {_SET_A_SECRET}"
                     )
@@ -171,13 +175,13 @@ class Job:
             "Every rank must call init_rpc, with the same master address and secret."
         )
 
-    def _publish(self, topic: str, line: dict) -> None:
+    def _publish(self, key: str, line: dict) -> None:
         text = json.dumps(line)
-        self.store.append(f"{self._prefix}/{topic}", f"\n{self.derive(text).hex()} {text}\n")
+        self.store.append(f"{self._prefix}/{key}", f"\n{self.derive(text).hex()} {text}\n")
 
-    def _read(self, topic: str) -> Iterator[tuple[dict, bool]]:
+    def _read(self, key: str) -> Iterator[tuple[dict, bool]]:
         """Each line that claims a rank, and whether it bears this job's signature."""
-        for raw in self.store.get(f"{self._prefix}/{topic}").split(b"\n"):
+        for raw in self.store.get(f"{self._prefix}/{key}").split(b"\n"):
             signature, _, text = raw.partition(b" ")
             try:
                 line = json.loads(text)
@@ -241,10 +245,10 @@ class Job:
             self.store = net.connect_store(master, port, _STORE_TIMEOUT)
 
 
-def _as_card(line: dict) -> Card:
-    # A card of another protocol may have other fields, and must get as far as the error that says so.
-    fields: dict[str, Any] = {field.name: line.get(field.name) for field in dataclasses.fields(Card)}
-    return Card(**fields)
+def _as_peer_info(line: dict) -> PeerInfo:
+    # Peer info of another protocol may have other fields, and must get as far as the error that says so.
+    fields: dict[str, Any] = {field.name: line.get(field.name) for field in dataclasses.fields(PeerInfo)}
+    return PeerInfo(**fields)
 
 
 def _split(endpoint: str) -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """Shared memory through which one worker passes large parts to another on its host.
 
 The sender copies a part into a free block, and the receiver builds its tensor over that block. When the tensor
-goes, the block's offset rides back with the next message. The memory is an anonymous file: it has no name for
+goes, the block's offset is piggybacked on the next message. The memory is an anonymous file: it has no name for
 anyone to open, does not count against /dev/shm, and goes when both processes have gone.
 """
 
@@ -18,14 +18,14 @@ import numpy as np
 # Only the pages that have been used take memory, and the lowest free block is always the one used.
 CAPACITY = 256 << 20
 # A receiver that keeps what it gets is given copies past this, or it would leave the sender no room.
-_MOST_LENT = CAPACITY // 2
+_MAX_LENT = CAPACITY // 2
 _MAP_FIXED = 0x10
 
 _libc = ctypes.CDLL(None)
 _mappings: "weakref.WeakSet[_Memory]" = weakref.WeakSet()
 
 
-class Outbox:
+class SendArena:
     """The sender's side."""
 
     def __init__(self) -> None:
@@ -33,16 +33,16 @@ class Outbox:
         os.ftruncate(self.fd, CAPACITY)
         self._memory = mmap.mmap(self.fd, CAPACITY)
         self._lock = threading.Lock()
-        self._gaps = [(0, CAPACITY)]  # (start, end), in order
+        self._free_list = [(0, CAPACITY)]  # (start, end), in order
         self._ends: dict[int, int] = {}
 
-    def take(self, size: int) -> tuple[int, np.ndarray] | None:
+    def allocate(self, size: int) -> tuple[int, np.ndarray] | None:
         """The offset and bytes of a free block, or None if there is no room."""
         padded = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
-            for index, (start, end) in enumerate(self._gaps):
+            for index, (start, end) in enumerate(self._free_list):
                 if end - start >= padded:
-                    self._gaps[index : index + 1] = [(start + padded, end)] if end - start > padded else []
+                    self._free_list[index : index + 1] = [(start + padded, end)] if end - start > padded else []
                     self._ends[start] = start + padded
                     return start, np.frombuffer(self._memory, np.uint8, size, start)
         return None
@@ -50,17 +50,17 @@ class Outbox:
     def free(self, start: int) -> None:
         with self._lock:
             end = self._ends.pop(start)
-            low = high = bisect.bisect(self._gaps, (start, end))
-            if low and self._gaps[low - 1][1] == start:
+            low = high = bisect.bisect(self._free_list, (start, end))
+            if low and self._free_list[low - 1][1] == start:
                 low -= 1
-                start = self._gaps[low][0]
-            if high < len(self._gaps) and self._gaps[high][0] == end:
-                end = self._gaps[high][1]
+                start = self._free_list[low][0]
+            if high < len(self._free_list) and self._free_list[high][0] == end:
+                end = self._free_list[high][1]
                 high += 1
-            self._gaps[low:high] = [(start, end)]
+            self._free_list[low:high] = [(start, end)]
 
 
-class Inbox:
+class RecvArena:
     """The receiver's side."""
 
     def __init__(self, fd: int) -> None:
@@ -73,7 +73,7 @@ class Inbox:
     def get(self, start: int, size: int) -> np.ndarray:
         block = np.frombuffer(self._memory, np.uint8, size, start)
         with self._lock:
-            if self._lent_bytes + size <= _MOST_LENT:
+            if self._lent_bytes + size <= _MAX_LENT:
                 self._lent_bytes += size
                 returned = self._returned
                 self._memory.lent[start] = weakref.ref(block, lambda _: returned.append((start, size)))

@@ -16,24 +16,24 @@ from oarlock.rpc.options import WorkerInfo
 from oarlock.rpc.serialize.buffers import SMALL, Part, copy_into
 from oarlock.rpc.transport.link import BLOCK, FREE, HEADER, Link
 from oarlock.rpc.transport.pool import Pool
-from oarlock.rpc.transport.rendezvous import Job
-from oarlock.rpc.transport.shm import Inbox, Outbox
-from oarlock.rpc.transport.spinning import Spinner
+from oarlock.rpc.transport.rendezvous import Rendezvous
+from oarlock.rpc.transport.shm import RecvArena, SendArena
+from oarlock.rpc.transport.spin_wait import Spinner
 
-_GREETING = struct.Struct("<I32s")  # rank, proof
-_MOST_STRANGERS = 256
+_HANDSHAKE = struct.Struct("<I32s")  # rank, proof
+_MAX_UNVERIFIED = 256
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if hasattr(socket, "MSG_NOSIGNAL") else 0
 _CLOSED = "its connection closed, because it was killed, crashed or shut down"
 
+LinkEnd = tuple[socket.socket, SendArena, RecvArena]
 
-class LocalLink(Link):
-    def __init__(
-        self, peer: WorkerInfo, limit: int, pool: Pool, sock: socket.socket, out: Outbox, inbox: Inbox
-    ) -> None:
+
+class UnixLink(Link):
+    def __init__(self, peer: WorkerInfo, limit: int, pool: Pool, end: LinkEnd) -> None:
         super().__init__(peer, limit)
+        sock, self._send_arena, self._recv_arena = end
         sock.setblocking(False)
         self._pool, self._socket, self._fd = pool, sock, sock.fileno()
-        self._outbox, self._inbox = out, inbox
         self._buffer = memoryview(bytearray(4 * SMALL))
         self._reading = threading.Lock()
         self._readable = select.poll()
@@ -41,13 +41,13 @@ class LocalLink(Link):
         self._spinner = Spinner()
         self._writing = threading.Lock()
         self._backlog: collections.deque[memoryview] = collections.deque()
-        # A second descriptor, so that waiting to write goes on while reading is borrowed.
+        # A second descriptor, so that waiting to write goes on while a caller has taken over reading.
         self._drain: socket.socket | None = None
         pool.register(self._fd, select.EPOLLIN, self._on_readable)
 
     def _stage(self, part: Part, chunks: list) -> None:
         size = part.nbytes
-        block = self._outbox.take(size) if size >= SMALL else None
+        block = self._send_arena.allocate(size) if size >= SMALL else None
         if block is None:
             super()._stage(part, chunks)
         else:
@@ -56,13 +56,13 @@ class LocalLink(Link):
 
     def _on_block(self, kind: int, start: int, size: int) -> None:
         if kind == FREE:
-            self._outbox.free(start)
+            self._send_arena.free(start)
         else:
-            self._parts.append(self._inbox.get(start, size))
+            self._parts.append(self._recv_arena.get(start, size))
             self._nbytes += size
 
     def _write(self, chunks: list) -> None:
-        if freed := self._inbox.collect():
+        if freed := self._recv_arena.collect():
             chunks[:0] = [HEADER.pack(FREE, 0, start, 0, 0) for start in freed]
         data = b"".join(chunks)
         try:
@@ -83,7 +83,7 @@ class LocalLink(Link):
         except BlockingIOError:
             return 0
         except ConnectionError:
-            # The reader reports the loss, once it has passed on the last that the peer said.
+            # The reader reports the loss, once it has passed on the peer's last messages.
             return len(data)
 
     def _on_writable(self) -> None:
@@ -129,7 +129,7 @@ class LocalLink(Link):
             if not isinstance(error, Exception):
                 raise
 
-    def borrow(self) -> bool:
+    def acquire_reader(self) -> bool:
         if not self._reading.acquire(False):
             return False
         # A hang-up is reported whatever the mask says; this has it reported once at most.
@@ -143,7 +143,7 @@ class LocalLink(Link):
             if self._readable.poll(left * 1000):
                 self._read()
 
-    def give_back(self) -> None:
+    def release_reader(self) -> None:
         self._reading.release()
         self._listen_for(select.EPOLLIN)
 
@@ -169,10 +169,10 @@ class LocalLink(Link):
             self._drain.close()
 
 
-class Door:
+class Listener:
     """Where workers of higher rank connect while the job forms. It closes once they all have.
 
-    The address is abstract, so it leaves nothing behind and anyone on the host can knock. Each side proves that it
+    The address is abstract, so it leaves nothing behind and anyone on the host can connect. Each side proves that it
     holds the job's secret; a job without one asks the kernel instead whether the other process has the same user.
     """
 
@@ -186,90 +186,90 @@ class Door:
     def close(self) -> None:
         self._socket.close()
 
-    def connect_all(self, job: Job, ranks: list[int]) -> dict[int, tuple[socket.socket, Outbox, Inbox]]:
+    def connect_all(self, rendezvous: Rendezvous, ranks: list[int]) -> dict[int, LinkEnd]:
         """Connect to the other `ranks` on this host."""
         ends = {}
-        for rank in (rank for rank in ranks if rank < job.rank):
+        for rank in (rank for rank in ranks if rank < rendezvous.rank):
             sock = socket.socket(socket.AF_UNIX)
-            sock.settimeout(max(job.deadline - time.monotonic(), 0.1))
+            sock.settimeout(max(rendezvous.deadline - time.monotonic(), 0.1))
             try:
-                sock.connect(f"\0{job.cards[rank].door}")
-                _check_user(sock, job)
-                outbox = _greet(sock, job, rank)
-                ends[rank] = sock, outbox, _hear(sock, job, {rank})[1]
+                sock.connect(f"\0{rendezvous.peers[rank].listener}")
+                _check_user(sock, rendezvous)
+                send_arena = _send_handshake(sock, rendezvous, rank)
+                ends[rank] = sock, send_arena, _recv_handshake(sock, rendezvous, {rank})[1]
             except OSError as error:
                 sock.close()
-                raise RpcError(f"init_rpc: cannot connect to worker {job.cards[rank].name!r}: {error}") from None
-        return ends | self._accept(job, {rank for rank in ranks if rank > job.rank})
+                raise RpcError(f"init_rpc: cannot connect to worker {rendezvous.peers[rank].name!r}: {error}") from None
+        return ends | self._accept(rendezvous, {rank for rank in ranks if rank > rendezvous.rank})
 
-    def _accept(self, job: Job, missing: set[int]) -> dict[int, tuple[socket.socket, Outbox, Inbox]]:
+    def _accept(self, rendezvous: Rendezvous, missing: set[int]) -> dict[int, LinkEnd]:
         ends = {}
-        strangers: list[socket.socket] = []
+        unverified: list[socket.socket] = []
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
-            while missing and (left := job.deadline - time.monotonic()) > 0:
+            while missing and (left := rendezvous.deadline - time.monotonic()) > 0:
                 ready = [key.fileobj for key, _ in selector.select(left)]
-                for sock in [sock for sock in strangers if sock in ready]:
-                    strangers.remove(sock)
+                for sock in [sock for sock in unverified if sock in ready]:
+                    unverified.remove(sock)
                     selector.unregister(sock)
                     try:
-                        _check_user(sock, job)
-                        rank, inbox = _hear(sock, job, missing)
-                        ends[rank] = sock, _greet(sock, job, rank), inbox
+                        _check_user(sock, rendezvous)
+                        rank, recv_arena = _recv_handshake(sock, rendezvous, missing)
+                        ends[rank] = sock, _send_handshake(sock, rendezvous, rank), recv_arena
                         missing.remove(rank)
                     except OSError:
                         sock.close()
                 if self._socket in ready:
-                    if len(strangers) >= _MOST_STRANGERS + len(missing):
-                        selector.unregister(strangers[0])
-                        strangers.pop(0).close()
-                    strangers.append(self._socket.accept()[0])
-                    strangers[-1].setblocking(False)
-                    selector.register(strangers[-1], selectors.EVENT_READ)
-        for sock in strangers:
+                    if len(unverified) >= _MAX_UNVERIFIED + len(missing):
+                        selector.unregister(unverified[0])
+                        unverified.pop(0).close()
+                    unverified.append(self._socket.accept()[0])
+                    unverified[-1].setblocking(False)
+                    selector.register(unverified[-1], selectors.EVENT_READ)
+        for sock in unverified:
             sock.close()
         if missing:
-            names = [job.cards[rank].name for rank in sorted(missing)]
+            names = [rendezvous.peers[rank].name for rank in sorted(missing)]
             raise RpcError(f"init_rpc: workers {names} joined the job but did not connect. Did they fail?")
         return ends
 
 
-def own_ends() -> list[tuple[socket.socket, Outbox, Inbox]]:
+def self_link_ends() -> list[LinkEnd]:
     """Both ends of the link over which a worker calls itself."""
-    outboxes = Outbox(), Outbox()
-    inboxes = [Inbox(outbox.fd) for outbox in reversed(outboxes)]
-    for outbox in outboxes:
-        os.close(outbox.fd)
-    return list(zip(socket.socketpair(), outboxes, inboxes, strict=True))
+    send_arenas = SendArena(), SendArena()
+    recv_arenas = [RecvArena(send_arena.fd) for send_arena in reversed(send_arenas)]
+    for send_arena in send_arenas:
+        os.close(send_arena.fd)
+    return list(zip(socket.socketpair(), send_arenas, recv_arenas, strict=True))
 
 
-def _check_user(sock: socket.socket, job: Job) -> None:
+def _check_user(sock: socket.socket, rendezvous: Rendezvous) -> None:
     _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    if not job.has_secret and user != os.geteuid():
+    if not rendezvous.has_secret and user != os.geteuid():
         raise PermissionError("it belongs to another user. Give both the same OARLOCK_SECRET.")
 
 
-def _proof(job: Job, sender: int, receiver: int) -> bytes:
+def _proof(rendezvous: Rendezvous, sender: int, receiver: int) -> bytes:
     # The job's key is new each time and nobody can listen in on a Unix socket, so no challenge is needed.
-    return job.derive(f"local {sender} to {receiver}")
+    return rendezvous.derive(f"local {sender} to {receiver}")
 
 
-def _greet(sock: socket.socket, job: Job, rank: int) -> Outbox:
-    outbox = Outbox()
+def _send_handshake(sock: socket.socket, rendezvous: Rendezvous, rank: int) -> SendArena:
+    send_arena, proof = SendArena(), _proof(rendezvous, rendezvous.rank, rank)
     try:
-        socket.send_fds(sock, [_GREETING.pack(job.rank, _proof(job, job.rank, rank))], [outbox.fd])
+        socket.send_fds(sock, [_HANDSHAKE.pack(rendezvous.rank, proof)], [send_arena.fd])
     finally:
-        os.close(outbox.fd)
-    return outbox
+        os.close(send_arena.fd)
+    return send_arena
 
 
-def _hear(sock: socket.socket, job: Job, expected: set[int]) -> tuple[int, Inbox]:
-    greeting, fds, _, _ = socket.recv_fds(sock, _GREETING.size, 1)
+def _recv_handshake(sock: socket.socket, rendezvous: Rendezvous, expected: set[int]) -> tuple[int, RecvArena]:
+    handshake, fds, _, _ = socket.recv_fds(sock, _HANDSHAKE.size, 1)
     try:
-        if len(greeting) == _GREETING.size and len(fds) == 1:
-            rank, proof = _GREETING.unpack(greeting)
-            if rank in expected and hmac.compare_digest(proof, _proof(job, rank, job.rank)):
-                return rank, Inbox(fds[0])
+        if len(handshake) == _HANDSHAKE.size and len(fds) == 1:
+            rank, proof = _HANDSHAKE.unpack(handshake)
+            if rank in expected and hmac.compare_digest(proof, _proof(rendezvous, rank, rendezvous.rank)):
+                return rank, RecvArena(fds[0])
         raise PermissionError("it did not prove that it belongs to this job.")
     finally:
         for fd in fds:
