@@ -78,10 +78,10 @@ def _loopback_store(options: Any, port: int) -> Iterator[None]:
     del store
 
 
-def _blame(error: ChildFailedError, folder: Path) -> tuple[str, int]:
+def _root_cause(error: ChildFailedError, folder: Path) -> tuple[str, int]:
     """What ended the job, and the exit status that stands for it."""
-    notes = [path.read_text().split() for path in folder.glob("failed")]
-    raiser, kind = (int(notes[0][0]), notes[0][1]) if notes and notes[0] else (None, "")
+    markers = [path.read_text().split() for path in folder.glob("failed")]
+    raiser, kind = (int(markers[0][0]), markers[0][1]) if markers and markers[0] else (None, "")
     quiet = {int(path.name.removeprefix("raised-")) for path in folder.glob("raised-*")}
     # A rank that died without a traceback is the cause of the errors that name it. SIGTERM is how the agent stops one.
     ended = [(rank, failure.exitcode) for rank, failure in error.failures.items() if rank not in quiet]
@@ -95,13 +95,13 @@ def _blame(error: ChildFailedError, folder: Path) -> tuple[str, int]:
     return f"rank {rank} was killed by {name}" + " (is the host out of memory?)" * (name == "SIGKILL"), 128 - status
 
 
-def _kill_leftovers(folder: Path) -> None:
+def _kill_orphans(folder: Path) -> None:
     """Each rank led a process group, where children that it started may remain."""
     for path in folder.glob("rank-*"):
         with contextlib.suppress(OSError, ValueError):
             leader = int(path.read_text())
             try:
-                os.kill(leader, 0)  # our ranks have been reaped, so a process of this number is a stranger
+                os.kill(leader, 0)  # our ranks have been reaped, so a process of this number is not ours
             except ProcessLookupError:
                 os.killpg(leader, signal.SIGKILL)
 
@@ -121,10 +121,10 @@ def _attempt(options: Any) -> tuple[str, int]:
         try:
             elastic_launch(config, program)(*arguments)
         except ChildFailedError as error:
-            _kill_leftovers(folder)
-            return _blame(error, folder)
+            _kill_orphans(folder)
+            return _root_cause(error, folder)
         except SignalException:
-            _kill_leftovers(folder)
+            _kill_orphans(folder)
             raise
         return "", 0
 

@@ -1,7 +1,7 @@
 """What `oarlock run` starts for each rank: the user's script, as `python` would run it, with a failure shown once.
 
 This file is run by path, and imports only the standard library, so the script decides what loads and in which order.
-Ranks leave notes for the launcher in OARLOCK_RUN_FOLDER: `rank-R` (a process id), `raised-R`, and `failed`, which the
+Ranks leave marker files in OARLOCK_RUN_FOLDER: `rank-R` (a process id), `raised-R`, and `failed`, which the
 first to raise creates.
 """
 
@@ -23,8 +23,8 @@ _PR_SET_PDEATHSIG = 1
 _FOLLOWS_ANOTHER = ("CommError", "DistError", "DistNetworkError", "DistBackendError")
 
 
-def _note(name: str, text: str = "", mode: str = "w") -> bool:
-    """False if the note is to be created and exists. A folder that has gone is no reason to hide an error."""
+def _mark(name: str, text: str = "", mode: str = "w") -> bool:
+    """False if the marker is to be created and exists. A folder that has gone is no reason to hide an error."""
     try:
         with open(os.path.join(_folder, name), mode) as file:
             file.write(text)
@@ -45,7 +45,7 @@ def _prepare() -> None:
         # Across hosts the agent restarts ranks by itself, and the new ones may report again.
         with contextlib.suppress(OSError):
             os.remove(os.path.join(_folder, "failed"))
-    _note(f"rank-{_rank}", str(os.getpid()))
+    _mark(f"rank-{_rank}", str(os.getpid()))
     # Unbuffered, `print` writes a line in pieces, and the lines of different ranks mix.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=False, line_buffering=True)  # type: ignore[union-attr]
@@ -76,9 +76,9 @@ def _report(error: BaseException) -> None:
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
     # The launcher stops every rank once one has ended, and must not cut the one traceback short.
     previous = signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _note(f"raised-{_rank}")
+    _mark(f"raised-{_rank}")
     follows = type(error).__name__ in _FOLLOWS_ANOTHER or "gloo" in str(error)
-    if _note("failed", f"{_rank} {'follows' if follows else 'own'}", "x"):
+    if _mark("failed", f"{_rank} {'follows' if follows else 'own'}", "x"):
         sys.stdout.flush()
         sys.excepthook(type(error), error, trace)
         sys.stderr.flush()

@@ -15,13 +15,18 @@ from oarlock import _torch
 from oarlock.comm.group import Group
 from oarlock.comm.settings import to_seconds
 from oarlock.comm.work import Work
-from oarlock.comm.world import check_ranks, current, twin_of
+from oarlock.comm.world import check_ranks, current, group_for_torch
 from oarlock.errors import CommError
 
 AnyGroup = Group | dist.ProcessGroup | None
 
 
 class ReduceOp(enum.StrEnum):
+    """The reductions. Every rank of a call gives the same one, and gets the same bits.
+
+    AVG needs a floating or complex dtype, and BAND, BOR and BXOR need integers or booleans.
+    """
+
     SUM = "sum"
     AVG = "avg"
     PRODUCT = PROD = "prod"
@@ -50,7 +55,17 @@ def reduction_name(op: Any) -> str:
 
 
 def new_group(ranks: Iterable[int] | None = None, timeout: float | timedelta | None = None) -> Group:
-    """A group of `ranks` (by default all), in ascending order. Only its members need to call this."""
+    """Return a group, for the `group` argument of a collective.
+
+    Only its members need to call this. They must make their groups of the same ranks in the same order.
+
+    Args:
+        ranks: global ranks, by default all. The group has them in ascending order.
+        timeout: seconds or a timedelta that bound its waits, in place of `init`'s.
+
+    >>> ol.new_group([1, 0])
+    Group(ranks=[0, 1])
+    """
     world = current()
     members = tuple(range(world.size) if ranks is None else sorted(map(operator.index, ranks)))
     check_ranks("new_group", members, world.size)
@@ -69,9 +84,9 @@ def _members(name: str, group: AnyGroup) -> Group | None:
             return group
     elif isinstance(group, dist.ProcessGroup):
         # Where both libraries have one job, their calls on a group must stay in one order.
-        if current().is_torchs and isinstance(own := getattr(group, "_group", None), Group):
+        if current().is_torch_default and isinstance(own := getattr(group, "_group", None), Group):
             return own
-        return twin_of(group)
+        return group_for_torch(group)
     elif group != dist.GroupMember.NON_GROUP_MEMBER:
         raise CommError(f"{name}: group is {group!r}. Pass the result of ol.new_group(ranks), or None for all ranks.")
     warnings.warn(f"{name} does nothing on rank {current().rank}, which is not in the group.", stacklevel=3)
@@ -125,7 +140,21 @@ _mark_written = _torch.tensors.increment_versions
 
 
 def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, async_op: bool = False) -> Work | None:
-    """Replace `tensor` on every rank by the reduction over all."""
+    """Replace `tensor` on every rank by the reduction over all.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        tensor: a plain tensor, of one shape and dtype on all ranks.
+        op: a `ReduceOp`, or torch's of the same name.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+
+    >>> x = torch.tensor([1, ol.rank()])
+    >>> ol.all_reduce(x)  # on two ranks
+    >>> x
+    tensor([2, 1])
+    """
     members = current().everyone if group is None else _members("all_reduce", group)
     if members is None:
         return None
@@ -137,7 +166,22 @@ def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, a
 def broadcast(
     tensor: Tensor, src: int | None = None, group: AnyGroup = None, async_op: bool = False, group_src: int | None = None
 ) -> Work | None:
-    """Replace `tensor` on every rank by that of `src`."""
+    """Replace `tensor` on every rank by that of `src`.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        tensor: a plain tensor, of one shape and dtype on all ranks.
+        src: a global rank.
+        group_src: an index in the group, in place of `src`.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+
+    >>> x = torch.tensor([ol.rank()])
+    >>> ol.broadcast(x, src=1)
+    >>> x
+    tensor([1])
+    """
     if (members := _members("broadcast", group)) is None:
         return None
     _check("broadcast", tensor)
@@ -149,7 +193,21 @@ def broadcast(
 def all_gather(
     tensor_list: Sequence[Tensor], tensor: Tensor, group: AnyGroup = None, async_op: bool = False
 ) -> Work | None:
-    """Fill `tensor_list[i]` with the `tensor` of the group's i-th rank. Shapes may differ by rank."""
+    """Fill `tensor_list[i]` with the `tensor` of the group's i-th rank.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        tensor_list: an output for each rank, in the shape that it sends.
+        tensor: this rank's piece. Shapes may differ by rank.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+
+    >>> pieces = [torch.empty(1), torch.empty(2)]
+    >>> ol.all_gather(pieces, torch.ones(1 + ol.rank()) * ol.rank())  # on two ranks
+    >>> pieces
+    [tensor([0.]), tensor([1., 1.])]
+    """
     if (members := _members("all_gather", group)) is None:
         return None
     _check("all_gather", tensor)
@@ -160,7 +218,17 @@ def all_gather(
 def reduce_scatter(
     output: Tensor, input_list: Sequence[Tensor], op: Any = ReduceOp.SUM, group: AnyGroup = None, async_op: bool = False
 ) -> Work | None:
-    """Fill `output` on the group's i-th rank with the reduction of everyone's `input_list[i]`."""
+    """Fill `output` on the group's i-th rank with the reduction of everyone's `input_list[i]`.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        output: receives this rank's piece.
+        input_list: a piece for each rank, in the shape of that rank's `output`.
+        op: a `ReduceOp`, or torch's of the same name.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+    """
     if (members := _members("reduce_scatter", group)) is None:
         return None
     _check("reduce_scatter", output)
@@ -175,7 +243,16 @@ def all_to_all(
     group: AnyGroup = None,
     async_op: bool = False,
 ) -> Work | None:
-    """Send `input_tensor_list[i]` to the group's i-th rank, and fill `output_tensor_list[i]` from it."""
+    """Send `input_tensor_list[i]` to the group's i-th rank, and fill `output_tensor_list[i]` from it.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        output_tensor_list: an output for each rank, in the shape that it sends here.
+        input_tensor_list: a piece for each rank. Shapes may differ.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+    """
     if (members := _members("all_to_all", group)) is None:
         return None
     ins = _check_list("all_to_all", "input_tensor_list", input_tensor_list, members)
@@ -191,7 +268,18 @@ def reduce(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Work | None:
-    """Replace `tensor` on `dst` by the reduction over all ranks. The others keep theirs."""
+    """Replace `tensor` on `dst` by the reduction over all ranks. The others keep theirs.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        tensor: a plain tensor, of one shape and dtype on all ranks.
+        dst: a global rank.
+        group_dst: an index in the group, in place of `dst`.
+        op: a `ReduceOp`, or torch's of the same name.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+    """
     if (members := _members("reduce", group)) is None:
         return None
     _check("reduce", tensor)
@@ -208,7 +296,18 @@ def gather(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Work | None:
-    """Fill `gather_list[i]` on `dst` (by default rank 0) with the `tensor` of the group's i-th rank."""
+    """Fill `gather_list[i]` on `dst` with the `tensor` of the group's i-th rank.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        tensor: this rank's piece. Shapes may differ by rank.
+        gather_list: an output for each rank. Only `dst` needs it.
+        dst: a global rank, by default 0.
+        group_dst: an index in the group, in place of `dst`.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+    """
     if (members := _members("gather", group)) is None:
         return None
     _check("gather", tensor)
@@ -226,7 +325,18 @@ def scatter(
     async_op: bool = False,
     group_src: int | None = None,
 ) -> Work | None:
-    """Fill `tensor` on the group's i-th rank with `scatter_list[i]` of `src` (by default rank 0)."""
+    """Fill `tensor` on the group's i-th rank with `scatter_list[i]` of `src`.
+
+    Every rank of the group calls it. Raises CommError if their calls do not match, or one of them has failed.
+
+    Args:
+        tensor: receives this rank's piece.
+        scatter_list: a piece for each rank. Only `src` needs it.
+        src: a global rank, by default 0.
+        group_src: an index in the group, in place of `src`.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+    """
     if (members := _members("scatter", group)) is None:
         return None
     _check("scatter", tensor)
@@ -239,7 +349,16 @@ def scatter(
 def barrier(
     group: AnyGroup = None, async_op: bool = False, device_ids: Any = None, timeout: float | timedelta | None = None
 ) -> Work | None:
-    """Wait until every rank of the group has called this. `device_ids` is ignored: no device takes part."""
+    """Wait until every rank of the group has called this.
+
+    Raises CommError if a rank makes another call, has failed, or does not arrive in time.
+
+    Args:
+        device_ids: ignored, since no device takes part.
+        timeout: seconds or a timedelta for this call, unless it is asynchronous.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+    """
     if (members := _members("barrier", group)) is None:
         return None
     if timeout is None or async_op:
@@ -262,7 +381,23 @@ def send(
     *,
     async_op: bool = False,
 ) -> Work | None:
-    """Send `tensor` to the `recv` of `dst` that has the same tag. With `async_op`, this is torch's `isend`."""
+    """Send `tensor` to the `recv` of `dst`. With `async_op`, this is torch's `isend`.
+
+    Only the sending rank calls it. It returns once the bytes are on their way, so two ranks may both send first.
+
+    Args:
+        tensor: a plain tensor.
+        dst: a global rank.
+        group_dst: an index in the group, in place of `dst`.
+        tag: only a `recv` with the same tag takes the message.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+
+    >>> x, other = torch.empty(1), 1 - ol.rank()  # on two ranks
+    >>> ol.send(torch.ones(1), other)
+    >>> ol.recv(x, other) == other, x
+    (True, tensor([1.]))
+    """
     if (members := _members("send", group)) is None:
         return None
     _check("send", tensor)
@@ -278,7 +413,18 @@ def recv(
     *,
     async_op: bool = False,
 ) -> Any:
-    """Fill `tensor` from `src` (by default any rank), and return the sender. With `async_op`, this is `irecv`."""
+    """Fill `tensor` from a `send`, and return the sender's global rank. With `async_op`, this is torch's `irecv`.
+
+    Only the receiving rank calls it. Raises CommError if the message does not fit, or the sender has failed.
+
+    Args:
+        tensor: of the shape and dtype that were sent.
+        src: a global rank, by default any.
+        group_src: an index in the group, in place of `src`.
+        tag: that of the `send`.
+        group: from `new_group`, or one of torch's. None means all ranks.
+        async_op: return a handle at once. Leave the tensors alone until its `wait()` returns.
+    """
     if (members := _members("recv", group)) is None:
         return None if async_op else -1
     _check("recv", tensor)

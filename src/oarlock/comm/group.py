@@ -273,7 +273,7 @@ class Group:
             self._broken = str(error) if isinstance(error, CommError) else f"{type(error).__name__}: {error}"
             self._transports, self._cpu = {}, None
             self.channel.job.has_failed = True
-            self.channel.job.wire.announce(f"left {self.channel.name}", self._broken)
+            self.channel.job.endpoint.broadcast_status(f"left {self.channel.name}", self._broken)
 
 
 def _common_dtype(name: str, tensors: Sequence[Tensor]) -> torch.dtype:

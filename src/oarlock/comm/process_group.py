@@ -16,7 +16,7 @@ from oarlock.comm.control.rendezvous import join_through
 from oarlock.comm.group import Group
 from oarlock.comm.settings import settings
 from oarlock.comm.work import Work
-from oarlock.comm.world import current, follow
+from oarlock.comm.world import adopt_default_group, current
 from oarlock.errors import CommError
 
 _job: Job | None = None  # that of torch's default group, whose subgroups share it
@@ -90,16 +90,16 @@ class OarlockProcessGroup(dist.ProcessGroup):
         super().__init__(group.index, group.size)  # type: ignore[call-arg]
         self._store, self._group, self._owned_job = store, group, owned_job
         self._name = self._description = ""
-        self._step_down: Callable[[], None] | None = None
+        self._restore_world: Callable[[], None] | None = None
 
     @property
     def _device_types(self) -> list[torch.device]:
         """Torch lists the devices that have a registered backend, and its state dict helpers need one."""
         return [torch.device("cuda"), torch.device("cpu")] if torch.cuda.is_available() else [torch.device("cpu")]
 
-    def lead(self) -> None:
+    def become_world(self) -> None:
         """Be oarlock's world too, until shutdown. For the default group."""
-        self._step_down = follow(self._owned_job, self._group)
+        self._restore_world = adopt_default_group(self._owned_job, self._group)
 
     def getBackendName(self) -> str:
         return "oarlock"
@@ -123,9 +123,9 @@ class OarlockProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         global _job
-        if self._step_down is not None:
-            self._step_down()
-            self._step_down = None
+        if self._restore_world is not None:
+            self._restore_world()
+            self._restore_world = None
         if self._owned_job is not None:
             self._owned_job.leave(at_exit=False)
             self._owned_job = _job = None

@@ -32,7 +32,15 @@ _hidden = _Hidden()
 
 @contextmanager
 def record() -> Iterator[Log]:
-    """Log the collectives that this rank calls, and the operations that take the fallback. May be nested."""
+    """Log the collectives that this rank calls, and the operations that take the fallback.
+
+    Any rank may use it alone, and logs may be nested. Yields a log with the lists `collectives` and `fallbacks`.
+
+    >>> with ol.record() as log:
+    ...     ol.all_reduce(torch.ones(3))  # on two ranks
+    >>> log.collectives
+    [Collective(op='all_reduce', nbytes=12, ranks=(0, 1))]
+    """
     log = Log()
     active.append(log)
     try:

@@ -1,4 +1,7 @@
-"""Make "oarlock" a backend of torch.distributed. Every `import torch` runs this, so it loads nothing else."""
+"""Make "oarlock" a backend of torch.distributed.
+
+Every `import torch` runs this, so it loads nothing else. That is why these two changes to torch are not in `_torch`.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Say what a rank is calling and from where, briefly enough to compare and fully enough to report."""
+"""The signature of a collective call: a hash that ranks compare, and a description for errors."""
 
 import functools
 import hashlib
@@ -20,7 +20,7 @@ class Mismatch(Exception):
 
 
 class LocalError(CommError):
-    """A tensor of this rank's was unfit. The group is still in step."""
+    """This rank's own arguments were wrong. The group is still in step."""
 
 
 class _Origin(threading.local):

@@ -1,4 +1,4 @@
-"""Calls that finish in the background, in the order in which they were made."""
+"""Asynchronous calls: their handle, as c10d's Work, and the thread that runs them in order."""
 
 import queue
 import threading

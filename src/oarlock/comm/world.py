@@ -18,17 +18,17 @@ from oarlock.comm.group import Group
 from oarlock.comm.settings import settings, to_seconds
 from oarlock.errors import CommError
 
-IMAGINARY = 1 << 40
-"""Ranks from here up stand for those of a job that is only planned. Their groups never connect."""
+FIRST_FAKE_RANK = 1 << 40
+"""Ranks from here up are fake, for a dry run of a larger job. Their groups never connect."""
 _BACKENDS = ("gloo", "nccl", "oarlock", "cpu:gloo,cuda:nccl", "cuda:nccl,cpu:gloo")
 
 
 class World:
     def __init__(self, job: Job | None, everyone: Group | None = None) -> None:
-        self.job, self.is_torchs = job, everyone is not None
+        self.job, self.is_torch_default = job, everyone is not None
         self.rank, self.size = (job.rank, job.size) if job else (0, 1)
         self.groups: dict[tuple[int, ...], Group] = {}
-        self.twins: dict[tuple[str, tuple[int, ...]], Group] = {}
+        self.torch_groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self.made: collections.Counter[tuple[int, ...]] = collections.Counter()
         ranks = tuple(range(self.size))
         self.everyone = self.groups[ranks] = everyone or Group(job, self.rank, ranks, "")
@@ -61,30 +61,34 @@ def _start() -> World:
         return _world
 
 
-def follow(job: Job | None, everyone: Group) -> Callable[[], None]:
-    """Make the ranks of torch's default group the world, with one line of calls for both. Returns the way back."""
+def adopt_default_group(job: Job | None, everyone: Group) -> Callable[[], None]:
+    """Make torch's default group the world, so that both libraries' calls keep one order. Returns the undo."""
 
-    def become(world: World | None) -> None:
+    def switch_to(world: World | None) -> None:
         global _world
         _world = world
         for forget in on_change:
             forget()
 
     before = _world
-    become(World(job, everyone))
-    return lambda: become(before)
+    switch_to(World(job, everyone))
+    return lambda: switch_to(before)
 
 
-def is_following() -> bool:
-    """Whether `follow` is in force. Unlike `current`, it starts nothing."""
-    return _world is not None and _world.is_torchs
+def uses_torch_default() -> bool:
+    """Whether `adopt_default_group` is in force. Unlike `current`, it starts nothing."""
+    return _world is not None and _world.is_torch_default
 
 
 def init(backend: str | None = None, timeout: float | timedelta | None = None) -> None:
     """Join the job. Optional, since first use does it, and harmless to repeat.
 
-    `backend` names the engine for what shared memory cannot carry: by default Gloo for CPU tensors and NCCL for CUDA
-    tensors, and with "gloo" Gloo for both. `timeout`, in seconds or as a timedelta, bounds every wait from now on.
+    Each rank calls it for itself, with the same backend. Raises CommError if the job cannot be reached.
+
+    Args:
+        backend: for what shared memory cannot carry. By default Gloo takes CPU tensors and NCCL takes CUDA tensors;
+            with "gloo", Gloo takes both.
+        timeout: seconds or a timedelta that bound every wait from here on. The default is 30 minutes.
     """
     settings.load()
     if backend is not None:
@@ -108,14 +112,22 @@ def require_torch_group() -> None:
 
 
 def rank(group: Any = None) -> int:
-    """This process's number in the job, from 0; or its index in `group`, which is -1 outside it."""
+    """This process's number in the job, from 0. Any rank may call it alone.
+
+    Args:
+        group: return the index in this group instead, which is -1 outside it.
+    """
     if group is None:
         return current().rank
     return group.index if isinstance(group, Group) else dist.get_rank(group)
 
 
 def world_size(group: Any = None) -> int:
-    """The number of processes in the job, 1 under plain `python`; or that in `group`, which is -1 outside it."""
+    """The number of processes in the job, which is 1 under plain `python`. Any rank may call it alone.
+
+    Args:
+        group: return the size of this group instead, which is -1 outside it.
+    """
     if group is None:
         return current().size
     if isinstance(group, Group):
@@ -145,7 +157,7 @@ def group_of(ranks: tuple[int, ...]) -> Group:
     """The one group of `ranks`, in that order. It needs nobody else, and connects when it first communicates."""
     world = current()
     if (group := world.groups.get(ranks)) is None:
-        if max(ranks, default=0) >= IMAGINARY:
+        if max(ranks, default=0) >= FIRST_FAKE_RANK:
             return world.groups.setdefault(ranks, Group(None, world.rank, ranks, ""))
         check_ranks("a group", ranks, world.size)
         if world.rank not in ranks:
@@ -154,10 +166,12 @@ def group_of(ranks: tuple[int, ...]) -> Group:
     return group
 
 
-def twin_of(group: dist.ProcessGroup) -> Group:
-    """The group that stands in for one of torch's. Two of the same ranks keep their calls apart, as they do there."""
+def group_for_torch(group: dist.ProcessGroup) -> Group:
+    """Oarlock's group for one of torch's. Two of the same ranks keep their calls apart, as they do there."""
     world, ranks = current(), tuple(dist.get_process_group_ranks(group))
     if group is dist.group.WORLD:
         return group_of(ranks)
-    key = f"twin{group.group_name}", ranks
-    return world.twins.get(key) or world.twins.setdefault(key, Group(world.job, world.rank, ranks, key[0]))
+    key = f"c10d{group.group_name}", ranks
+    return world.torch_groups.get(key) or world.torch_groups.setdefault(
+        key, Group(world.job, world.rank, ranks, key[0])
+    )

@@ -16,7 +16,7 @@ from torch.distributed import ReduceOp
 from oarlock import _torch, comm
 from oarlock.comm import collectives
 from oarlock.comm.process_group import OarlockProcessGroup
-from oarlock.comm.world import is_following
+from oarlock.comm.world import uses_torch_default
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -43,7 +43,7 @@ def _with_c10d_fallback(collective: Callable[..., Any]) -> Callable[..., Any]:
             return c10d(*args, **kwargs)
         group = args[position] if len(args) > position else kwargs.get("group")
         on_oarlock = (
-            is_following() if group is None or type(group) is OarlockProcessGroup else type(group) is comm.Group
+            uses_torch_default() if group is None or type(group) is OarlockProcessGroup else type(group) is comm.Group
         )
         return collective(*args, **kwargs) if on_oarlock else c10d(*args, **kwargs)
 

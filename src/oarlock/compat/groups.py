@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from oarlock import comm
 from oarlock.comm.settings import settings
-from oarlock.comm.world import is_following
+from oarlock.comm.world import uses_torch_default
 from oarlock.errors import UnsupportedError
 
 _requested_backends: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -30,7 +30,7 @@ def _oarlock_backend(call: str, backend: str | None) -> str:
 
 def _for_subgroup(call: str, backend: str | None) -> str | None:
     """A job that another library started stays on its backends."""
-    return _oarlock_backend(call, backend) if is_following() else backend
+    return _oarlock_backend(call, backend) if uses_torch_default() else backend
 
 
 def _record_backend(group: Any, backend: str | None) -> Any:
@@ -67,7 +67,7 @@ def init_process_group(
     dist.init_process_group(actual, init_method, timeout, world_size, rank, store, group_name, _ranks=_ranks)
     settings.nccl = backend is None or "gloo" not in backend.lower() or "nccl" in backend.lower()
     _record_backend(dist.group.WORLD, backend or "undefined")
-    dist.group.WORLD.lead()  # type: ignore[union-attr]
+    dist.group.WORLD.become_world()  # type: ignore[union-attr]
     # As with Gloo, all ranks have met on return, so the one that holds the store may then end first.
     with comm.unrecorded():
         comm.barrier()

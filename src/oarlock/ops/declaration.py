@@ -89,7 +89,23 @@ class Legacy:
 
 @dataclass(frozen=True)
 class Declaration:
-    """One operator."""
+    """One operator of ops.yaml, as `ol.ops.registry[name]` gives it. Any process may read it, alone.
+
+    Args:
+        name: the operator is `torch.ops.oarlock.<name>`.
+        doc: what it does.
+        args: its arguments, in order.
+        returns: its outputs.
+        effects: keys of `EFFECTS`.
+        infer: for each output, how its shape and dtype follow from the arguments.
+        backward: the operator that gives its gradients, if any.
+        inplace: the argument that it overwrites and its out-of-place form, if any.
+        legacy: the Paddle operators that translate to it.
+        provider: the module that binds its implementation.
+
+    >>> print(ol.ops.registry["broadcast"])
+    broadcast(Tensor x, int[] group, int src) -> (Tensor out)
+    """
 
     name: str
     doc: str

@@ -34,6 +34,8 @@ torch.ops.oarlock.all_reduce(x, [0, 1])  # runs it
 | `provider` | The module that binds the implementation with `@registry.implements("name")`, imported on the first call. The function's names, order and defaults must be the declared ones. |
 
 The file has `version: 1`. An error in it names the entry.
+
+An operator that an entry of `comm/declarations.py` names needs no function: `comm/operators.py` derives it.
 """  # noqa: E501
 
 

@@ -1,4 +1,4 @@
-"""A group's private line over the wire, on which its members agree about things."""
+"""A group's control channel: an all-gather of small JSON values over the job's sockets."""
 
 from typing import Any
 
@@ -12,28 +12,28 @@ class Channel:
         self.job, self.ranks, self.name, self.timeout = job, ranks, name, timeout
         self.index = ranks.index(job.rank)
         self.others = [rank for rank in ranks if rank != job.rank]
-        self._met = False
+        self._connected = False
 
     def wait(self, call: Call, collective: bool = True) -> Wait:
         return Wait(self.job, self.name, call, self.timeout, self.others if collective else ())
 
     def gather(self, value: Any, call: Call) -> list[Any]:
         """Every member's `value`, which is JSON."""
-        wire, topic = self.job.wire, self.name
+        endpoint, topic = self.job.endpoint, self.name
         values, missing = {self.job.rank: value}, list(self.others)
 
         def collect() -> bool | None:
             for rank in tuple(missing):
-                if letter := wire.take(rank, topic):
-                    values[rank] = letter[0]
+                if message := endpoint.take(rank, topic):
+                    values[rank] = message[0]
                     missing.remove(rank)
             return None if missing else True
 
         with self.wait(call) as wait:
-            if not self._met:
-                self.job.meet(self.others, wait)
-                self._met = True
+            if not self._connected:
+                self.job.connect_all(self.others, wait)
+                self._connected = True
             for rank in self.others:
-                wire.post(rank, topic, value, b"", lambda: wait.check(missing))
+                endpoint.post(rank, topic, value, b"", lambda: wait.check(missing))
             wait.until(collect, missing)
         return [values[rank] for rank in self.ranks]

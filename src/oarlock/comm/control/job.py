@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from oarlock._util import net
-from oarlock.comm.control.sockets import Wire
+from oarlock.comm.control.sockets import Endpoint
 from oarlock.comm.settings import settings
 from oarlock.errors import CommError
 
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 EXITED = "exited"
 _SIOCGIFADDR = 0x8915
 _UNFINISHED = 30.0  # seconds for which an exiting rank sees its asynchronous calls through
-_LAST_NEWS = 2.0
+_FAILURE_LINGER = 2.0
 
 
-def check_reachable(rank: int, card: dict[str, Any]) -> None:
-    if net.is_loopback(card["address"]) and card["host"] != net.host_identity():
+def check_reachable(rank: int, info: dict[str, Any]) -> None:
+    if net.is_loopback(info["address"]) and info["host"] != net.host_identity():
         raise CommError(
-            f"rank {rank} is on another host, and listens on {card['address']}, which only that host can reach."
+            f"rank {rank} is on another host, and listens on {info['address']}, which only that host can reach."
             " Give the master's address as a number, or set GLOO_SOCKET_IFNAME to the network interface to use."
         )
 
@@ -56,46 +56,46 @@ class Job:
         """A rank that the others need in order to meet outlives them, waiting `linger` seconds for any yet to join."""
         self.store, self.rank, self.size, self.address = store, rank, size, address
         self.host = net.host_identity()
-        self.wire = Wire(rank, size, address)
+        self.endpoint = Endpoint(rank, size, address)
         self.pid = os.getpid()
         self.unfinished: set[Any] = set()  # asynchronous calls
         self.transports: weakref.WeakSet[Any] = weakref.WeakSet()  # those with threads to end
         self.has_failed = False
         self._linger = linger
         self._left = False
-        store.set(f"card/{rank}", json.dumps({**self.wire.card, "host": self.host}))
+        store.set(f"peer/{rank}", json.dumps({**self.endpoint.peer_info, "host": self.host}))
         atexit.register(self.leave)
         # A process that multiprocessing forked skips atexit.
         self._finalizer = multiprocessing.util.Finalize(None, self.leave, exitpriority=0)
 
-    def meet(self, ranks: Iterable[int], wait: "Wait") -> None:
+    def connect_all(self, ranks: Iterable[int], wait: "Wait") -> None:
         """Connect to `ranks`, which need only have started oarlock."""
         delay = 0.001
-        while missing := [rank for rank in ranks if rank != self.rank and not self.reach(rank)]:
+        while missing := [rank for rank in ranks if rank != self.rank and not self.try_connect(rank)]:
             wait.check(missing)
             time.sleep(delay)
             delay = min(2 * delay, 0.05)
 
-    def reach(self, rank: int) -> bool:
+    def try_connect(self, rank: int) -> bool:
         """Try once to connect to `rank`, and find out whether it has ended if that fails."""
-        peer = self.wire.peers[rank]
+        peer = self.endpoint.peers[rank]
         if peer.sockets or peer.gone:
             return bool(peer.sockets)
-        card = self._look_up(f"card/{rank}")
-        if card is not None:
-            check_reachable(rank, card)
+        info = self._look_up(f"peer/{rank}")
+        if info is not None:
+            check_reachable(rank, info)
             try:
-                self.wire.dial(rank, card, timeout=2.0)
+                self.endpoint.connect(rank, info, timeout=2.0)
                 return True
             except ConnectionError:
                 pass
             except OSError:
                 return False
-        ending = self._look_up(f"ended/{rank}")
-        if not (card or ending) and _launched_and_gone(rank):
-            ending = "ended before it started oarlock"
-        if (card or ending) and not peer.sockets:
-            peer.facts["ended"], peer.gone = ending, True
+        reason = self._look_up(f"ended/{rank}")
+        if not (info or reason) and _launched_and_gone(rank):
+            reason = "ended before it started oarlock"
+        if (info or reason) and not peer.sockets:
+            peer.status["ended"], peer.gone = reason, True
         return bool(peer.sockets)
 
     def _look_up(self, key: str) -> Any:
@@ -107,10 +107,10 @@ class Job:
                 " (rank 0, or its launcher) has ended or cannot be reached."
             ) from error
 
-    def ending(self, rank: int) -> str | None:
+    def exit_reason(self, rank: int) -> str | None:
         """How `rank` ended, as a predicate; None while it runs."""
-        peer = self.wire.peers[rank]
-        return peer.facts.get("ended") or ("died (killed, crashed or out of memory)" if peer.gone else None)
+        peer = self.endpoint.peers[rank]
+        return peer.status.get("ended") or ("died (killed, crashed or out of memory)" if peer.gone else None)
 
     def leave(self, at_exit: bool = True) -> None:
         """Tell the others how this rank ended, and disconnect."""
@@ -126,32 +126,32 @@ class Job:
         deadline = time.monotonic() + (_UNFINISHED if error is None else 0)
         for work in list(self.unfinished):
             work.join(max(deadline - time.monotonic(), 0))
-        ending = EXITED if error is None else f"raised {type(error).__name__}: {str(error)[:2000]}"
-        self.wire.announce("ended", ending)
+        reason = EXITED if error is None else f"raised {type(error).__name__}: {str(error)[:2000]}"
+        self.endpoint.broadcast_status("ended", reason)
         with contextlib.suppress(dist.DistError, CommError):
             # Only a rank without a connection reads this, and a store that has gone complains loudly.
-            if sum(bool(peer.sockets) for peer in self.wire.peers) < self.size - 1 and not self.ending(0):
-                self.store.set(f"ended/{self.rank}", json.dumps(ending))
+            if sum(bool(peer.sockets) for peer in self.endpoint.peers) < self.size - 1 and not self.exit_reason(0):
+                self.store.set(f"ended/{self.rank}", json.dumps(reason))
             if self._linger and at_exit:
-                self._outlive_the_others(ending)
-        self.wire.close()
+                self._outlive_the_others(reason)
+        self.endpoint.close()
         for transport in list(self.transports):
             transport.close()
 
-    def _outlive_the_others(self, ending: str) -> None:
+    def _outlive_the_others(self, reason: str) -> None:
         """They may still need the store to form a group; after a failure, only to learn of it."""
         start = time.monotonic()
         running = [rank for rank in range(self.size) if rank != self.rank]
         told = set()
-        patience = settings.timeout if ending == EXITED and not self.has_failed else _LAST_NEWS
-        while running and time.monotonic() < start + patience:
+        limit = settings.timeout if reason == EXITED and not self.has_failed else _FAILURE_LINGER
+        while running and time.monotonic() < start + limit:
             time.sleep(0.02)
             for rank in running:
-                if rank not in told and self.reach(rank):
-                    self.wire.tell(rank, "ended", ending)
+                if rank not in told and self.try_connect(rank):
+                    self.endpoint.send_status(rank, "ended", reason)
                     told.add(rank)
             late = time.monotonic() > start + self._linger
-            running = [rank for rank in running if not self.ending(rank) and (rank in told or not late)]
+            running = [rank for rank in running if not self.exit_reason(rank) and (rank in told or not late)]
 
 
 def _launched_and_gone(rank: int) -> bool:

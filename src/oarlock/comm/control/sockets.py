@@ -1,7 +1,7 @@
-"""Direct sockets between ranks, for all that is not a collective's data: notes, last words, and `send`.
+"""A full mesh of TCP connections between ranks, for control messages, status updates and point-to-point data.
 
 The kernel closes a dead process's sockets, so a rank learns of a death at once and without heartbeats. A frame is two
-lengths, a JSON note and raw bytes; nothing is unpickled. A caller must open with the token on the rank's card.
+lengths, a JSON header and raw bytes; nothing is unpickled. A client must open with the token in the rank's peer info.
 """
 
 import contextlib
@@ -26,27 +26,27 @@ _LENGTHS = struct.Struct("<IQ")
 _HELLO = struct.Struct("<8s32sI")
 _VERSION = b"oarlock1"
 _POLL = 0.05
-_PATIENCE = 10.0  # seconds for which a fact waits for room in a socket
+_STATUS_TIMEOUT = 10.0  # seconds for which a status waits for room in a socket
 
-Letter = tuple[Any, bytearray]
+Message = tuple[Any, bytearray]
 
 
 @dataclass
 class Peer:
     """What is known of another rank."""
 
-    # Two ranks that dial each other at once have two sockets. Each writes to its first, and reads both.
+    # Two ranks that connect to each other at once have two sockets. Each writes to its first, and reads both.
     sockets: list[socket.socket] = field(default_factory=list)
     open_sockets: int = 0
     writing: threading.Lock = field(default_factory=threading.Lock)
-    letters: dict[str, deque[Letter]] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
+    messages: dict[str, deque[Message]] = field(default_factory=dict)
+    status: dict[str, Any] = field(default_factory=dict)
     gone: bool = False
     bytes_sent: int = 0
     bytes_taken: int = 0
 
 
-def _fill(connection: socket.socket, size: int) -> bytearray:
+def _read_exactly(connection: socket.socket, size: int) -> bytearray:
     content = bytearray(size)
     rest = memoryview(content)
     while rest:
@@ -60,30 +60,30 @@ def _fill(connection: socket.socket, size: int) -> bytearray:
     return content
 
 
-class Wire:
-    """One rank's end. A letter queues under its topic until taken; a fact replaces the last one of its name."""
+class Endpoint:
+    """One rank's connections. A message queues under its topic; a status replaces the last one of its name."""
 
     def __init__(self, rank: int, size: int, address: str) -> None:
         self.rank = rank
         self.peers = [Peer() for _ in range(size)]
         self.changed = threading.Condition(threading.RLock())
         self._listener = listen(address)
-        self.card = {"address": address, "port": self._listener.getsockname()[1], "token": secrets.token_hex(16)}
+        self.peer_info = {"address": address, "port": self._listener.getsockname()[1], "token": secrets.token_hex(16)}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._closed = False
-        _wires.add(self)
-        threading.Thread(target=self._serve, name="oarlock-wire", daemon=True).start()
+        _endpoints.add(self)
+        threading.Thread(target=self._serve, name="oarlock-endpoint", daemon=True).start()
 
-    def dial(self, rank: int, card: dict[str, Any], timeout: float) -> None:
-        connection = socket.create_connection((card["address"], card["port"]), timeout)
-        connection.sendall(_HELLO.pack(_VERSION, card["token"].encode(), self.rank))
-        self._adopt(connection, rank)
+    def connect(self, rank: int, info: dict[str, Any], timeout: float) -> None:
+        connection = socket.create_connection((info["address"], info["port"]), timeout)
+        connection.sendall(_HELLO.pack(_VERSION, info["token"].encode(), self.rank))
+        self._register(connection, rank)
 
-    def post(self, rank: int, topic: str, note: Any, data: Any, on_delay: Callable[[], None]) -> None:
-        """Send a letter, calling `on_delay` while the socket is full. A rank that has gone is passed over."""
+    def post(self, rank: int, topic: str, header: Any, data: Any, on_delay: Callable[[], None]) -> None:
+        """Send a message, calling `on_delay` while the socket is full. A rank that has gone is passed over."""
         peer = self.peers[rank]
-        head = json.dumps([topic, note]).encode()
+        head = json.dumps([topic, header]).encode()
         head = _LENGTHS.pack(len(head), len(data)) + head
         while not peer.writing.acquire(timeout=_POLL):
             on_delay()
@@ -104,9 +104,9 @@ class Wire:
         finally:
             peer.writing.release()
 
-    def tell(self, rank: int, name: str, value: Any) -> None:
-        """Give `rank` a fact, behind any letter that is being written to it."""
-        deadline = time.monotonic() + _PATIENCE
+    def send_status(self, rank: int, name: str, value: Any) -> None:
+        """Give `rank` a status, behind any message that is being written to it."""
+        deadline = time.monotonic() + _STATUS_TIMEOUT
 
         def give_up_in_time() -> None:
             if time.monotonic() > deadline:
@@ -115,29 +115,29 @@ class Wire:
         with contextlib.suppress(TimeoutError):
             self.post(rank, "", [name, value], b"", give_up_in_time)
 
-    def announce(self, name: str, value: Any) -> None:
-        """Tell every connected rank a fact about this one."""
+    def broadcast_status(self, name: str, value: Any) -> None:
+        """Give every connected rank a status of this one."""
         for rank, peer in enumerate(self.peers):
             if peer.sockets and not peer.gone:
-                self.tell(rank, name, value)
+                self.send_status(rank, name, value)
 
-    def take(self, rank: int, topic: str) -> Letter | None:
+    def take(self, rank: int, topic: str) -> Message | None:
         with self.changed:
-            letters = self.peers[rank].letters
-            if topic not in letters:
+            messages = self.peers[rank].messages
+            if topic not in messages:
                 return None
-            letter = letters[topic].popleft()
-            if not letters[topic]:
-                del letters[topic]
-            return letter
+            message = messages[topic].popleft()
+            if not messages[topic]:
+                del messages[topic]
+            return message
 
-    def close(self, patience: float = 2.0) -> None:
+    def close(self, timeout: float = 2.0) -> None:
         # Closing at once could reset a connection, and lose what the peer has not read yet.
         for peer in self.peers:
             for connection in peer.sockets:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_WR)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         with self.changed:
             while any(peer.open_sockets for peer in self.peers) and time.monotonic() < deadline:
                 self.changed.wait(_POLL)
@@ -145,7 +145,7 @@ class Wire:
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
 
-    def _adopt(self, connection: socket.socket, rank: int) -> None:
+    def _register(self, connection: socket.socket, rank: int) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(1.0)
         with self.changed:
@@ -157,13 +157,13 @@ class Wire:
     def _serve(self) -> None:
         while not self._closed:
             ready = [key for key, _ in self._selector.select(1.0)]
-            # Callers first, and all of them: a rank's letters may be on one socket when its other one closes.
-            if callers := [key for key in ready if not isinstance(key.data, Peer)]:
-                for key in callers:
+            # New connections first, and all of them: a rank's messages may be on one socket when its other one closes.
+            if incoming := [key for key in ready if not isinstance(key.data, Peer)]:
+                for key in incoming:
                     if key.data is None:
                         self._accept()
                     else:
-                        self._greet(key.fileobj, key.data)
+                        self._handshake(key.fileobj, key.data)
             else:
                 for key in ready:
                     self._receive(key.fileobj, key.data)
@@ -175,8 +175,8 @@ class Wire:
         except OSError:
             time.sleep(_POLL)  # out of descriptors, perhaps: do not spin
 
-    def _greet(self, connection: Any, hello: bytearray) -> None:
-        # A caller is read a piece at a time until it is known, so that a silent one holds nobody up.
+    def _handshake(self, connection: Any, hello: bytearray) -> None:
+        # A handshake is read a piece at a time until it is whole, so that a silent one holds nobody up.
         try:
             piece = connection.recv(_HELLO.size - len(hello))
         except OSError:
@@ -186,16 +186,17 @@ class Wire:
             return
         self._selector.unregister(connection)
         version, token, rank = _HELLO.unpack(hello.ljust(_HELLO.size))
-        if version == _VERSION and hmac.compare_digest(token, self.card["token"].encode()) and rank < len(self.peers):
-            self._adopt(connection, rank)
+        secret = self.peer_info["token"].encode()
+        if version == _VERSION and hmac.compare_digest(token, secret) and rank < len(self.peers):
+            self._register(connection, rank)
         else:
             connection.close()
 
     def _receive(self, connection: Any, peer: Peer) -> None:
         try:
-            note_size, data_size = _LENGTHS.unpack(_fill(connection, _LENGTHS.size))
-            topic, note = json.loads(_fill(connection, note_size))
-            data = _fill(connection, data_size)
+            header_size, data_size = _LENGTHS.unpack(_read_exactly(connection, _LENGTHS.size))
+            topic, header = json.loads(_read_exactly(connection, header_size))
+            data = _read_exactly(connection, data_size)
         except OSError:
             with self.changed:
                 self._selector.unregister(connection)
@@ -207,9 +208,9 @@ class Wire:
             return
         with self.changed:
             if topic:
-                peer.letters.setdefault(topic, deque()).append((note, data))
+                peer.messages.setdefault(topic, deque()).append((header, data))
             else:
-                peer.facts[note[0]] = note[1]
+                peer.status[header[0]] = header[1]
             self.changed.notify_all()
 
     def _release(self) -> None:
@@ -220,13 +221,13 @@ class Wire:
                 connection.close()
 
 
-_wires: "weakref.WeakSet[Wire]" = weakref.WeakSet()
+_endpoints: "weakref.WeakSet[Endpoint]" = weakref.WeakSet()
 
 
 def _forget_in_child() -> None:
     """A forked data loader would otherwise keep a dead rank's sockets open."""
-    for wire in _wires:
-        wire._release()
+    for endpoint in _endpoints:
+        endpoint._release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""Watch a wait for other ranks: report it when it is long, and end it when it cannot succeed."""
+"""The watchdog: report a long wait for other ranks, and end it on a failure, a deadlock or the timeout."""
 
 import itertools
 import threading
@@ -14,9 +14,9 @@ from oarlock.errors import CommError
 _T = TypeVar("_T")
 POLL = 0.05
 GRACE = 1.0  # seconds for data that a rank sent before it ended to arrive
-_BEAT = 0.5  # seconds between the reports that a waiting rank makes to the others
-_DEADLOCK = 4  # reports that every rank in a circle of waits must make from the same wait
-_HARMLESS_THREADS = ("oarlock-wire", "oarlock-work-queue", "QueueFeederThread")  # and tqdm's TMonitor
+_HEARTBEAT = 0.5  # seconds between the reports that a waiting rank makes to the others
+_DEADLOCK = 4  # reports that every rank in a cycle of waits must make from the same wait
+_HARMLESS_THREADS = ("oarlock-endpoint", "oarlock-work-queue", "QueueFeederThread")  # and tqdm's TMonitor
 _numbers = itertools.count()
 
 
@@ -32,51 +32,51 @@ class Wait:
         self._job, self._channel, self._call, self._partners = job, channel, call, partners
         self._timeout = timeout or settings.timeout
         self._start = time.monotonic()
-        self._next_notice, self._next_beat = settings.notice, _BEAT
+        self._next_notice, self._next_heartbeat = settings.notice, _HEARTBEAT
         self._failed_at = 0.0
         self._report: dict[str, Any] | None = None
-        self._circle: dict[tuple[int, int], int] = {}  # (rank, number of its wait): its beat when the circle closed
+        self._cycle: dict[tuple[int, int], int] = {}  # (rank, number of its wait): its beat when the cycle closed
 
     def __enter__(self) -> "Wait":
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._report:
-            self._job.wire.announce("waiting", None)
+            self._job.endpoint.broadcast_status("waiting", None)
 
     def until(self, attempt: Callable[[], _T | None], awaited: Sequence[int], any_one: bool = False) -> _T:
-        """Call `attempt` whenever something arrives on the wire, until it gives a result."""
-        changed, checked = self._job.wire.changed, self._start
+        """Call `attempt` whenever something arrives from another rank, until it gives a result."""
+        changed, checked = self._job.endpoint.changed, self._start
         while True:
             with changed:
                 if (result := attempt()) is not None:
                     return result
-                # A rank's last letter comes before the news of its end, so judge both under one lock.
+                # A rank's last message comes before the status that says it ended, so judge both under one lock.
                 failed = self.failed(awaited)
                 if any_one and len(failed) < len(awaited):
-                    failed = [rank for rank in failed if self._job.ending(rank) != EXITED]
-                self.blame(failed)
+                    failed = [rank for rank in failed if self._job.exit_reason(rank) != EXITED]
+                self.raise_for(failed)
                 if time.monotonic() < checked + POLL:
                     changed.wait(POLL)
                     continue
             # Only a rank that is connected can be seen to end.
             for rank in awaited:
-                self._job.reach(rank)
+                self._job.try_connect(rank)
             self.check_time(awaited, blocked=not any_one or len(awaited) == 1)
             checked = time.monotonic()
 
     def check(self, awaited: Sequence[int]) -> None:
-        self.blame(self.failed(awaited))
+        self.raise_for(self.failed(awaited))
         self.check_time(awaited, blocked=True)
 
     def failed(self, ranks: Sequence[int]) -> list[int]:
         """Those of `ranks` that will do no more in this group."""
         return [rank for rank in ranks if self._failure(rank)]
 
-    def blame(self, failed: Sequence[int]) -> None:
-        # A rank that finds a circle of waits tells the others in it, before it fails.
-        for peer in self._job.wire.peers if self._report else ():
-            number, verdict = peer.facts.get("deadlock", (None, ""))
+    def raise_for(self, failed: Sequence[int]) -> None:
+        # A rank that finds a cycle of waits tells the others in it, before it fails.
+        for peer in self._job.endpoint.peers if self._report else ():
+            number, verdict = peer.status.get("deadlock", (None, ""))
             if self._report and number == self._report["number"]:
                 raise CommError(verdict)
         if failed:
@@ -92,9 +92,9 @@ class Wait:
         now = time.monotonic()
         waited = now - self._start
         # A partner that exited has done its part, or it would be among the awaited.
-        if failed := [rank for rank in self.failed(self._partners) if self._job.ending(rank) != EXITED]:
+        if failed := [rank for rank in self.failed(self._partners) if self._job.exit_reason(rank) != EXITED]:
             self._failed_at = self._failed_at or now
-        self.blame(failed if now > self._failed_at + GRACE else ())
+        self.raise_for(failed if now > self._failed_at + GRACE else ())
         if not awaited:
             return
         if waited > self._timeout:
@@ -107,27 +107,27 @@ class Wait:
             settings.say(
                 f"rank {self._job.rank} has waited {waited:.0f} s in {self._where()} for {self._whom(awaited)}"
             )
-        if waited > self._next_beat and threading.current_thread() is threading.main_thread():
-            self._next_beat = waited + _BEAT
-            self._check_circle(self._publish(list(awaited) if blocked and self._is_alone() else []))
+        if waited > self._next_heartbeat and threading.current_thread() is threading.main_thread():
+            self._next_heartbeat = waited + _HEARTBEAT
+            self._check_cycle(self._publish(list(awaited) if blocked and self._is_single_threaded() else []))
 
     def _failure(self, rank: int) -> str:
-        ending = self._job.ending(rank)
-        if ending and ending != EXITED:
-            return f"rank {rank} {ending}"
-        if reason := self._job.wire.peers[rank].facts.get(f"left {self._channel}"):
+        ended = self._job.exit_reason(rank)
+        if ended and ended != EXITED:
+            return f"rank {rank} {ended}"
+        if reason := self._job.endpoint.peers[rank].status.get(f"left {self._channel}"):
             return f"rank {rank} gave up: {reason}"
-        return f"rank {rank} exited without making this call" if ending else ""
+        return f"rank {rank} exited without making this call" if ended else ""
 
     def _where(self) -> str:
         return f"{signature.describe(self._call)} at {signature.site()}"
 
     def _whom(self, awaited: Sequence[int]) -> str:
-        reports = [(rank, self._job.wire.peers[rank].facts.get("waiting")) for rank in awaited]
+        reports = [(rank, self._job.endpoint.peers[rank].status.get("waiting")) for rank in awaited]
         busy = [f"rank {rank} waits in {report['where']}" for rank, report in reports if report]
         return signature.name_ranks(awaited) + (f" ({'; '.join(busy)})" if busy else "")
 
-    def _is_alone(self) -> bool:
+    def _is_single_threaded(self) -> bool:
         """Another thread of this rank may yet make the call that the others wait for."""
         others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
         return not self._job.unfinished and all(
@@ -138,34 +138,35 @@ class Wait:
         if self._report is None or self._report["blockers"] != blockers:
             self._report = {"number": next(_numbers), "where": self._where(), "blockers": blockers, "beat": 0}
         self._report["beat"] += 1
-        self._job.wire.announce("waiting", self._report)
+        self._job.endpoint.broadcast_status("waiting", self._report)
         return self._report
 
-    def _check_circle(self, own: dict[str, Any]) -> None:
+    def _check_cycle(self, own: dict[str, Any]) -> None:
         """Ranks in different groups, or in a collective and a `recv`, never see each other's calls."""
-        me, wire = self._job.rank, self._job.wire
-        reports: dict[int, Any] = {rank: peer.facts.get("waiting") for rank, peer in enumerate(wire.peers)} | {me: own}
-        paths, seen, circle = [[me]], {me}, []
+        me, endpoint = self._job.rank, self._job.endpoint
+        reports: dict[int, Any] = {rank: peer.status.get("waiting") for rank, peer in enumerate(endpoint.peers)}
+        reports[me] = own
+        paths, seen, cycle = [[me]], {me}, []
         for path in paths:
             blockers = (reports[path[-1]] or {}).get("blockers", [])
             if me in blockers:
-                circle = sorted(path)
+                cycle = sorted(path)
                 break
             if path != [me] and not reports[path[-1]]:
-                self._job.reach(path[-1])  # it reports only to those connected to it
+                self._job.try_connect(path[-1])  # it reports only to those connected to it
             paths += [[*path, rank] for rank in blockers if rank not in seen]
             seen.update(blockers)
         # Counting beats, and not seconds, keeps a rank that is merely paused from looking stuck.
-        beats = {(rank, reports[rank]["number"]): reports[rank]["beat"] for rank in circle}
-        if beats.keys() != self._circle.keys():
-            self._circle = beats
-        elif beats and all(beat >= self._circle[key] + _DEADLOCK for key, beat in beats.items()):
+        beats = {(rank, reports[rank]["number"]): reports[rank]["beat"] for rank in cycle}
+        if beats.keys() != self._cycle.keys():
+            self._cycle = beats
+        elif beats and all(beat >= self._cycle[key] + _DEADLOCK for key, beat in beats.items()):
             lines = [
-                f"{signature.name_ranks(circle)} wait for each other in different calls:",
-                *(f"  rank {rank}: {reports[rank]['where']}" for rank in circle),
+                f"{signature.name_ranks(cycle)} wait for each other in different calls:",
+                *(f"  rank {rank}: {reports[rank]['where']}" for rank in cycle),
                 "Ranks must make the calls that they share in the same order, and on the same group.",
             ]
             for rank, number in beats:
                 if rank != me:
-                    wire.tell(rank, "deadlock", [number, "\n".join(lines)])
+                    endpoint.send_status(rank, "deadlock", [number, "\n".join(lines)])
             raise CommError("\n".join(lines))

@@ -190,12 +190,12 @@ class C10dTransport(TcpTransport):
 
     def _explain(self, wait: Wait, error: Exception) -> NoReturn:
         """Gloo knows an address at most. The control plane will have the rank and the reason in a moment."""
-        deadline = time.monotonic() + 2 * GRACE
+        deadline, others, job = time.monotonic() + 2 * GRACE, self._channel.others, self._channel.job
         while time.monotonic() < deadline:
             time.sleep(POLL)
-            wait.blame([rank for rank in wait.failed(self._channel.others) if self._channel.job.ending(rank) != EXITED])
-        wait.blame(wait.failed(self._channel.others))
-        raise wait.error(f"the connection to {name_ranks(self._channel.others)} failed: {error}")
+            wait.raise_for([rank for rank in wait.failed(others) if job.exit_reason(rank) != EXITED])
+        wait.raise_for(wait.failed(others))
+        raise wait.error(f"the connection to {name_ranks(others)} failed: {error}")
 
     def close(self) -> None:
         """End the backend's threads now: one that frees a tensor while Python shuts down aborts the process."""

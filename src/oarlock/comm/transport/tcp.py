@@ -28,34 +28,34 @@ class TcpTransport(Transport):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
-        self._job, self._wire = channel.job, channel.job.wire
+        self._job, self._endpoint = channel.job, channel.job.endpoint
         self._queues: dict[Hashable, WorkQueue] = {}
 
     def send(self, tensor: Tensor, dst: int, tag: int | str, async_op: bool) -> Any:
         call = ("send", f"dst={dst}" + (f", tag={tag}" if tag else ""), tensor.dtype, tensor.shape)
         header = [str(tensor.dtype), list(tensor.shape), f"{signature.describe(call)} at {signature.site()}"]
         data = memoryview(as_bytes(dense(tensor).detach().cpu()).numpy())  # type: ignore[arg-type]
-        peer = self._wire.peers[dst]
+        peer = self._endpoint.peers[dst]
 
         def post() -> None:
             with self._channel.wait(call, collective=False) as wait:
-                self._job.meet([dst], wait)
+                self._job.connect_all([dst], wait)
                 wait.check([dst])
-                self._wire.post(dst, self._topic(tag), header, data, lambda: wait.check([dst]))
-            with self._wire.changed:
+                self._endpoint.post(dst, self._topic(tag), header, data, lambda: wait.check([dst]))
+            with self._endpoint.changed:
                 peer.bytes_sent += len(data) + _OVERHEAD
 
         def await_room() -> None:
             if posted is not None:
                 posted.wait()
             with self._channel.wait(call, collective=False) as wait:
-                wait.until(lambda: peer.bytes_sent - peer.facts.get("taken", 0) <= _WINDOW or None, [dst])
+                wait.until(lambda: peer.bytes_sent - peer.status.get("taken", 0) <= _WINDOW or None, [dst])
 
         posted = self._in_order(dst, post, async_op, not peer.sockets)
         if posted is None:
             return await_room()
         # Later messages must not queue behind this wait: the receiver may want them first.
-        crowded = not posted.is_completed() or peer.bytes_sent - peer.facts.get("taken", 0) > _WINDOW
+        crowded = not posted.is_completed() or peer.bytes_sent - peer.status.get("taken", 0) > _WINDOW
         return self._in_order((dst, "room"), await_room, True, crowded)
 
     def recv(self, tensor: Tensor, src: int | None, tag: int | str, async_op: bool, exact: bool) -> Any:
@@ -63,18 +63,18 @@ class TcpTransport(Transport):
         senders, topic = self._channel.others if src is None else [src], self._topic(tag)
 
         def take() -> Any:
-            return next(((rank, *message) for rank in senders if (message := self._wire.take(rank, topic))), None)
+            return next(((rank, *message) for rank in senders if (message := self._endpoint.take(rank, topic))), None)
 
         def receive() -> int:
             with self._channel.wait(call, collective=False) as wait:
                 if src is not None:
-                    self._job.meet(senders, wait)
+                    self._job.connect_all(senders, wait)
                 rank, header, data = wait.until(take, senders, any_one=src is None)
             self._acknowledge(rank, len(data))
             self._deliver(call, tensor, rank, header, data, exact)
             return rank
 
-        arrived = any(topic in self._wire.peers[rank].letters for rank in senders)
+        arrived = any(topic in self._endpoint.peers[rank].messages for rank in senders)
         return self._in_order((src, tag), receive, async_op, not arrived)
 
     def _topic(self, tag: int | str) -> str:
@@ -94,11 +94,11 @@ class TcpTransport(Transport):
         return Work(function()) if async_op else function()
 
     def _acknowledge(self, rank: int, size: int) -> None:
-        peer = self._wire.peers[rank]
-        with self._wire.changed:
+        peer = self._endpoint.peers[rank]
+        with self._endpoint.changed:
             before, peer.bytes_taken = peer.bytes_taken, peer.bytes_taken + size + _OVERHEAD
         if before // (_WINDOW // 4) != peer.bytes_taken // (_WINDOW // 4):
-            self._wire.tell(rank, "taken", peer.bytes_taken)
+            self._endpoint.send_status(rank, "taken", peer.bytes_taken)
 
     def _deliver(self, call: Call, tensor: Tensor, rank: int, header: Any, data: bytearray, exact: bool) -> None:
         dtype, shape, theirs = header

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import _torch, comm
-from oarlock.comm.world import IMAGINARY
+from oarlock.comm.world import FIRST_FAKE_RANK
 from oarlock.errors import PlanError
 from oarlock.layout import Layout, Mesh
 from oarlock.tensor import DistTensor
@@ -28,7 +28,7 @@ from oarlock.tensor.spec import spec_for
 
 def fake_mesh(mesh: Mesh) -> Mesh:
     """A mesh of the same shape on which this process is the first rank, and no other exists."""
-    ranks = torch.arange(len(mesh.ranks), device="cpu") + IMAGINARY
+    ranks = torch.arange(len(mesh.ranks), device="cpu") + FIRST_FAKE_RANK
     ranks[0] = comm.rank()
     return Mesh(ranks.view(mesh.shape), mesh.names)
 

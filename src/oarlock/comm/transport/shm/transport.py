@@ -233,7 +233,7 @@ class ShmTransport(TcpTransport):
             while result == p.WAITING:
                 # In this order: a member may stamp its slot, finish and leave at any moment.
                 failed, missing = wait.failed(self._channel.others), self._missing()
-                wait.blame(failed if missing else [])
+                wait.raise_for(failed if missing else [])
                 wait.check_time(missing, blocked=True)
                 # Having slept in vain once, spin only as long as a step takes.
                 command[p.SPIN_TIME] = _CROWDED_SPIN_TIME
