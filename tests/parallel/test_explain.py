@@ -109,7 +109,7 @@ def test_a_drawing():
         "    +-----------+-----------+",
         "0:4 | ranks 0,2 | ranks 1,3 |",
         "    +-----------+-----------+",
-        "The ranks along dp each hold a term, and the value is their sum.",
+        "The ranks along dp each hold a partial value, and the tensor is their sum.",
     ]
     assert "goes on for 188 more blocks" in draw(Layout.parse(line(), (200,), [ol.Shard(0, groups=100)]))
 

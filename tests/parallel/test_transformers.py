@@ -12,7 +12,7 @@ NAMES = ["gpt2", "llama", "bert", "t5", "vit", "resnet", "whisper", "mixtral"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
-class Twins:
+class ModelPair:
     """A model in one process and on a mesh."""
 
     def __init__(self, name, dp, tp, dropout=False):
@@ -42,23 +42,23 @@ def gradients(model):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def train_and_generate(twins):
+def train_and_generate(pair):
     def train(model, split):
         optimizer, history = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
         for _ in range(3):
             optimizer.zero_grad()
-            loss = model(**split(twins.family.batch)).loss
+            loss = model(**split(pair.family.batch)).loss
             loss.backward()
             history.append((loss.item(), gradients(model)))
             optimizer.step()
         return history, dict(model.state_dict())
 
-    assert_same(*twins.both(train), **CLOSE)
-    fallbacks = twins.log.fallbacks
-    if prompt := twins.family.prompt:
+    assert_same(*pair.both(train), **CLOSE)
+    fallbacks = pair.log.fallbacks
+    if prompt := pair.family.prompt:
         options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "use_cache": True}
-        twins.plain.config.output_router_logits = twins.sharded.config.output_router_logits = False
-        assert_same(*twins.both(lambda model, split: model.eval().generate(**split(prompt), **options)))
+        pair.plain.config.output_router_logits = pair.sharded.config.output_router_logits = False
+        assert_same(*pair.both(lambda model, split: model.eval().generate(**split(prompt), **options)))
     return fallbacks
 
 
@@ -66,18 +66,18 @@ def train_and_generate(twins):
 @pytest.mark.parametrize(("dp", "tp"), [(2, 1), (1, 2)], ids=["dp", "tp"])
 @pytest.mark.parametrize("name", NAMES)
 def test_training_and_generation_match_one_process(name, dp, tp):
-    fallbacks = train_and_generate(Twins(name, dp, tp))
+    fallbacks = train_and_generate(ModelPair(name, dp, tp))
     assert name == "mixtral" or not fallbacks, set(fallbacks)
 
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
 def test_data_and_tensor_parallel_together(name):
-    assert not train_and_generate(Twins(name, 2, 2))
+    assert not train_and_generate(ModelPair(name, 2, 2))
 
 
-def one_backward(twins, model, split):
-    loss = model(**split(twins.family.batch)).loss
+def one_backward(pair, model, split):
+    loss = model(**split(pair.family.batch)).loss
     loss.backward()
     return loss, gradients(model)
 
@@ -88,31 +88,31 @@ class TestTrainingTechniques:
     @staticmethod
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_gradient_checkpointing_with_dropout(dp, tp, reentrant):
-        twins = Twins("gpt2", dp, tp, dropout=True)
-        for model in (twins.plain, twins.sharded):
+        pair = ModelPair("gpt2", dp, tp, dropout=True)
+        for model in (pair.plain, pair.sharded):
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         with ol.exact_rng():
-            assert_same(*twins.both(lambda *args: one_backward(twins, *args)), **CLOSE)
+            assert_same(*pair.both(lambda *args: one_backward(pair, *args)), **CLOSE)
 
     @staticmethod
     def test_gradient_accumulation(dp, tp):
-        twins = Twins("llama", dp, tp)
-        assert_same(*twins.both(lambda *args: [one_backward(twins, *args) for _ in range(2)]), **CLOSE)
+        pair = ModelPair("llama", dp, tp)
+        assert_same(*pair.both(lambda *args: [one_backward(pair, *args) for _ in range(2)]), **CLOSE)
 
     @staticmethod
     @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])  # smooth ones: a ReLU that flips is noise
     def test_bfloat16_autocast_is_as_close_to_float32_as_one_process(name, dp, tp):
-        twins = Twins(name, dp, tp)
+        pair = ModelPair(name, dp, tp)
 
         def run(model, split, enabled=True):
             model.zero_grad()
             with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
-                output = model(**split(twins.family.batch))
+                output = model(**split(pair.family.batch))
             output.loss.backward()
             return output.logits.dtype, output.loss, torch.cat([g.flatten() for g in gradients(model).values()])
 
-        _, exact_loss, exact = run(twins.plain, lambda batch: batch, enabled=False)
-        (dtype, loss, got), (want_dtype, _, want) = twins.both(run)
+        _, exact_loss, exact = run(pair.plain, lambda batch: batch, enabled=False)
+        (dtype, loss, got), (want_dtype, _, want) = pair.both(run)
         assert dtype == want_dtype == torch.bfloat16
         assert_same(loss, exact_loss, rtol=1.6e-2, atol=0)
         assert (got - exact).norm() < 2 * (want - exact).norm()
@@ -123,7 +123,7 @@ class TestTrainingTechniques:
         runs = []
         for sizes in ((dp, tp), (tp, dp)):
             torch.manual_seed(0)
-            twins = Twins(name, *sizes, dropout=True)
-            runs.append(twins.both(lambda *args, twins=twins: one_backward(twins, *args))[0])
-            assert not twins.log.fallbacks
+            pair = ModelPair(name, *sizes, dropout=True)
+            runs.append(pair.both(lambda *args, pair=pair: one_backward(pair, *args))[0])
+            assert not pair.log.fallbacks
         assert_same(runs[0], full(runs[1]), **CLOSE)

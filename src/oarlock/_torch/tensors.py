@@ -32,6 +32,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_python_method(func: Any) -> bool:
+    """Whether it is one of the tensor methods that torch writes in Python."""
+    return getattr(func, "__module__", None) == "torch._tensor"
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -42,7 +42,7 @@ def describe(func: Any) -> Operation:
     if isinstance(func, _torch.dispatch.OpOverload) and schemas[0].is_mutable and not inplace:
         rule = None
     # Python functions have signatures of their own, which rules do not know, except those that only wrap a method.
-    wraps_method = getattr(func, "__module__", None) == "torch._tensor" and rule is not None and name != "norm"
+    wraps_method = _torch.tensors.is_python_method(func) and rule is not None and name != "norm"
     composite = inspect.isfunction(func) and not wraps_method and name not in _OPERATORS
     return Operation(name, inplace, rule, tuple(schemas), composite)
 

@@ -1,4 +1,4 @@
-"""Turn a rule's factors into the legal layouts of a call, and pick the one that moves the fewest bytes."""
+"""Turn a rule's factors into the legal layouts of a call, and pick the one that reshards the fewest bytes."""
 
 import itertools
 import math

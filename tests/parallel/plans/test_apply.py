@@ -179,7 +179,7 @@ def test_a_tensor_in_a_closure_caches_nothing_from_a_dry_run():
 
 
 def gathering_plan(model, mesh, x):
-    """Eager dispatch would move the few rows, not the weight."""
+    """Eager dispatch would reshard the few rows, not the weight."""
     plan = ol.plan(model, mesh, x)
     plan.inputs["x"], plan.parameters["blocks.0.up.weight"] = [ol.Shard(0)], [ol.Shard(0)]
     plan.moves = {Site("blocks.0.up", "linear", 0): [[ol.Shard(0)], [ol.Replicate()], [ol.Replicate()]]}
@@ -187,7 +187,7 @@ def gathering_plan(model, mesh, x):
 
 
 @pytest.mark.ranks(2)
-def test_a_move_overrules_eager_dispatch_in_copies_too_until_another_plan_comes():
+def test_a_planned_reshard_overrules_eager_dispatch_in_copies_too_until_another_plan_comes():
     model, x, mesh = Stack(depth=1), torch.randn(2, 16), job_mesh()
     plan, weight = gathering_plan(model, mesh, x), model.blocks[0].up.weight.nbytes
 

@@ -50,7 +50,7 @@ def grid_of(layout: Layout) -> Grid:
 
     for name, placement in zip(mesh.names, layout.placements, strict=True):
         if isinstance(placement, Partial):
-            notes.append(f"The ranks along {name} each hold a term, and the value is their {placement.op}.")
+            notes.append(f"The ranks along {name} each hold a partial value, and the tensor is their {placement.op}.")
     rows, columns = sides
     return Grid(dims, rows, columns, [[holders(row, column) for column in columns] for row in rows], notes)
 

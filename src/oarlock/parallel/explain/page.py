@@ -30,7 +30,7 @@ tr.fallback, p.fallback, dl .fallback { background: #e5393522 }
 p.fallback { padding: 8px 14px; border-left: 4px solid var(--red) }
 .fallback > b, .fallback > dd { color: var(--red) }
 .blocks { display: inline-grid; flex: none; width: 36px; height: 14px; border-radius: 2px; overflow: hidden }
-.term { background-image: repeating-linear-gradient(45deg, #fff9 0 2px, #0000 2px 5px) }
+.partial { background-image: repeating-linear-gradient(45deg, #fff9 0 2px, #0000 2px 5px) }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LEGEND = (
@@ -109,6 +109,6 @@ def _blocks(layout: Layout) -> _Markup:
     for holders in (holders for row in grid.holders for holders in row):
         hue = (210 + 137 * ranks.index(holders[0])) % 360 if holders else 0
         colour = "#8886" if len(holders) == len(ranks) else f"hsl({hue} 60% 55%)"
-        cells.append(_tag("i", class_="term" * layout.has_partial, style=f"background-color:{colour}"))
+        cells.append(_tag("i", class_="partial" * layout.has_partial, style=f"background-color:{colour}"))
     rows, columns = (" ".join(f"{end - start}fr" for start, end in side) for side in (grid.rows, grid.columns))
     return _tag("span", *cells, class_="blocks", style=f"grid-template:{rows}/{columns}")
