@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 
 import oarlock as ol
 from tests.oracle import assert_same, cotangent, seeded
-from tests.parallel.test_transformers import CLOSE, NAMES, Twins
+from tests.parallel.test_transformers import CLOSE, NAMES, ModelPair
 from tests.parallel.zero.common import SLOW_ON_GLOO, compare, gradients, rows, shard, slow, train
 
 pytestmark = SLOW_ON_GLOO
@@ -99,21 +99,21 @@ def test_embeddings(kind, options):
 
 
 def train_and_generate(name, stage, dp, tp, prepare=lambda model: None):
-    twins = Twins(name, dp, tp)
+    pair = ModelPair(name, dp, tp)
 
     def run(model, split):
         prepare(model)
-        optimizer = sgd(model) if model is twins.plain else ol.shard_optimizer(sgd(model), stage)
-        losses = train(model, optimizer, range(2), lambda *_: model(**split(twins.family.batch)).loss)
+        optimizer = sgd(model) if model is pair.plain else ol.shard_optimizer(sgd(model), stage)
+        losses = train(model, optimizer, range(2), lambda *_: model(**split(pair.family.batch)).loss)
         return losses, dict(model.state_dict())
 
-    assert_same(*twins.both(run), **CLOSE)
-    assert name == "mixtral" or not twins.log.fallbacks
-    if prompt := twins.family.prompt:
-        twins.plain.config.output_router_logits = twins.sharded.config.output_router_logits = False
+    assert_same(*pair.both(run), **CLOSE)
+    assert name == "mixtral" or not pair.log.fallbacks
+    if prompt := pair.family.prompt:
+        pair.plain.config.output_router_logits = pair.sharded.config.output_router_logits = False
         options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
-        assert_same(*twins.both(lambda model, split: model.eval().generate(**split(prompt), **options)))
-        assert_same(*twins.both(lambda model, split: model.generate(**prompt, **options)))
+        assert_same(*pair.both(lambda model, split: model.eval().generate(**split(prompt), **options)))
+        assert_same(*pair.both(lambda model, split: model.generate(**prompt, **options)))
 
 
 @pytest.mark.ranks(2)
@@ -141,13 +141,13 @@ def test_gradient_checkpointing(reentrant, stage, world):
 @pytest.mark.slow
 @pytest.mark.ranks(2, 4)
 def test_with_an_automatic_plan(world):
-    twins = Twins("llama", 2, world // 2)
-    batch = twins.family.batch
-    plan = ol.plan(twins.plain, twins.mesh, kwargs=batch)
+    pair = ModelPair("llama", 2, world // 2)
+    batch = pair.family.batch
+    plan = ol.plan(pair.plain, pair.mesh, kwargs=batch)
 
     def program(model, wrap):
         return train(model, wrap(sgd(model)), loss_of=lambda *_: model(**batch).loss)
 
     for stage in (1, 2, 3):
-        make = functools.partial(copy.deepcopy, twins.plain)
-        compare(program, stage, make, lambda model: ol.shard_layer(model, twins.mesh, plan), **CLOSE)
+        make = functools.partial(copy.deepcopy, pair.plain)
+        compare(program, stage, make, lambda model: ol.shard_layer(model, pair.mesh, plan), **CLOSE)
