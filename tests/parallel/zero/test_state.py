@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import oarlock as ol
 from tests.oracle import assert_same, full
-from tests.parallel.zero.common import SLOW_ON_GLOO, STAGES, Net, adam, shard, slow, train
+from tests.parallel.zero.common import SLOW_ON_GLOO, STAGES, Net, adam, compare, shard, slow, train
 
 pytestmark = SLOW_ON_GLOO
 
@@ -104,3 +105,16 @@ def test_a_checkpoint_fills_a_model_on_the_meta_device(stage, tmp_path):
     ol.load_state_dict({"model": resumed, "optimizer": other}, tmp_path / "run")
     assert_same(train(resumed, other, range(2, 4)), uninterrupted())
     assert_split(resumed, other, stage)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_pickled_model_and_optimizer_train_on(stage):
+    def program(model, wrap):
+        optimizer = wrap(adam(model))
+        train(model, optimizer, [0])
+        with warnings.catch_warnings(action="ignore"):  # that each rank pickles its own part
+            loaded, loaded_optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+        return train(loaded, loaded_optimizer), loaded.state_dict()
+
+    compare(program, stage)
