@@ -5,7 +5,7 @@ entry. An implementation stages tensors of any strides and dtype for the methods
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Kind:
         COLLECTIVES.append(self)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Request:
     """One member's call. `index` and `root` are indices in `ranks`, and `op` is the reduction."""
 
@@ -69,9 +69,9 @@ class Request:
     exact: bool = False
     tag: int = 0
     # The group fills these in from the routes.
-    sent: Sequence[Tensor] = ()
-    expected: Sequence[Tensor] = ()
-    checksum: int = 0
+    sent: Sequence[Tensor] = field(init=False, default=())
+    expected: Sequence[Tensor] = field(init=False, default=())
+    checksum: int = field(init=False, default=0)
 
 
 def one_each(request: Request, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -151,16 +151,20 @@ def _disjoint(tensors: Sequence[Tensor]) -> bool:
 
 
 def all_gather(transport: Transport, call: Call, request: Request) -> None:
-    buffers = [receive_buffer(out) for out in request.expected]
-    transport.all_gather(call, request.checksum, buffers, dense(request.sent[0]))
-    for out, value in zip(request.expected, buffers, strict=True):
-        write(out, value)
+    _receive(transport.all_gather, call, request, dense(request.sent[0]))
 
 
 def all_to_all(transport: Transport, call: Call, request: Request) -> None:
-    buffers = [receive_buffer(out) for out in request.expected]
-    transport.all_to_all(call, request.checksum, buffers, [dense(tensor) for tensor in request.sent])
-    for out, value in zip(request.expected, buffers, strict=True):
+    ins = request.sent
+    _receive(transport.all_to_all, call, request, ins if all(map(is_dense, ins)) else list(map(dense, ins)))
+
+
+def _receive(method: Callable[..., None], call: Call, request: Request, sent: Any) -> None:
+    outs = request.expected
+    if all(map(is_dense, outs)):
+        return method(call, request.checksum, outs, sent)
+    method(call, request.checksum, buffers := list(map(receive_buffer, outs)), sent)
+    for out, value in zip(outs, buffers, strict=True):
         write(out, value)
 
 
@@ -168,10 +172,10 @@ def reduce_scatter(transport: Transport, call: Call, request: Request) -> None:
     out, ins, op, checksum = request.expected[0], request.sent, request.op, request.checksum
     if (out.dtype, op) in transport.reduces:
         result = receive_buffer(out)
-        transport.reduce_scatter(call, checksum, result, [dense(tensor) for tensor in ins], op)
+        transport.reduce_scatter(call, checksum, result, list(map(dense, ins)), op)
     elif needs_gather(out.dtype, op):
         pieces = [blank(out) for _ in ins]
-        transport.all_to_all(call, checksum, pieces, [dense(tensor) for tensor in ins])
+        transport.all_to_all(call, checksum, pieces, list(map(dense, ins)))
         result = fold(pieces, op)
     else:
         in_place = out.dtype in _AVERAGED_IN_PLACE

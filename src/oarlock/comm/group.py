@@ -11,7 +11,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -196,7 +196,9 @@ class Group:
             return Work() if async_op else None
         if active:
             note_collective(name, sum(t.nbytes for t in ins) or sum(t.nbytes for t in outs), self.ranks)
-        return self._start(kind.run, (name, detail, dtype, shapes), device, request, async_op)
+        if async_op or self._queue.last:
+            return self._start(kind.run, (name, detail, dtype, shapes), device, request, async_op)
+        return self._execute(kind.run, (name, detail, dtype, shapes), device, request)
 
     def _route(self, request: Request, sends: declarations.Route, receives: declarations.Route) -> None:
         name, ins, outs = request.kind.name, request.ins, request.outs
@@ -239,7 +241,7 @@ class Group:
         with self._lock:
             return self._cpu is not None and self._cpu.all_arrive()
 
-    def _execute(self, function: Callable[..., Any], call: Call, device: str, request: Request | str) -> Any:
+    def _execute(self, function: Any, call: Call, device: str, request: Request | str) -> Any:
         with self._lock:
             transport = self._transports.get(device)
             try:
