@@ -171,7 +171,5 @@ print(dist.group.WORLD.name(), "oarlock" in dist.Backend.backend_list)
 """
     command = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-c", script]
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert output.splitlines() == [
-        "['oarlock', 'oarlock._util', 'oarlock._util.lazy', 'oarlock.comm', 'oarlock.comm.registration']",
-        "gloo True",
-    ]
+    loaded = "_torch _torch.backends _util _util.lazy _util.moved comm comm.registration".split()
+    assert output.splitlines() == [str(["oarlock", *(f"oarlock.{name}" for name in loaded)]), "gloo True"]

@@ -1,4 +1,4 @@
-"""Every change that oarlock makes to torch for the whole process. docs/design.md lists them."""
+"""Every change that oarlock makes to torch for the whole process, but for `backends`. docs/design.md lists them."""
 
 from collections.abc import Callable
 from typing import Any

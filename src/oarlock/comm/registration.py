@@ -1,29 +1,12 @@
-"""Make "oarlock" a backend of torch.distributed.
-
-Every `import torch` runs this, so it loads nothing else. That is why these two changes to torch are not in `_torch`.
-"""
+"""Make "oarlock" a backend of torch.distributed. Every `import torch` runs this, so the backend loads on first use."""
 
 from typing import Any
 
-
-class _Plugins(dict):
-    """Torch's table of plugins, in which ours is found but not listed.
-
-    For a backend such as "cpu:gloo", torch takes any listed plugin as a sign that Gloo is not the default, and leaves
-    the group without one. Merely installing oarlock must not change such a program.
-    """
-
-    def keys(self) -> Any:
-        return dict.fromkeys(name for name in self if name != "OARLOCK").keys()
+from oarlock._torch.backends import register_oarlock
 
 
 def register() -> None:
-    import torch.distributed as dist
-
-    if dist.is_available():
-        dist.Backend.register_backend("oarlock", _create, extended_api=True, devices=["cpu", "cuda"])
-        if type(getattr(dist.Backend, "_plugins", None)) is dict:
-            dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    register_oarlock(_create)
 
 
 def _create(options: Any, _: Any) -> Any:
