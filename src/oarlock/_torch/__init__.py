@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING
 from oarlock._util.lazy import LazyExports
 
 if TYPE_CHECKING:
-    from oarlock._torch import autograd, compiler, dispatch, distributed, dtensor, modules, optim, patches, tensors, tree
+    from oarlock._torch import (
+        autograd,
+        compiler,
+        dispatch,
+        distributed,
+        dtensor,
+        modules,
+        optim,
+        patches,
+        tensors,
+        tree,
+    )
 
 __all__ = [
     "autograd",

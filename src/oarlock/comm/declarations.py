@@ -162,7 +162,8 @@ def all_to_all(transport: Transport, call: Call, request: Request) -> None:
 def _receive(method: Callable[..., None], call: Call, request: Request, sent: Any) -> None:
     outs = request.expected
     if all(map(is_dense, outs)):
-        return method(call, request.checksum, outs, sent)
+        method(call, request.checksum, outs, sent)
+        return
     method(call, request.checksum, buffers := list(map(receive_buffer, outs)), sent)
     for out, value in zip(outs, buffers, strict=True):
         write(out, value)
