@@ -108,6 +108,23 @@ def test_a_log_joined_from_utf8_and_windows_1252(tmp_path, monkeypatch, block, e
     assert torch.equal(read(tmp_path, content)[3].flatten(), sparse.hash_ids([cell for cell, _ in cells], "city"))
 
 
+@pytest.mark.parametrize("block", [1, 7, 1 << 20])
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize(
+    ("rows", "cells"),
+    [
+        (b"1,\x80\x81\x8d\x8f\x90\x9d\x9e\n0,\xc2\x81\n", ["€" + "\ufffd" * 5 + "ž", "\x81"]),
+        (b"1,caf\xe9\r0,caf\xc3\xa9\r", ["café", "café"]),
+        (b"1,Z\xc3\xbcrich\n0,Z\xc3\xbcrich \xe6\x9d", ["Zürich", "ZÃ¼rich æ\ufffd"]),
+        (b"1,Z\xc3\xbcrich\n0,caf\xc3", ["Zürich", "cafÃ"]),
+    ],
+    ids=["unassigned bytes", "two encodings", "cut after a whole character", "cut in the only character"],
+)
+def test_a_line_that_is_not_utf8_is_windows_1252_as_a_whole(tmp_path, monkeypatch, block, mark, rows, cells):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block)
+    assert torch.equal(read(tmp_path, mark + b"label,city\n" + rows)[3].flatten(), sparse.hash_ids(cells, "city"))
+
+
 @pytest.mark.parametrize(
     "above",
     ["", "Day 0\n\n", "label," + ",".join([f"I{n}" for n in range(1, 14)] + [f"C{n}" for n in range(1, 27)]) + "\n"],

@@ -1,5 +1,6 @@
 """Stream a plain or gzipped text file as blocks of non-blank UTF-8 lines."""
 
+import codecs
 import contextlib
 import gzip
 import zlib
@@ -19,8 +20,13 @@ LONGEST_LINE = 16 << 20
 _BLANK = b' \t,;"\x1a'
 _MAY_BE_BLANK = np.isin(np.arange(256), list(_BLANK + b"\n"))
 _OTHER_FORMATS = {b"PK\3\4": "a zip or Excel", b"PAR1": "a Parquet", b"\xfd7zXZ": "an xz", b"(\xb5/\xfd": "a zstd"}
-# For a file without a byte-order mark. This codec reads UTF-8, and a piece that is not valid UTF-8 as Windows-1252.
+# For a file without a UTF-16 mark. This codec reads UTF-8, and a piece that is not valid UTF-8 as Windows-1252.
 _ENCODING = webencodings.Encoding("internet", internet.codec_map["internet"])
+# "replace" for the five bytes that Windows-1252 leaves unassigned, and "strict" for UTF-8 and UTF-16.
+_ERRORS = "oarlock.replace_unassigned"
+codecs.register_error(
+    _ERRORS, lambda error: (codecs.replace_errors if error.args[0] == "charmap" else codecs.strict_errors)(error)
+)
 
 
 class Lines(NamedTuple):
@@ -51,12 +57,19 @@ def _open(path: Path) -> Iterator[Any]:
 
 
 def _decoded(file: Any) -> Iterator[str]:
-    decoder, at_end = webencodings.IncrementalDecoder(_ENCODING, errors="strict"), False
+    decoder, at_end = webencodings.IncrementalDecoder(_ENCODING, _ERRORS), False
+    # Two bytes settle the decoder: UTF-16's mark yields no text. It must not see the three of UTF-8's mark, which in a
+    # log joined from several sources speaks only for the first.
+    head = file.read(len(codecs.BOM_UTF8))
+    rest = head.removeprefix(codecs.BOM_UTF8) if decoder.decode(head[:2], final=True) else head[2:]
     while not at_end:
-        block = file.read(BLOCK_BYTES) + file.readline(LONGEST_LINE)
-        # Line by line, so that a string's id does not depend on its neighbours in a log joined from several sources.
-        # ASCII reads the same in pieces of any size, and is much faster in one.
-        pieces, at_end = [block] if block.isascii() else block.splitlines(keepends=True), not block
+        more = file.read(BLOCK_BYTES)
+        block, at_end = rest + more, not more
+        whole_lines = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+        cut = len(block) if at_end or len(block) - whole_lines > LONGEST_LINE else whole_lines
+        block, rest = block[:cut], block[cut:]
+        # Line by line, so that a string's id does not depend on its neighbours. ASCII is much faster in one piece.
+        pieces = [block] if at_end or block.isascii() else block.splitlines(keepends=True)
         yield "".join([decoder.decode(piece, at_end) for piece in pieces])
 
 
