@@ -205,3 +205,29 @@ def test_a_notebook_is_one_program_and_keeps_its_other_bytes(style):
     )
     new, (found,) = convert_bytes(before, TABLE, "a.ipynb")
     assert (new, found.cell, found.line) == (after, 4, 3)
+
+
+def test_outputs_keep_their_modes_and_a_report_follows_the_umask(tmp_path):
+    source, report = write(tmp_path / "in", {"a.py": GOOD, "key": "secret"}), tmp_path / "r.json"
+    modes = {"a.py": 0o640, "key": 0o400, "": 0o700}
+    for name, mode in modes.items():
+        (source / name).chmod(mode)
+    usual = os.umask(0o027)
+    try:
+        command(source, "-o", tmp_path / "out", "--report", report)
+    finally:
+        os.umask(usual)
+    assert {name: (tmp_path / "out" / name).stat().st_mode & 0o777 for name in modes} == modes
+    assert report.stat().st_mode & 0o777 == 0o640
+    report.chmod(0o600)
+    assert command(source, "--report", report).exit_code == 0 and report.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("text", ['{"lr": 0.1}', "oarlock convert report: to do"])
+def test_a_report_replaces_no_other_file(tmp_path, text):
+    write(tmp_path, {"in/a.py": GOOD, "mine.json": text})
+    (tmp_path / "link.json").symlink_to("mine.json")
+    for name in ("mine.json", "link.json"):
+        done = command(tmp_path / "in", "-o", tmp_path / "out", "--report", tmp_path / name)
+        assert done.exit_code == 2 and "would overwrite" in done.output
+    assert (tmp_path / "mine.json").read_text() == text and not (tmp_path / "out").exists()

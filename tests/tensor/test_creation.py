@@ -112,20 +112,29 @@ def test_one_rank_alone_may_print_and_read_a_loss():
 
 
 @pytest.mark.ranks(2)
-def test_deepcopy_and_pickle():
+def test_a_deep_copy_keeps_its_layout():
     x = torch.nn.Parameter(ol.shard_tensor(seeded(5, 2), job_mesh(), [ol.Shard(0)]))
-    copied, file = copy.deepcopy(x), io.BytesIO()
-    with pytest.warns(UserWarning, match="this rank's part alone"):
-        torch.save(x, file)
-        pickled = pickle.dumps(x)
+    copied = copy.deepcopy(x)
     x.data.zero_()
-    for other in (copied, torch.load(io.BytesIO(file.getvalue()), weights_only=True), pickle.loads(pickled)):
-        assert isinstance(other, torch.nn.Parameter) and other.requires_grad and other.placements == x.placements
-        assert_same(other, seeded(5, 2))
-    first = ol.comm.group_of((0, 1)).gather_json(pickled.hex())[0]
-    if ol.rank() == 1:
-        with pytest.raises(ol.LayoutError, match=r"rank 1 cannot load .* rank 0 saved"):
-            pickle.loads(bytes.fromhex(first))
+    assert isinstance(copied, torch.nn.Parameter) and copied.requires_grad and copied.placements == x.placements
+    assert_same(copied, seeded(5, 2))
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_is_pickled_plain_if_this_rank_holds_all_of_it_and_else_refused():
+    mesh, value = job_mesh(), seeded(5, 2)
+    x = torch.nn.Parameter(ol.shard_tensor(value, mesh, [ol.Replicate()]))
+    x.note, file = "decayed", io.BytesIO()
+    with ol.record() as log:
+        torch.save([x, x, x.detach()[1], x * 2], file)
+    first, tied, row, doubled = torch.load(io.BytesIO(file.getvalue()))
+    assert type(first) is torch.nn.Parameter and first is tied and vars(first) == {"note": "decayed"}
+    assert type(row) is type(doubled) is torch.Tensor and doubled.requires_grad and not log.collectives
+    assert_same([first, row, doubled], [value, value[1], value * 2])
+    elsewhere = [ol.shard_tensor(value, ol.ProcessMesh([0]), [ol.Replicate()])] * ol.rank()
+    for part in (*(ol.shard_tensor(value, mesh, [p]) for p in (ol.Shard(0), ol.Partial())), *elsewhere):
+        with pytest.raises(ol.UnsupportedError, match=r"would lose data.*ol\.save_state_dict"):
+            pickle.dumps({"part": part})
 
 
 def test_one_process_is_a_world_of_one():

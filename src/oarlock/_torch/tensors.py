@@ -58,6 +58,10 @@ def mark_parameter(tensor: Any) -> None:
     tensor._is_param = True
 
 
+def unmark_parameter(tensor: Tensor) -> None:
+    vars(tensor).pop("_is_param", None)
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether its class handles operators itself, so that its own storage need not hold its values."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -143,11 +143,12 @@ def _write(coordinator: Coordinator, folder: Path, plan: SavePlan, tensors: dict
                 commit.remove_uncommitted(folder, save)
                 return commit.shards_in(folder)
 
-        old = coordinator.on_first(prepare)[coordinator.index :: len(coordinator.ranks)]
+        earlier = coordinator.on_first(prepare)
+        old = earlier[coordinator.index :: len(coordinator.ranks)]
         try:
             commit.uncache(folder, old)
             written = coordinator.step(
-                lambda: _write_shard(folder / index.shard_name(save, coordinator.index), tensors)
+                lambda: _write_shard(folder / index.shard_name(save, coordinator.index), tensors, earlier)
             )
             coordinator.on_first(lambda: _commit(folder, save, plan, written))
         except BaseException:
@@ -158,11 +159,13 @@ def _write(coordinator: Coordinator, folder: Path, plan: SavePlan, tensors: dict
         coordinator.step(lambda: commit.remove(folder, old))
 
 
-def _write_shard(path: Path, tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, int]] | None:
+def _write_shard(
+    path: Path, tensors: dict[str, Tensor], earlier: list[str]
+) -> tuple[dict[str, Any], dict[str, int]] | None:
     if not tensors:
         return None
     head, offsets = safetensors_io.header({name: (t.dtype, t.shape) for name, t in tensors.items()}, {})
-    with commit.writing_to(path):
+    with commit.writing_to(path), files.creating(path, files.most_private(path.parent / name for name in earlier)):
         size = safetensors_io.write_file(path, itertools.chain([head], (bytes_of(tensors[name]) for name in offsets)))
     return {"bytes": size, "header_bytes": len(head), "header_checksum": safetensors_io.checksum(head)}, offsets
 

@@ -1,8 +1,6 @@
 """Check where the output goes, and write files so that none is ever left half written."""
 
-import os
 import shutil
-import stat
 from pathlib import Path
 
 from oarlock._util.files import replacing
@@ -11,17 +9,13 @@ from oarlock.convert.rules.loading import ConvertError
 
 def write(path: Path, data: bytes, like: Path | None = None) -> None:
     """Replace `path` in one step, with the mode of `like`. Only an input that is overwritten is worth a sync."""
-    with replacing(path, durable=like == path) as draft:
-        draft.touch(0o600, exist_ok=False)  # the original may be private
+    with replacing(path, durable=like == path, like=like) as draft:
         draft.write_bytes(data)
-        if like == path and os.geteuid() == 0:
-            os.chown(draft, path.stat().st_uid, path.stat().st_gid)
-        draft.chmod(stat.S_IMODE(like.stat().st_mode) if like else 0o644)
 
 
 def copy(source: Path, target: Path) -> None:
-    shutil.copyfile(source, target)
-    shutil.copymode(source, target)
+    with replacing(target, durable=False, like=source) as draft:
+        shutil.copyfile(source, draft)
 
 
 def check_path(source: Path, output: Path) -> None:

@@ -165,7 +165,10 @@ class Project:
         for path, data in self.support.items():
             if _differs(folder / path, data):
                 raise ConvertError(f"the support module {folder / path} would overwrite another file; move that away")
+        is_copy = not self.single and not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
+        if is_copy:
+            self._copy(folders.Entry(PurePath(), "folder"), self.root, folder)
         # First, so that an interrupted run leaves no file that imports a missing module.
         for path, data in self.support.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)

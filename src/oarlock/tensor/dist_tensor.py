@@ -6,7 +6,6 @@ The shard is a plain tensor that carries the autograd graph. The modules above t
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
@@ -206,17 +205,19 @@ class DistTensor(Tensor):
 
     @mesh_may_override
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        """Holds this rank's part alone, so that it never communicates."""
-        layout = self._spec.layout
-        if not layout.is_whole:
-            warnings.warn(
-                "pickling a DistTensor saves this rank's part alone, and only this rank can load it. "
-                "To save the value, call full_tensor() on every rank and save the result.",
-                stacklevel=3,
+        """As a plain tensor. It never communicates, since one rank alone may be saving."""
+        if not self._spec.layout.is_whole or self._spec.coordinate is None:
+            raise UnsupportedError(
+                f"torch.save and pickle would lose data: this rank does not hold all of a tensor of shape "
+                f"{list(self.shape)}, which is {self.placements} on {self.process_mesh}. On every rank, call "
+                "ol.save_state_dict or ol.save_pretrained, or call full_tensor() and save its result."
             )
-        placements = [(type(p).__name__, *vars(p).values()) for p in layout.placements]
-        where = (layout.mesh.tolist(), layout.mesh.dim_names, layout.shape, placements, layout.order, comm.rank())
-        return _unpickle, (_PICKLE_VERSION, self._local, *where, self._attributes())
+        plain = self._local.detach().requires_grad_(self.requires_grad)
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        vars(plain).update(self._attributes())
+        _torch.tensors.unmark_parameter(plain)
+        return plain.__reduce_ex__(protocol)
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _STATE}
@@ -260,6 +261,7 @@ def whole_of(layout: Layout) -> Layout:
 
 
 def _unpickle(version: int, *fields: Any) -> DistTensor:
+    """Version 0.1 pickled each rank's part, as a call of this function."""
     if version != _PICKLE_VERSION:
         raise UnsupportedError(f"this DistTensor was saved in format {version}, which is newer. Upgrade oarlock.")
     local, grid, names, shape, placements, order, rank, attributes = fields

@@ -3,7 +3,6 @@
 import collections
 import copy
 import dataclasses
-import io
 import random
 
 import pytest
@@ -196,11 +195,8 @@ def test_a_planned_reshard_overrules_eager_dispatch_in_copies_too_until_another_
             model(x)
         return ("all_gather", weight // 2) in sent(log.collectives)
 
-    sharded, file = ol.shard_layer(copy.deepcopy(model), mesh, plan), io.BytesIO()
-    with pytest.warns(UserWarning, match="pickling"):
-        torch.save(sharded, file)
-    file.seek(0)
-    assert all(map(gathers_weight, [sharded, copy.deepcopy(sharded), torch.load(file, weights_only=False)]))
+    sharded = ol.shard_layer(copy.deepcopy(model), mesh, plan)
+    assert all(map(gathers_weight, [sharded, copy.deepcopy(sharded)]))
     plan.moves = {}
     assert not gathers_weight(ol.shard_layer(sharded, mesh, plan))
 

@@ -2,8 +2,6 @@
 
 import copy
 import io
-import pickle
-import warnings
 
 import pytest
 import torch
@@ -56,16 +54,17 @@ def test_one_process_loads_the_full_tensors(stage):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("stage", STAGES)
-def test_each_rank_loads_its_own_torch_save(stage):
-    model, optimizer = trainer(stage)
+def test_torch_save_holds_a_data_parallel_run_whole_and_refuses_sharded_state():
+    model, optimizer = trainer(0, shard=on_a_line)
     train(model, optimizer, range(2))
-    with warnings.catch_warnings(action="ignore"):
-        torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
-    resumed = trainer(stage, seed=1)
-    for owner, state in zip(resumed, torch.load(io.BytesIO(file.getvalue())), strict=True):
-        owner.load_state_dict(state)
-    assert_same(train(*resumed, range(2, 4)), uninterrupted())
+    torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+    for stage in (None, 0, 3):
+        resumed = trainer(stage, seed=1, shard=on_a_line)
+        for owner, state in zip(resumed, torch.load(io.BytesIO(file.getvalue())), strict=True):
+            owner.load_state_dict(state)
+        assert_same(train(*resumed, range(2, 4)), uninterrupted())
+    with pytest.raises(ol.UnsupportedError, match="would lose data"):
+        torch.save(resumed[1].state_dict(), io.BytesIO())
 
 
 def on_a_line(model):
@@ -109,12 +108,11 @@ def test_a_checkpoint_fills_a_model_on_the_meta_device(stage, tmp_path):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_pickled_model_and_optimizer_train_on(stage):
+def test_a_copied_model_and_optimizer_train_on(stage):
     def program(model, wrap):
         optimizer = wrap(adam(model))
         train(model, optimizer, [0])
-        with warnings.catch_warnings(action="ignore"):  # that each rank pickles its own part
-            loaded, loaded_optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+        loaded, loaded_optimizer = copy.deepcopy((model, optimizer))
         return train(loaded, loaded_optimizer), loaded.state_dict()
 
     compare(program, stage)

@@ -74,10 +74,10 @@ def header(
 
 
 class Writer:
-    """A new file, which is on the disk once the `with` block has ended."""
+    """Writes a file, which is on the disk once the `with` block has ended."""
 
     def __init__(self, path: Path) -> None:
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+        self._file = open(path, "wb", buffering=0)  # noqa: SIM115
         self.size = self._flushed = 0
 
     def write(self, data: bytes | memoryview) -> None:

@@ -1,6 +1,7 @@
 """The findings and exit status of a conversion, and its JSON report."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -51,20 +52,22 @@ def as_json(project: Project) -> bytes:
 
 
 def check_path(report: Path, project: Project, destination: Path | None, rules: Path | None) -> None:
-    """A report may replace an earlier report, and nothing that is read or written."""
+    """A report may replace an earlier report, or the empty file that `mktemp` makes for it, and nothing else."""
     if report.is_dir() or (report.exists() and not report.is_file()):
         raise ConvertError(f"the report {report} is not a plain file; name one")
     paths = [report]
     if destination and report.is_relative_to(destination):
         paths.append(project.source / report.relative_to(destination))
     for other in paths:
-        read = other.is_relative_to(project.source) or (rules and other == rules.resolve()) or other.suffix in SUFFIXES
-        if read and other.exists() and not _is_report(other):
+        read = other.is_relative_to(project.source) or (rules and other == rules.resolve())
+        if other.exists() and not _is_report(other) and (read or other.stat().st_size):
             raise ConvertError(f"the report would overwrite {report}; choose another name")
+    if report.suffix.lower() in SUFFIXES:
+        raise ConvertError(f"the report would overwrite source, or be taken for it, as {report}; choose another name")
 
 
 def _is_report(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return REPORT_FORMAT.encode() in file.read(50)
+        return re.match(rb'\s*\{\s*"format":\s*"%s"' % REPORT_FORMAT.encode(), file.read(100)) is not None

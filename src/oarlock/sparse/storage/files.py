@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from oarlock._util.files import DRAFT_PREFIX, locked, write_atomically
+from oarlock._util.files import DRAFT_PREFIX, locked, most_private, write_atomically
 from oarlock.sparse.errors import TableFileError
 
 FORMAT, VERSION = "oarlock.sparse.Table", 1
@@ -104,11 +104,12 @@ def write(folder: Path, index: Index, name: str, blocks: Iterable[dict[str, np.n
     """Write the blocks as the save `name`, after those that `index` lists, and commit it."""
     parts: list[dict[str, Any]] = []
     index_path, index_bytes = folder / INDEX, None
+    like = most_private(path for path in folder.iterdir() if _PART.fullmatch(path.name)) or index_path
     try:
         for block in blocks:
             content, file = safetensors.numpy.save(block), f"rows-{name}-{len(parts):05}.safetensors"
             parts.append({"file": file, "bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()})
-            write_atomically(folder / file, content)
+            write_atomically(folder / file, content, like)
         index = {"format": FORMAT, "version": VERSION, **index}
         index["saves"] = [*index["saves"], {"name": name, "parts": parts}]
         index_bytes = json.dumps({**index, "sha256": _digest(index)}, indent=1).encode()
