@@ -51,3 +51,46 @@ def test_loaders_that_differ_between_ranks_are_refused():
         list(ol.shard_dataloader([DATA] * (1 + ol.rank()), job_mesh(), "tp"))
     with pytest.raises(ol.MeshError, match="no dimension 'dp'"):
         ol.shard_dataloader([DATA], job_mesh())
+
+
+@pytest.mark.ranks(4)
+def test_two_calls_split_over_both_dimensions():
+    mesh = job_mesh()
+    for first, second in (("dp", "tp"), ("tp", "dp")):
+        (batch,) = ol.shard_dataloader(ol.shard_dataloader([DATA], mesh, first), mesh, second)
+        assert batch.placements == [ol.Shard(0), ol.Shard(0)]
+        assert_same(batch, DATA)
+    with pytest.raises(ol.MeshError, match="whole mesh"):
+        ol.shard_dataloader(ol.shard_dataloader([DATA], mesh["dp"], "dp"), mesh["tp"], "tp")
+
+
+@pytest.mark.ranks(2)
+def test_an_iterator_makes_one_pass():
+    rows = ol.shard_dataloader(iter(DATA.split(2)), job_mesh(), "tp")
+    assert rows and iter(rows) is rows
+    assert_same([next(rows), next(iter(rows)), *rows], list(DATA.split(2)))
+    assert next(rows, None) is None
+
+
+@pytest.mark.ranks(2)
+def test_attributes_are_set_on_the_loader():
+    loader = DataLoader(DATA, batch_size=7)
+    sharded = ol.shard_dataloader(loader, job_mesh(), "tp")
+    sharded.collate_fn, sharded.mesh = lambda rows: -torch.stack(rows), "mine"
+    assert_same(list(sharded), [-DATA])
+    assert loader.mesh == sharded.mesh == "mine"
+    del sharded.mesh
+    assert not hasattr(loader, "mesh")
+
+
+@pytest.mark.ranks(2)
+def test_sparse_and_nested_tensors_stay_whole_and_are_compared():
+    def batches(scale):
+        huge = torch.sparse_coo_tensor([[3], [5]], [scale], (10**7, 10**7), check_invariants=True)
+        nested = torch.nested.nested_tensor([DATA * scale, DATA[:2]], layout=torch.jagged)
+        return [huge, (DATA * scale).to_sparse_csr(), nested]
+
+    for same, own in zip(batches(1.0), batches(1.0 + ol.rank()), strict=True):
+        assert next(iter(ol.shard_dataloader([same], job_mesh(), "tp"))) is same
+        with pytest.raises(ol.CommError, match="batch 0 differs"):
+            list(ol.shard_dataloader([own], job_mesh(), "tp"))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 
 import oarlock as ol
 from tests.oracle import assert_same, job_mesh, seeded
@@ -140,3 +141,110 @@ def test_distributed_data_parallel_is_refused():
             nn.parallel.DistributedDataParallel(model)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.5)
+
+
+def test_hooks_and_their_handles_outlast_each_sharding():
+    results = []
+    for shard in (True, False):
+        model, calls = Model(), []
+        weight, bias = model.mlp[0].weight, model.mlp[0].bias
+        weight.register_hook(lambda grad: grad / grad.norm())
+        handles = [weight.register_hook(torch.neg), weight.register_post_accumulate_grad_hook(calls.append)]
+        bias.register_hook(lambda grad: grad.flip(0))
+        bias.requires_grad_(False)
+        if shard:
+            ol.shard_layer(ol.shard_layer(model, job_mesh(), PLAN), job_mesh(), {"mlp.0.weight": [ol.Shard(1)]})
+        bias.requires_grad_()
+        train(model, sgd(model))
+        for handle in handles:
+            handle.remove()
+        results.append(train(model, sgd(model)))
+        assert len(calls) == 2 and calls[0] is weight
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("stage", [None, 3])
+@pytest.mark.parametrize("plan", [None, PLAN])
+def test_earlier_state_dicts_follow_training(plan, stage):
+    model, plain = Model(), Model()
+    first = model.state_dict()
+    second = ol.shard_layer(model, job_mesh(), plan).state_dict()
+    optimizer = sgd(model) if stage is None else ol.shard_optimizer(sgd(model), stage, "tp")
+    train(model, optimizer)
+    want = train(plain, sgd(plain))
+    assert_same([dict(first), dict(second)], [want, want])
+    for state in (first, want):
+        state["mlp.0.weight"].mul_(2)
+    assert_same(model(IDS), plain(IDS))
+
+
+def test_views_and_graphs_that_sharding_left_behind_are_refused():
+    model = Model()
+    row, scaled = model.mlp[0].weight.detach()[1], model.mlp[2].bias * 2
+    part = ol.shard_layer(model, job_mesh(), PLAN).mlp[2].bias.detach()[1:]
+    with pytest.raises(ol.UnsupportedError, match="no longer follows"):
+        row + 1
+    with pytest.raises(ol.UnsupportedError, match="before the parameter was sharded"):
+        scaled.sum().backward()
+    ol.shard_optimizer(sgd(model), 3, "tp")
+    with pytest.raises(ol.UnsupportedError, match="no longer follows"):
+        part.sum()
+
+
+def test_parameters_that_cannot_become_dist_tensors_are_refused():
+    class Tagged(nn.Parameter):
+        pass
+
+    odd = {
+        "is a Tagged": Tagged(torch.ones(2)),
+        "no shape yet": nn.UninitializedParameter(),
+        "not dense": nn.Parameter(torch.eye(2).to_sparse()),
+    }
+    for text, parameter in odd.items():
+        model = Model()
+        model.head.extra = parameter
+        with pytest.raises(ol.OarlockError, match=f"head.extra .*{text}"):
+            ol.shard_layer(model, job_mesh())
+        assert not any(map(ol.is_dist, model.parameters()))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_buffer_is_kept_and_must_agree(layout):
+    def make(scale):
+        model = Model()
+        model.register_buffer("graph", (torch.ones(3, 3).tril() * scale).to_sparse(layout=layout))
+        return model
+
+    results = []
+    for model in (ol.shard_layer(make(1), job_mesh(), PLAN), make(1)):
+        (model.graph @ model(IDS)).square().sum().backward()
+        results.append([p.grad for p in model.parameters()])
+    assert_same(*results)
+    with pytest.raises(ol.CommError, match="graph differs"):
+        ol.shard_layer(make(1 + ol.rank()), job_mesh())
+
+
+REPARAMETRIZATIONS = {
+    "tanh": lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+    "weight_norm": parametrizations.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "orthogonal": parametrizations.orthogonal,
+}
+
+
+@pytest.mark.parametrize("kind", REPARAMETRIZATIONS)
+def test_a_parametrization_is_added_and_removed_after_sharding(kind):
+    results = []
+    for shard in (True, False):
+        model = ol.shard_layer(Model().double(), job_mesh(), PLAN) if shard else Model().double()
+        torch.manual_seed(1)
+        with ol.exact_rng():
+            REPARAMETRIZATIONS[kind](model.mlp[0])
+        train(model, sgd(model))
+        parametrize.remove_parametrizations(model.mlp[0], "weight")
+        results.append(train(model, sgd(model)))
+    assert_same(*results)

@@ -17,7 +17,8 @@ allows_saving_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_e
 next_priority: Callable[[], int] = _C._autograd._get_sequence_nr
 """The `priority` of the next node that this thread makes."""
 running_node: Callable[[], Any] = _C._current_autograd_node
-hook_tables = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+hook_tables = operator.attrgetter(*_HOOK_TABLES)
 
 
 def gradient_hooks(leaf: Tensor) -> list[Any]:
@@ -26,12 +27,20 @@ def gradient_hooks(leaf: Tensor) -> list[Any]:
     return [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
 
 
-def hand_over_hooks(old: Any, new: Any) -> None:
+def take_hooks(leaf: Any) -> list[Any]:
+    """Remove its tables of gradient hooks and of those that run after accumulation, and return them."""
+    tables = list(hook_tables(leaf))
+    for name, table in zip(_HOOK_TABLES, tables, strict=True):
+        if table is not None:
+            setattr(leaf, name, type(table)())
+    return tables
+
+
+def give_hooks(leaf: Any, tables: list[Any]) -> None:
     """The tables themselves move, so that the hooks' handles still remove them."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if hooks := getattr(old, name):
-            setattr(old, name, type(hooks)())
-            setattr(new, name, hooks)
+    for name, table in zip(_HOOK_TABLES, tables, strict=True):
+        if table is not None:
+            setattr(leaf, name, table)
 
 
 def saving_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
@@ -72,13 +81,6 @@ def node_class(function: Any) -> Any:
 
 def tracks_tangents() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
-
-
-def hooks_of(leaf: Tensor) -> tuple[list[Any], list[Any]]:
-    """A plain leaf's gradient hooks, and those that run after accumulation."""
-    if type(leaf).__torch_function__ is not torch.nn.Parameter.__torch_function__:
-        return [], []
-    return [*(leaf._backward_hooks or {}).values()], [*(leaf._post_accumulate_grad_hooks or {}).values()]
 
 
 def run_early(node: Any, rank: int) -> None:

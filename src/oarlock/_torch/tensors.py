@@ -72,6 +72,15 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return _C._has_storage(tensor) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_other_users(tensor: Tensor) -> bool:
+    """Whether another tensor holds its storage. The storage's Python object counts as a user too."""
+    return _C._storage_Use_Count(storage_id(tensor)) > 2
+
+
 def memory_id(tensor: Tensor) -> int:
     return _C._storage_id(tensor)
 

@@ -15,11 +15,14 @@ from oarlock.parallel import meta_buffers
 from oarlock.parallel.plans import apply
 from oarlock.parallel.plans.patterns import Patterns, asked_layouts
 from oarlock.parallel.plans.plan import Plan, layouts_of
+from oarlock.parallel.stale_aliases import Aliases
 from oarlock.tensor import DistTensor, is_dist, reshard
 from oarlock.tensor.dispatch import hooks
-from oarlock.tensor.local import become
+from oarlock.tensor.local import become, wrap_borrowed, wrap_exposed
 from oarlock.tensor.mesh import require_in_job
+from oarlock.tensor.operands import is_dense
 from oarlock.tensor.replica_check import checksum_of, require_same, share_random_state
+from oarlock.tensor.spec import spec_for
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,6 +42,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
 
     Raises:
         LayoutError: The plan does not fit the model or the mesh. The model is then unchanged.
+        UnsupportedError: A parameter is of a subclass of `nn.Parameter`.
         CommError: The ranks' models or plans differ.
 
     Example:
@@ -48,24 +52,24 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
     """
     if not isinstance(model, nn.Module):
         raise LayoutError(f"shard_layer takes an nn.Module, not a {type(model).__name__}. For a tensor, shard_tensor.")
+    _require_plain_parameters(model)
     layouts = _layouts(model, mesh, {} if plan is None else plan)
     follow = apply.prepare(model, mesh, plan) if isinstance(plan, Plan) else None
     require_in_job(mesh)
     state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     _require_separate(state)
-    summary = {f"shard_layer: {name}": f"{t.dtype}{list(t.shape)} {layouts.get(t, '')}" for name, t in state.items()}
+    summary = {f"shard_layer: {name}": _summary(tensor, layouts) for name, tensor in state.items()}
     if isinstance(plan, Plan):
         steps = zlib.crc32(repr((sorted(plan.inputs.items()), sorted(plan.moves.items()))).encode())
         summary["shard_layer: the checksum of the plan's inputs and moves"] = f"{steps:08x}"
     require_same(mesh, summary, "Build the same model, and give the same plan, on every rank.")
     if comm.rank() in mesh.ranks:
         for tensor in state.values():
-            if not isinstance(tensor, DistTensor) and not tensor.is_meta:
+            if not isinstance(tensor, DistTensor) and not tensor.is_meta and is_dense(tensor):
                 comm.group_of(mesh.ranks).broadcast_(tensor.detach(), 0)
     share_random_state(mesh)
     meta_buffers.note(model)
-    for parameter, layout in layouts.items():
-        become(parameter, reshard(parameter.detach(), mesh, layout.placements))
+    _shard_parameters(layouts)
     if len(mesh.ranks) > 1:
         model.register_forward_pre_hook(_InputCheck(mesh), with_kwargs=True)
     if follow is not None:
@@ -81,12 +85,53 @@ def _layouts(model: nn.Module, mesh: Mesh, plan: Plan | Patterns) -> dict[Tensor
     return replicated | (layouts_of(plan, model, mesh) if isinstance(plan, Plan) else asked)
 
 
+def _summary(tensor: Tensor, layouts: dict[Tensor, Layout]) -> str:
+    """A sparse or nested buffer is not broadcast, so its values are compared."""
+    return f"{tensor.dtype}{list(tensor.shape)} {layouts.get(tensor, '')}" if is_dense(tensor) else checksum_of(tensor)
+
+
+def _shard_parameters(layouts: dict[Tensor, Layout]) -> None:
+    moving = {parameter for parameter, layout in layouts.items() if not _keeps_memory(parameter, layout)}
+    aliases = Aliases.of(moving)
+    for parameter, layout in layouts.items():
+        data = parameter.detach()
+        if parameter in moving:
+            become(parameter, reshard(data, layout.mesh, layout.placements))
+            aliases.redirect(parameter)
+        else:
+            spec = spec_for(layout, data.dtype, data.device, data.stride())
+            become(parameter, (wrap_exposed if spec.is_compact(data) else wrap_borrowed)(data, spec))
+
+
+def _keeps_memory(parameter: Tensor, layout: Layout) -> bool:
+    """A replica stays where it is, so that whatever aliases it goes on doing so. Ranks must not share memory."""
+    if type(parameter) is not nn.Parameter or not layout.is_whole or comm.rank() not in layout.mesh.ranks:
+        return False
+    if parameter.is_meta or parameter.is_inference() or (parameter.is_cpu and parameter.is_shared()):
+        return False
+    return parameter.stride() == torch.empty_like(parameter, device="meta").stride()
+
+
+def _require_plain_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        kind = type(parameter)
+        if nn.parameter.is_lazy(parameter):
+            raise LayoutError(f"shard_layer: {name} has no shape yet. Run the model once before it is sharded.")
+        if kind is not nn.Parameter and issubclass(kind, nn.Parameter):
+            raise UnsupportedError(
+                f"shard_layer: {name} is a {kind.__name__}, and as a DistTensor it would lose that class. "
+                "Use an nn.Parameter. Attributes that you set on it are kept."
+            )
+        if not is_dense(parameter):
+            raise LayoutError(f"shard_layer: {name} is not dense. Call to_dense() on it, or make it a buffer.")
+
+
 def _require_separate(state: dict[str, Tensor]) -> None:
     """Each parameter gets memory of its own, which would quietly untie two that share some."""
     spans = sorted(
         (t.data_ptr(), t.data_ptr() + t.nbytes, name)
         for name, t in state.items()
-        if not isinstance(t, DistTensor) and not t.is_meta and t.layout == torch.strided and t.numel()
+        if not isinstance(t, DistTensor) and not t.is_meta and is_dense(t) and t.numel()
     )
     for (_, end, first), (start, _, second) in itertools.pairwise(spans):
         if start < end and any(isinstance(state[name], nn.Parameter) for name in (first, second)):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch
+from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.interop import is_dtensor
@@ -106,20 +107,51 @@ def become(tensor: Any, value: Any) -> None:
     if isinstance(tensor, DistTensor) and tensor.device.type == "meta" != value.device.type:
         tensor.data = value  # which keeps its layout and where its gradient is stored
         return
-    is_sharded, is_parameter = isinstance(value, DistTensor), isinstance(tensor, torch.nn.Parameter)
+    was_sharded, is_sharded = isinstance(tensor, DistTensor), isinstance(value, DistTensor)
+    is_parameter, grad = isinstance(tensor, torch.nn.Parameter), tensor.grad if is_sharded else None
     value = (value if is_sharded else value.detach()).requires_grad_(tensor.requires_grad)
+    if was_sharded and tensor._grad_store is not None:
+        tensor._grad_store.detach(tensor)
+    hooks = [None, None] if is_dtensor(tensor) else retire_leaf(shard_of(tensor), shard_of(value))
     if is_sharded:
-        value.grad = tensor.grad
-    hooks, accumulate_hooks = _torch.autograd.hooks_of(tensor)
+        value.grad = grad
     _torch.tensors.swap_contents(tensor, value)
     if is_sharded:
-        attributes = tensor._attributes() if isinstance(tensor, DistTensor) else vars(tensor)
+        attributes = tensor._attributes() if was_sharded else vars(tensor)
         tensor.__class__, tensor.__dict__ = DistTensor, {**attributes, **vars(value)}
         if is_parameter:
             _torch.tensors.mark_parameter(tensor)
+        if not was_sharded and any(hooks):
+            _show_hooks_whole_gradients(tensor, hooks)
     elif is_dtensor(tensor):
         _torch.dtensor.take_dtensor_fields(tensor, value)
-    for hook in hooks:
-        tensor.register_hook(hook)
-    for hook in accumulate_hooks:
-        tensor.register_post_accumulate_grad_hook(hook)
+    if not is_dtensor(tensor):
+        _torch.autograd.give_hooks(shard_of(tensor), hooks)
+
+
+def retire_leaf(old: Tensor, new: Tensor) -> list[Any]:
+    """Pass a leaf's `grad_dtype` on to the one that replaces it, and return its tables of hooks."""
+    if old.grad_dtype is not old.dtype:
+        new.grad_dtype = old.grad_dtype
+    hooks = _torch.autograd.take_hooks(old)
+    if old.requires_grad and old.is_meta == new.is_meta:
+        old.register_hook(_refuse_old_graph)
+    return hooks
+
+
+def _refuse_old_graph(grad: Tensor) -> None:
+    raise UnsupportedError(
+        "this graph, or a view of a parameter in it, was made before the parameter was sharded, and cannot reach it. "
+        "Run forward again, and take views after shard_layer and shard_optimizer."
+    )
+
+
+def _show_hooks_whole_gradients(tensor: DistTensor, tables: list[Any]) -> None:
+    """Put in each hook's place what registering it on `tensor` would give the shard."""
+    tracked = tensor.requires_grad
+    tensor.requires_grad_()  # torch takes no hook for a frozen tensor, though it keeps one
+    for table, register in zip(tables, (tensor.register_hook, tensor.register_post_accumulate_grad_hook), strict=True):
+        for key, hook in list((table or {}).items()):
+            handle = register(hook)
+            table[key] = handle.hooks_dict_ref().pop(handle.id)
+    tensor.requires_grad_(tracked)

@@ -16,9 +16,13 @@ from oarlock.errors import CommError
 from oarlock.layout import Layout, Mesh, Replicate
 
 _LARGEST_TYPED_SEED = 2**32
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 def checksum_of(tensor: Tensor) -> str:
+    if tensor.is_nested or tensor.layout in _SPARSE_LAYOUTS:
+        with _torch.dispatch.unobserved():
+            return f"{tensor.layout} of {', '.join(map(checksum_of, _dense_parts(tensor.detach())))}"
     text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     valueless = tensor.is_meta or _torch.compiler.is_fake(tensor) or _torch.dispatch.is_withheld(tensor)
     if valueless or tensor.is_quantized or tensor.numel() == 0:
@@ -27,6 +31,17 @@ def checksum_of(tensor: Tensor) -> str:
         dense = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
         data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
     return f"{text} with checksum {zlib.crc32(data.data):08x}"
+
+
+def _dense_parts(tensor: Tensor) -> Sequence[Tensor]:
+    """A graph's adjacency matrix may be far too large to make dense."""
+    if tensor.is_nested:
+        return tensor.unbind()
+    shape = torch.tensor(tensor.shape, device="cpu")
+    if tensor.is_meta:
+        return [shape]
+    entries = tensor.to_sparse_coo().coalesce()
+    return [shape, entries.indices(), entries.values()]
 
 
 def differences(mesh: Mesh, own: Mapping[str, str], layouts: Mapping[str, Layout] | None = None) -> str | None:

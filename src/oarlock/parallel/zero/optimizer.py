@@ -11,7 +11,7 @@ from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
 from oarlock.parallel.zero.checks import require_groups, require_shardable
-from oarlock.parallel.zero.splitting import split_gradient, split_parameter, split_spec, split_state
+from oarlock.parallel.zero.splitting import split_gradient, split_parameters, split_spec, split_state
 from oarlock.parallel.zero.step import ShardedStep
 from oarlock.tensor import DistTensor
 from oarlock.tensor.spec import Spec
@@ -103,9 +103,11 @@ class ShardedOptimizer(Optimizer):
                 yield parameter, split_spec(parameter, self.zero_dim, self.zero_stage)
 
     def _split_parameters(self) -> None:
-        if self.zero_stage > 1:
+        if self.zero_stage == 3:
+            split_parameters(self._splits())
+        elif self.zero_stage == 2:
             for parameter, split in self._splits():
-                (split_gradient if self.zero_stage == 2 else split_parameter)(parameter, split)
+                split_gradient(parameter, split)
 
     def _split_state(self) -> None:
         for parameter, split in self._splits():

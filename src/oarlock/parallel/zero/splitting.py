@@ -1,26 +1,27 @@
 """Choose the dimension along which to shard a parameter, and shard its state, its gradient or itself there."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
 from oarlock import _torch
-from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout, Replicate, Shard
+from oarlock.parallel.stale_aliases import Aliases
 from oarlock.parallel.zero.grads import ShardedGradient
 from oarlock.parallel.zero.unshard import rewrite_plan
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dist_tensor import wrap
-from oarlock.tensor.local import grad_store, layout_of, shard_of, spec_of
+from oarlock.tensor.local import grad_store, layout_of, retire_leaf, shard_of, spec_of
 from oarlock.tensor.spec import Spec, spec_for
 
 _UNEVENNESS = 1.05
 """How much more than with the best cut the fullest rank may hold, for the sake of pieces that are contiguous."""
 
-# Only `split_parameter` starts a compute layout, and no file holds one, so this comes before every such spec.
+# Only `split_parameters` starts a compute layout, and no file holds one, so this comes before every such spec.
 hooks.plan_rewriters.append(rewrite_plan)
 
 
@@ -57,16 +58,20 @@ def split_gradient(parameter: DistTensor, split: Spec) -> None:
     parameter.grad = grad
 
 
-def split_parameter(parameter: DistTensor, split: Spec) -> None:
-    if split is spec_of(parameter):
-        return
+def split_parameters(splits: Iterable[tuple[DistTensor, Spec]]) -> None:
+    moving = [(parameter, split) for parameter, split in splits if split is not spec_of(parameter)]
+    aliases = Aliases.of(parameter for parameter, _ in moving)
+    for parameter, split in moving:
+        _split_parameter(parameter, split)
+        aliases.redirect(parameter)
+
+
+def _split_parameter(parameter: DistTensor, split: Spec) -> None:
     grad, whole, spec = _take_gradient(parameter), shard_of(parameter), spec_of(parameter)
     # A new leaf, since a graph that is still alive would hold the old one to its shape.
     leaf = split.compact_copy(shard_of(reshard_to(wrap(whole.detach(), spec), split.layout)))
     leaf.requires_grad_(whole.requires_grad)
-    _torch.autograd.hand_over_hooks(whole, leaf)
-    if whole.requires_grad:
-        whole.register_hook(_refuse_old_graph)
+    _torch.autograd.give_hooks(leaf, retire_leaf(whole, leaf))
     sharded = spec_for(split.layout, split.dtype, split.device, split.strides, spec.compute_layout or spec.layout)
     views.rebind(parameter, wrap(leaf, sharded))
     parameter.grad = grad
@@ -77,12 +82,6 @@ def _take_gradient(parameter: DistTensor) -> Tensor | None:
     if (store := grad_store(parameter)) is not None:
         store.detach(parameter)
     return grad
-
-
-def _refuse_old_graph(grad: Tensor) -> None:
-    raise UnsupportedError(
-        "this graph was built before shard_optimizer split the parameters, and cannot reach them. Run forward again."
-    )
 
 
 def split_state(state: Any, shape: tuple[int, ...], layout: Layout) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from oarlock import _torch
@@ -90,4 +91,11 @@ def _raw_memory(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 @handles("set")
 def _set(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Only as `torch.nn.utils.parametrize` calls it, where it does what assigning to `.data` does."""
+    target, source = args if len(args) == 2 and not kwargs else (None, None)
+    is_assignment = isinstance(target, DistTensor) and isinstance(source, Tensor) and not torch.is_grad_enabled()
+    if is_assignment and target.is_leaf and source.dtype is target.dtype:
+        if source is not target:
+            target.data = source.detach()
+        return target
     raise UnsupportedError("set_: a DistTensor cannot share storage with another tensor. Use copy_, or full_tensor().")
