@@ -198,19 +198,12 @@ def test_a_function_that_changes_python_state_runs_its_python_each_time():
 
 
 def test_only_new_shapes_dtypes_and_constants_trace_again():
-    traces, count = [], 0
-
-    @ol.to_static
-    def f(x, scale=2):
-        nonlocal count
-        count += 1
-        traces.append(x.shape)
-        return x.reshape(-1) * scale
-
+    f, programs = ol.to_static(lambda x, scale=2: x.reshape(-1) * scale), set()
     calls = [(torch.rand(2, 3),), (torch.rand(3, 2).T,), (torch.rand(4),), (torch.arange(4),), (torch.arange(4), 2.0)]
     for args in calls * 2:
         same(f(*args), args[0].reshape(-1) * (args[1:] or [2])[0])
-    assert count == len(traces) == len(calls)
+        programs.add(f.program)
+    assert len(programs) == len(calls)
 
 
 def test_arguments_and_results_keep_their_structure_and_identity():
@@ -437,7 +430,7 @@ def test_a_trace_that_never_runs_leaves_no_uninitialised_tensor_in_a_cache():
     same([mask(2), mask(3)], [torch.ones(2, 2).triu(), torch.ones(3, 3).triu()])
 
 
-def test_variables_that_are_only_added_to_are_guarded_if_they_hold_tensors():
+def test_variables_that_are_only_added_to_are_guarded():
     def run(wrap):
         bias, seen, results = None, [], []
         shift, log = wrap(lambda x: bias.add(x)), wrap(lambda x: seen.append(x))

@@ -1,91 +1,59 @@
 """Guards, as in TorchDynamo: a trace is reused only while the Python state that its function can reach is unchanged.
 
 The walk follows closures, the globals that the user's code names, attributes and containers. Checking is a comparison
-of identities, which takes a fraction of a millisecond for a model and its optimizer. An accumulator is a variable that
-the function only adds to, such as a counter or a log, and needs no guard.
+of identities, which takes a fraction of a millisecond for a model and its optimizer. It stops at libraries' globals and
+at the insides of torch's and Python's own objects: `executed` adds those, if code that reads them runs.
 """
 
 import argparse
+import array
 import collections
-import dis
+import contextvars
+import ctypes
 import functools
+import gc
 import importlib.util
 import io
 import itertools
+import mmap
 import operator
 import os
 import random
-import re
 import sys
-import sysconfig
 import types
-import zlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from oarlock import _torch
+from oarlock.static.tracing.bytecode import OPAQUE_PACKAGES, imports_of, is_users, is_users_code, names_of
 from oarlock.tensor import DistTensor
 from oarlock.tensor.local import shard_of, shard_reader
 
-MAX_ITEMS, MAX_ARRAY_BYTES = 20_000, 1 << 20
-"""Of a larger container only the length is guarded, and of a larger array that is no argument only its identity."""
+MAX_HASHED_BYTES = 1 << 29
+"""Hashing a larger array at each call would take longer than tracing again."""
 VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, np.generic)
-_GUARDED_TYPES = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.autocast)
+_GUARDED_TYPES: tuple[type, ...] = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.autocast)
+_GUARDED_TYPES += (torch.distributions.Distribution, torch.distributions.Transform)
 _NAMESPACES: tuple[type, ...] = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _NAMESPACES += (collections.ChainMap,)
-_OPAQUE_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "oarlock"}
-_LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[2]) + os.sep,
-    "<frozen",
-)
+_BUFFERS = (np.ndarray, bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, ctypes.c_int.__base__)
+# Their state changes at each step, and no value in a trace depends on it.
+_NEVER_GUARDED = ("oarlock", "logging", "torch.amp")
 _ABSENT = object()
 _chain = itertools.chain.from_iterable
-# What follows the load of a variable in `n += 1`, `d["n"] += 1` and `seen.append(...)`.
-_OPERAND = r"(LOAD_(CONST|SMALL_INT|ATTR)|COPY|BINARY_SUBSCR):\S* |BINARY_OP:\[] "
-_ACCUMULATES = re.compile(rf"LOAD_(ATTR|METHOD):(append|add) |({_OPERAND})+BINARY_OP:\+= ")
 
 
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """All names in the code, the outer variables that it loads, and those of them that it does more than add to."""
-    steps = list(dis.get_instructions(code))
-    words = [f"{s.opname}:{s.argrepr if s.opname == 'BINARY_OP' else str(s.argval).replace(' ', '')} " for s in steps]
-    names, used, read = set(code.co_names), set(), set()
-    for i, step in enumerate(steps):
-        loads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
-        used.update([step.argval] * (loads or step.opname == "STORE_GLOBAL"))
-        replaces = step.opname in ("STORE_GLOBAL", "STORE_DEREF") and words[i - 1] != "BINARY_OP:+= "
-        if replaces or (loads and not _ACCUMULATES.match("".join(words[i + 1 : i + 9]))):
-            read.add(step.argval)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            for found, more in zip((names, used, read), _names(inner), strict=True):
-                found.update(more)
-    return frozenset(names), frozenset(used), frozenset(read)
+class Globals(NamedTuple):
+    """As a root, the globals that some code names, in whichever module they are."""
 
-
-@functools.lru_cache(maxsize=1024)
-def _imports(code: types.CodeType) -> frozenset[str]:
-    """The modules that the code imports as it runs, a relative one with its dots."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    own = {"." * steps[i - 2].argval + step.argval for i, step in enumerate(steps) if step.opname == "IMPORT_NAME"}
-    return frozenset(own).union(*(_imports(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
-
-
-def _is_users(thing: Any) -> bool:
-    module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(thing.__module__)
-    file = getattr(module, "__file__", None)
-    return (
-        not file.startswith(_LIBRARIES)
-        if file
-        else getattr(module, "__name__", "").split(".")[0] not in _OPAQUE_PACKAGES
-    )
+    code: types.CodeType
+    namespace: dict[str, Any]
 
 
 def is_hyperparameter(value: Any) -> bool:
@@ -133,7 +101,8 @@ class _Slot:
 
 
 class Guards:
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, roots: Iterable[tuple[str, Any]], first: "Guards | None" = None) -> None:
+        """With `first`, these add to it while its trace runs."""
         self.tensors: list[Tensor] = []
         """Plain ones, shards among them."""
         self.dist_tensors: list[DistTensor] = []
@@ -144,21 +113,24 @@ class Guards:
         self.unguardable: str | None = None
         self.pinned: dict[int, Tensor] = {}
         """Arguments that must be these very tensors, by position: they have hooks, or the function also names them."""
+        self.opaque: list[tuple[str, Any]] = first.opaque if first else []
+        """Objects of torch and of Python, of which only the attributes that code names are guarded so far."""
+        self._first = first
+        self._later: list[Guards] = []
         self._seen: dict[int, Any] = {}
+        self._visited: dict[int, Any] = first._visited if first else {}
         self._containers: list[tuple[str, Any, Any]] = []
         self._slots: list[_Slot] = []
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._metadata: list[tuple] = []
-        self._accumulators: list[tuple[str, Any]] = []
         self._fast_check: Callable[[], bool] | None = None
-        self._modules: list[tuple[str, types.ModuleType, set[str]]] = []
+        self._modules: list[tuple[str, Any, set[str]]] = []
         self._undo: list[Callable[[], None]] = []
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in _torch.modules.global_hooks())])
-        self._roots = {id(value) for _, value in self._pending}
         while self._pending:
             label, value = self._pending.popleft()
-            if not isinstance(value, VALUES) and id(value) not in self._seen:
-                self._seen[id(value)] = value
+            if not isinstance(value, VALUES) and id(value) not in self._visited:
+                self._seen[id(value)] = self._visited[id(value)] = value
                 self._visit(label, value)
             if not self._pending:
                 self._visit_modules()
@@ -170,18 +142,35 @@ class Guards:
     def __contains__(self, value: Any) -> bool:
         return id(value) in self._seen
 
+    def extend(self, roots: Iterable[tuple[str, Any]]) -> None:
+        """Guard what code that is about to run can reach. It is too late to make inputs of what that holds."""
+        later = Guards(roots, self)
+        self.unguardable = self.unguardable or later.unguardable
+        if later.optimizers or later.dist_tensors or later.generators:
+            self.unguardable = "it reaches an optimizer, a DistTensor or a generator only through a library's state"
+        if later._containers or later._slots or later._probes:
+            self._later.append(later)
+
+    def add_probe(self, label: str, probe: Callable[[], Any]) -> None:
+        """Guard whatever changes the result of `probe`."""
+        self._probes.append((label, probe, probe()))
+
     def add_tensor(self, tensor: Tensor) -> None:
         self._seen[id(tensor)] = tensor
         self.tensors.append(tensor)
         self._metadata.append(metadata(tensor))
 
     def _visit(self, label: str, value: Any) -> None:
-        if isinstance(value, Tensor):
+        if isinstance(value, Globals):
+            self._visit_globals(*value)
+        elif isinstance(value, Tensor):
             self._visit_tensor(self.labels.setdefault(id(value), label), value)
         elif isinstance(value, dict | list | set | collections.deque):
             self._visit_container(label, value)
+            if hasattr(value, "__dict__") and type(value) is not collections.OrderedDict:
+                self._pending += [(label, vars(value)), (label, type(value))]
         elif isinstance(value, tuple | frozenset):
-            self._pending += ((f"{label}.{i}", item) for i, item in enumerate(itertools.islice(value, MAX_ITEMS)))
+            self._pending += ((f"{label}.{i}", item) for i, item in enumerate(value) if not isinstance(item, VALUES))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.MethodType):
@@ -193,22 +182,44 @@ class Guards:
         elif isinstance(value, property | staticmethod | classmethod):
             self._pending.append((label, value.fget if isinstance(value, property) else value.__func__))
         elif isinstance(value, type):
-            for base in filter(_is_users, value.__mro__):
-                for name in vars(base).keys() - {"__dict__", "__weakref__", "__annotations__", "__init__"}:
-                    self._attribute(f"{base.__name__}.{name}", base, name, vars(base).get)
+            self._visit_class(value)
         elif isinstance(value, torch.Generator):
             self.generators.append(value)
-        elif probe := _probe(value, id(value) in self._roots):
-            self._probes.append((label, probe, probe()))
+        elif isinstance(value, _BUFFERS):
+            self._visit_buffer(label, value)
+        elif isinstance(value, weakref.ref):
+            self._pending.append((label, value()))
+        elif isinstance(value, contextvars.ContextVar):
+            self._follow(_Slot(label, functools.partial(value.get, None), lambda _: None), frozenset())
+        elif probe := _generator_probe(value):
+            self.add_probe(label, probe)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.unguardable = f"it may draw from the iterator {label}"
         elif not isinstance(value, types.ModuleType):
             self._visit_object(label, value)
-        elif _is_users(value):
+        elif is_users(value):
             self._modules.append((label, value, set()))
 
+    def _visit_class(self, kind: type) -> None:
+        self._pending += (("a base class", base) for base in kind.__bases__)
+        own = is_users(kind)
+        if own or not kind.__module__.startswith(_NEVER_GUARDED) and _package(kind) not in sys.stdlib_module_names:
+            for name in vars(kind).keys() - {"__dict__", "__weakref__", "__annotations__", "__init__"}:
+                label, read = f"{kind.__name__}.{name}", functools.partial(vars(kind).get, name)
+                self._slots.append(_Slot(label, read, functools.partial(setattr, kind, name)))
+                if own or isinstance(read(), dict | list | set):
+                    self._pending.append((label, read()))
+
+    def _visit_buffer(self, label: str, value: Any) -> None:
+        if (elements := _as_array(value)).nbytes > MAX_HASHED_BYTES:
+            self.unguardable = f"it may read {label}, which is too large to check (pass in the part that it reads)"
+        elif elements.dtype.hasobject:
+            self._follow(_Slot(label, lambda: tuple(value.flat), lambda _: None), frozenset())
+        else:
+            self.add_probe(label, functools.partial(_digest, value))
+
     def _visit_modules(self) -> None:
-        """Any of the code may read a module that is an argument or an attribute, such as one of settings."""
+        """Any of the code may read a module that is an argument or an attribute, or an opaque object's attributes."""
         for label, module, guarded in self._modules:
             for name in sorted((self.code_names & vars(module).keys()) - guarded):
                 guarded.add(name)
@@ -220,55 +231,44 @@ class Guards:
             self.labels[id(shard_of(tensor))] = label
             self._slots.append(_Slot(label, shard_reader(tensor), lambda _: None))
             self._pending.append((label, shard_of(tensor)))
-        else:
+        elif self._first is None:  # a later one is guarded when an operation uses it
             self.add_tensor(tensor)
             self._pending += ((f"a hook of {label}", hooks) for hooks in _torch.autograd.saved_hooks(tensor))
 
     def _visit_container(self, label: str, value: Any) -> None:
-        copy = None if len(value) > MAX_ITEMS else dict(value) if isinstance(value, dict) else list(value)
+        copy = dict(value) if isinstance(value, dict) else list(value)
         self._containers.append((label, value, copy))
-        for key, item in copy.items() if isinstance(copy, dict) else enumerate(copy or ()):
-            if isinstance(key, Tensor):
-                key = self.labels.get(id(key), "tensor")
-            self._pending.append((label if key in _torch.modules.TABLE_NAMES else f"{label}.{key}", item))
+        for key, item in copy.items() if isinstance(copy, dict) else enumerate(copy):
+            if not isinstance(item, VALUES):
+                key = self.labels.get(id(key), "tensor") if isinstance(key, Tensor) else key
+                self._pending.append((label if key in _torch.modules.TABLE_NAMES else f"{label}.{key}", item))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        own = not code.co_filename.startswith(_LIBRARIES)
-        names, used, read = _names(code) if own else (frozenset(), frozenset(), frozenset(code.co_freevars))
-        self.code_names |= names
+        names = names_of(code)[0] if is_users_code(code) else frozenset()
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name in read or not self._is_accumulator(name, _contents(cell)):
-                self._attribute(name, cell, "cell_contents", names=names)
+            self._attribute(name, cell, "cell_contents", names)
         self._pending += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
-        for name in sorted(used & names & function.__globals__.keys()):
-            if name in read or not self._is_accumulator(name, function.__globals__[name]):
-                self._entry(name, function.__globals__, name, names)
-        if own:
+        if is_users_code(code):
             self._pending.append((function.__name__, vars(function)))
-            package = function.__globals__.get("__package__")
-            for name in sorted(name for name in _imports(code) if package or not name.startswith(".")):
-                self._entry(name, sys.modules, importlib.util.resolve_name(name, package), names)
+            self._visit_globals(code, function.__globals__)
 
-    def _is_accumulator(self, name: str, value: Any) -> bool:
-        """Whether a variable that the function only adds to may go unguarded, as what it prints does."""
-        if not isinstance(value, int | list | set | dict | collections.deque) or _holds_tensors(value):
-            return False
-        self._accumulators.append((name, value))
-        return True
-
-    def accumulator_with_tensors(self) -> str | None:
-        return next((name for name, value in self._accumulators if _holds_tensors(value)), None)
+    def _visit_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        names, used = names_of(code)
+        self.code_names |= names
+        for name in sorted(used & namespace.keys()):
+            self._entry(name, namespace, name, names)
+        package = namespace.get("__package__")
+        for name in sorted(name for name in imports_of(code) if package or not name.startswith(".")):
+            self._entry(name, sys.modules, importlib.util.resolve_name(name, package), names)
 
     def _entry(self, label: str, owner: dict, key: Any, names: frozenset[str] = frozenset()) -> None:
         self._follow(
             _Slot(label, functools.partial(owner.get, key, _ABSENT), functools.partial(owner.__setitem__, key)), names
         )
 
-    def _attribute(
-        self, label: str, owner: Any, name: str, get: Any = None, names: frozenset[str] = frozenset()
-    ) -> None:
-        read = functools.partial(get, name) if get else functools.partial(getattr, owner, name, _ABSENT)
+    def _attribute(self, label: str, owner: Any, name: str, names: frozenset[str] = frozenset()) -> None:
+        read = functools.partial(getattr, owner, name, _ABSENT)
         try:
             self._follow(_Slot(label, read, functools.partial(setattr, owner, name)), names)
         except ValueError:  # a variable that has not been assigned yet
@@ -278,7 +278,7 @@ class Guards:
         self._slots.append(slot)
         if not (names and isinstance(module := slot.value, types.ModuleType)):
             self._pending.append((slot.label, slot.value))
-        elif _is_users(module):
+        elif is_users(module) or (self._first and not module.__name__.startswith("oarlock")):
             for name in sorted(names & vars(module).keys()):
                 self._entry(f"{slot.label}.{name}", vars(module), name, names - {name})
 
@@ -287,21 +287,27 @@ class Guards:
         if isinstance(value, torch.amp.GradScaler):
             # A guard on it would mean a new trace after each update().
             self._undo.append(_torch.optim.scaler_restorer(value))
-        if (
-            not isinstance(value, _GUARDED_TYPES + _NAMESPACES)
-            and kind.__module__.partition(".")[0] in _OPAQUE_PACKAGES
-        ):
-            if "__wrapped__" in (attributes := getattr(value, "__dict__", {})):
+        attributes = getattr(value, "__dict__", None)
+        if not isinstance(value, _GUARDED_TYPES + _NAMESPACES) and _package(kind) in OPAQUE_PACKAGES:
+            if attributes and "__wrapped__" in attributes:
                 self._pending.append((label, attributes["__wrapped__"]))
                 for name in [name for name in attributes if not name.startswith("_")]:
                     self._entry(f"{label}.{name}", attributes, name)
+            elif kind.__module__.startswith(_NEVER_GUARDED) or value is os.environ:
+                pass
+            elif attributes is None:
+                self._pending += ((label, inner) for inner in gc.get_referents(value))
+            else:
+                self._modules.append((label, value, set()))
+                self.opaque.append((label, value))
             return
         if isinstance(value, nn.Module):
             for name, tensor in (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)):
                 self.labels[id(tensor)] = f"{label}.{name}".removeprefix("self.")
         if isinstance(value, torch.optim.Optimizer):
             self._visit_optimizer(label, value)
-        self._pending += [(label, getattr(value, "__dict__", None)), (label, kind)]
+        # The collector also knows what an object of a compiled class holds.
+        self._pending += ((label, inner) for inner in (attributes, kind, *gc.get_referents(value)))
         for name, member in _chain(vars(base).items() for base in kind.__mro__):
             if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
                 self._attribute(f"{label}.{name}", value, name)
@@ -309,13 +315,11 @@ class Guards:
     def _visit_optimizer(self, label: str, optimizer: torch.optim.Optimizer) -> None:
         self.optimizers.append(optimizer)
         for number, group in enumerate(optimizer.param_groups):
-            self._seen[id(group)] = group
+            self._seen[id(group)] = self._visited[id(group)] = group
             for key, value in group.items():
                 name = f"{label}.param_groups.{number}.{key}"
                 if is_hyperparameter(value):
-                    self._probes.append(
-                        (name, functools.partial(lambda g, k: is_hyperparameter(g.get(k)), group, key), True)
-                    )
+                    self.add_probe(name, functools.partial(lambda g, k: is_hyperparameter(g.get(k)), group, key))
                 else:
                     self._entry(name, group, key)
 
@@ -336,11 +340,12 @@ class Guards:
                 if metadata(tensor) != known:
                     return f"the shape, dtype, hooks or gradient of {self.labels.get(id(tensor), 'a tensor')}"
             self._fast_check = _fast_check(self.tensors)
-        return next((label for label, probe, value in self._probes if probe() != value), None)
+        changed = next((label for label, probe, value in self._probes if probe() != value), None)
+        return changed or next(filter(None, map(Guards.difference, self._later)), None)
 
     def _changed_value(self) -> str | None:
         for label, found, copy in self._containers:
-            if not all(map(_same, found, copy or ())):
+            if not all(map(_same, found, copy)):
                 return label
             for key, value in copy.items() if isinstance(copy, dict) else ():
                 if not _same(found[key], value):
@@ -349,9 +354,10 @@ class Guards:
 
     def restore(self) -> None:
         """Undo what a trace that will never run did to containers and variables."""
+        for later in reversed(self._later):
+            later.restore()
         for _, found, copy in self._containers:
-            unchanged = copy is None or (len(found) == len(copy) and all(map(operator.is_, _flat(found), _flat(copy))))
-            if not unchanged:
+            if len(found) != len(copy) or not all(map(operator.is_, _flat(found), _flat(copy))):
                 found.clear()
                 (found.update if isinstance(found, dict | set) else found.extend)(copy)
         for slot in self._slots:
@@ -361,15 +367,17 @@ class Guards:
             undo()
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
 
 
-def _holds_tensors(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in _torch.tree.flatten(value)[0])
+def _as_array(buffer: Any) -> np.ndarray:
+    return np.asarray(buffer) if isinstance(buffer, np.ndarray | memoryview) else np.frombuffer(buffer, np.uint8)
+
+
+def _digest(buffer: Any) -> tuple:
+    elements = _as_array(buffer)
+    return elements.shape, elements.dtype, xxhash.xxh3_64_intdigest(elements.ravel().view(np.uint8))
 
 
 def _flat(container: Any) -> Iterable[Any]:
@@ -384,11 +392,9 @@ def _same(one: Any, other: Any) -> bool:
     return isinstance(one, VALUES) and bool(one == other)
 
 
-def _probe(value: Any, any_size: bool) -> Callable[[], Any] | None:
-    """For what changes on the inside: a function whose result changes with it."""
-    if isinstance(value, np.ndarray):
-        return lambda: (value.shape, (any_size or value.nbytes <= MAX_ARRAY_BYTES) and zlib.crc32(value.tobytes()))
-    if isinstance(value, random.Random):
+def _generator_probe(value: Any) -> Callable[[], Any] | None:
+    """For a source of random numbers: a function whose result changes with each draw."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate
     if isinstance(value, np.random.Generator):
         return lambda: repr(value.bit_generator.state)

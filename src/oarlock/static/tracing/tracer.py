@@ -23,6 +23,7 @@ from oarlock.static.tracing.backward import Backward, record_backward
 from oarlock.static.tracing.collectives import capturing
 from oarlock.static.tracing.data_reads import DataReads
 from oarlock.static.tracing.escaped import Escaped, fill_escaped
+from oarlock.static.tracing.executed import ExecutedCode
 from oarlock.static.tracing.guards import Guards, is_hyperparameter, numpy_state
 from oarlock.static.tracing.recorder import Recorder
 from oarlock.static.tracing.scalars import Formula, Scalars, SymbolicFloat
@@ -124,6 +125,7 @@ class _Tracer:
         self.labels = _argument_labels(function, call)
         objects = [(name, x) for name, x in zip(self.labels, call.leaves, strict=True) if not isinstance(x, Tensor)]
         self.guards = Guards([("self", function), *objects])
+        self.executed = ExecutedCode(self.guards)
         self.recorder = Recorder(self._name_state)
         self.numbers = Scalars(self.recorder)
         self.reads = DataReads(self.numbers)
@@ -133,7 +135,7 @@ class _Tracer:
         self.detached: list[Tensor] = []
         """What the function gets in place of arguments that have a gradient graph, or are repeated."""
         self.hyperparameters: list[tuple[dict, str, Any, Any]] = []
-        self.once: str | None = self.guards.unguardable
+        self.once: str | None = None
 
     def _name_state(self, tensor: Tensor) -> str:
         if tensor not in self.guards:
@@ -276,7 +278,7 @@ class _Tracer:
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
-        with capturing(self.recorder), self.recorder, self.reads:
+        with capturing(self.recorder), self.recorder, self.reads, self.executed:
             yield
 
     def _run(self, leaves: list[Any]) -> Any:
@@ -336,9 +338,9 @@ class _Tracer:
                 f"{numbers[0].node.meta.get('site')}: this number depends on data, and the static function stores it in"
                 " a Python object, which its program cannot do. Return it instead."
             )
-        changed = self.guards.difference() or self.guards.accumulator_with_tensors()
+        changed = self.guards.difference()
         recording.escaped = self.recorder.escaped()
-        recording.once = self.once or (changed and f"it changes {changed}")
+        recording.once = self.once or self.guards.unguardable or (changed and f"it changes {changed}")
         if recording.escaped:
             recording.once = recording.once or "it stores a tensor in a Python object (return it instead)"
             for tensor in self.recorder.live_tensors():
