@@ -31,7 +31,7 @@ _VOLATILE = [
 ]
 """Functions that may answer differently at each call, whatever Python's state."""
 _VOLATILE_IDS = set(map(id, _VOLATILE))
-_QUIET = {"importlib", "logging", "warnings", "inspect", "linecache", "traceback"}
+_QUIET = {"importlib", "logging", "warnings", "inspect", "linecache", "traceback", "typing", "abc"}
 """What runs beneath these gives no value to a trace."""
 _READS_VARIABLE = (type(os.environ).__getitem__.__code__, type(os.environ).__setitem__.__code__)
 _READS_ENVIRONMENT = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
@@ -92,7 +92,9 @@ class ExecutedCode:
         """Guard the insides of the opaque objects whose methods may be running."""
         self._ran.add(module)
         opaque = self._guards.opaque
-        while running := [i for i, (_, x) in enumerate(opaque) if any(c.__module__ in self._ran for c in type(x).__mro__)]:
+        while running := [
+            i for i, (_, x) in enumerate(opaque) if any(c.__module__ in self._ran for c in type(x).__mro__)
+        ]:
             self._guards.extend([(label, vars(value)) for label, value in [opaque.pop(i) for i in reversed(running)]])
 
 

@@ -38,7 +38,12 @@ from oarlock.tensor.local import shard_of, shard_reader
 MAX_HASHED_BYTES = 1 << 29
 """Hashing a larger array at each call would take longer than tracing again."""
 VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, np.generic)
-_GUARDED_TYPES: tuple[type, ...] = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.autocast)
+_GUARDED_TYPES: tuple[type, ...] = (
+    nn.Module,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.autocast,
+)
 _GUARDED_TYPES += (torch.distributions.Distribution, torch.distributions.Transform)
 _NAMESPACES: tuple[type, ...] = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _NAMESPACES += (collections.ChainMap,)
@@ -124,7 +129,7 @@ class Guards:
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._metadata: list[tuple] = []
         self._fast_check: Callable[[], bool] | None = None
-        self._modules: list[tuple[str, Any, set[str]]] = []
+        self._modules: list[tuple[str, Any, set[str]]] = first._modules if first else []
         self._undo: list[Callable[[], None]] = []
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in _torch.modules.global_hooks())])
         while self._pending:
@@ -203,7 +208,7 @@ class Guards:
     def _visit_class(self, kind: type) -> None:
         self._pending += (("a base class", base) for base in kind.__bases__)
         own = is_users(kind)
-        if own or not kind.__module__.startswith(_NEVER_GUARDED) and _package(kind) not in sys.stdlib_module_names:
+        if own or (not kind.__module__.startswith(_NEVER_GUARDED) and _package(kind) not in sys.stdlib_module_names):
             for name in vars(kind).keys() - {"__dict__", "__weakref__", "__annotations__", "__init__"}:
                 label, read = f"{kind.__name__}.{name}", functools.partial(vars(kind).get, name)
                 self._slots.append(_Slot(label, read, functools.partial(setattr, kind, name)))
