@@ -1,4 +1,4 @@
-"""Guard what only running shows: the state of the libraries that a trace passes through, the environment, clocks, files.
+"""Guard what only running shows: the state of the libraries that a trace runs, the environment, clocks and files.
 
 Guarding all that a function might reach would make a new trace for every log line that its class writes elsewhere. So
 this sees each Python function start, as a debugger does, and looks at those alone.

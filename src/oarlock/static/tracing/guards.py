@@ -22,7 +22,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -207,13 +207,17 @@ class Guards:
 
     def _visit_class(self, kind: type) -> None:
         self._pending += (("a base class", base) for base in kind.__bases__)
-        own = is_users(kind)
-        if own or (not kind.__module__.startswith(_NEVER_GUARDED) and _package(kind) not in sys.stdlib_module_names):
-            for name in vars(kind).keys() - {"__dict__", "__weakref__", "__annotations__", "__init__"}:
-                label, read = f"{kind.__name__}.{name}", functools.partial(vars(kind).get, name)
-                self._slots.append(_Slot(label, read, functools.partial(setattr, kind, name)))
-                if own or isinstance(read(), dict | list | set):
-                    self._pending.append((label, read()))
+        entries = vars(kind)
+        if is_users(kind):
+            for name in entries.keys() - {"__dict__", "__weakref__", "__annotations__", "__init__"}:
+                read, write = functools.partial(entries.get, name), functools.partial(setattr, kind, name)
+                self._follow(_Slot(f"{kind.__name__}.{name}", read, write), frozenset())
+        elif _package(kind) != "oarlock" and _package(kind) not in sys.stdlib_module_names:
+            # Libraries' classes are many and large, so they get one quick comparison each.
+            values = list(entries.values())
+            self.add_probe(f"the class {kind.__name__}", functools.partial(_identical, entries.values(), values))
+            public = [(name, value) for name, value in entries.items() if not name.startswith("__")]
+            self._pending += ((f"{kind.__name__}.{n}", x) for n, x in public if isinstance(x, dict | list | set))
 
     def _visit_buffer(self, label: str, value: Any) -> None:
         if (elements := _as_array(value)).nbytes > MAX_HASHED_BYTES:
@@ -300,7 +304,7 @@ class Guards:
                     self._entry(f"{label}.{name}", attributes, name)
             elif kind.__module__.startswith(_NEVER_GUARDED) or value is os.environ:
                 pass
-            elif attributes is None:
+            elif not isinstance(attributes, dict):
                 self._pending += ((label, inner) for inner in gc.get_referents(value))
             else:
                 self._modules.append((label, value, set()))
@@ -370,6 +374,10 @@ class Guards:
                 slot.write(slot.value)
         for undo in self._undo:
             undo()
+
+
+def _identical(items: Collection, others: Collection) -> bool:
+    return len(items) == len(others) and all(map(operator.is_, items, others))
 
 
 def _package(kind: type) -> str:
