@@ -47,7 +47,7 @@ _GUARDED_TYPES: tuple[type, ...] = (
 _GUARDED_TYPES += (torch.distributions.Distribution, torch.distributions.Transform)
 _NAMESPACES: tuple[type, ...] = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _NAMESPACES += (collections.ChainMap,)
-_BUFFERS = (np.ndarray, bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, ctypes.c_int.__base__)
+_BUFFERS: Any = (np.ndarray, bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, ctypes.c_int.__base__)
 # Their state changes at each step, and no value in a trace depends on it.
 _NEVER_GUARDED = ("oarlock", "logging", "torch.amp")
 _ABSENT = object()
@@ -390,7 +390,7 @@ def _as_array(buffer: Any) -> np.ndarray:
 
 def _digest(buffer: Any) -> tuple:
     elements = _as_array(buffer)
-    return elements.shape, elements.dtype, xxhash.xxh3_64_intdigest(elements.ravel().view(np.uint8))
+    return elements.shape, elements.dtype, xxhash.xxh3_64_intdigest(elements.ravel().view(np.uint8).data)
 
 
 def _flat(container: Any) -> Iterable[Any]:
