@@ -8,6 +8,7 @@ at the insides of torch's and Python's own objects: `executed` adds those, if co
 import argparse
 import array
 import collections
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -134,9 +135,10 @@ class Guards:
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in _torch.modules.global_hooks())])
         while self._pending:
             label, value = self._pending.popleft()
-            if not isinstance(value, VALUES) and id(value) not in self._visited:
+            if not issubclass(type(value), VALUES) and id(value) not in self._visited:
                 self._seen[id(value)] = self._visited[id(value)] = value
-                self._visit(label, value)
+                with contextlib.suppress(ReferenceError):  # a weak proxy of something that is gone
+                    self._visit(label, value)
             if not self._pending:
                 self._visit_modules()
         self._dicts = [found for _, found, copy in self._containers if copy and isinstance(found, dict)]
@@ -175,7 +177,7 @@ class Guards:
             if hasattr(value, "__dict__") and type(value) is not collections.OrderedDict:
                 self._pending += [(label, vars(value)), (label, type(value))]
         elif isinstance(value, tuple | frozenset):
-            self._pending += ((f"{label}.{i}", item) for i, item in enumerate(value) if not isinstance(item, VALUES))
+            self._pending += ((f"{label}.{i}", item) for i, item in enumerate(value) if type(item) not in VALUES)
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.MethodType):
@@ -248,7 +250,7 @@ class Guards:
         copy = dict(value) if isinstance(value, dict) else list(value)
         self._containers.append((label, value, copy))
         for key, item in copy.items() if isinstance(copy, dict) else enumerate(copy):
-            if not isinstance(item, VALUES):
+            if type(item) not in VALUES:
                 key = self.labels.get(id(key), "tensor") if isinstance(key, Tensor) else key
                 self._pending.append((label if key in _torch.modules.TABLE_NAMES else f"{label}.{key}", item))
 
@@ -385,7 +387,10 @@ def _package(kind: type) -> str:
 
 
 def _as_array(buffer: Any) -> np.ndarray:
-    return np.asarray(buffer) if isinstance(buffer, np.ndarray | memoryview) else np.frombuffer(buffer, np.uint8)
+    try:
+        return np.asarray(buffer) if isinstance(buffer, np.ndarray) else np.asarray(memoryview(buffer))
+    except ValueError:  # it is closed
+        return np.empty(0)
 
 
 def _digest(buffer: Any) -> tuple:
