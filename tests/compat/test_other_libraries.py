@@ -1,5 +1,7 @@
 """Converted code beside code that was not converted: a trainer that starts the job, FSDP and `torch.compile`."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,3 +110,19 @@ def test_the_module_handed_to_another_file_has_the_names_that_stay_pytorchs():
     assert compat.Backend is dist.Backend and compat.is_nccl_available is dist.is_nccl_available
     assert issubclass(dist.DeviceMesh, compat.DeviceMesh) and not issubclass(int, compat.DeviceMesh)
     assert not hasattr(compat, "rpc") and not hasattr(compat, "nonsense")
+
+
+def test_ddp_averages_in_an_autograd_context_however_it_was_made():
+    def run(rank):
+        compat.init_process_group("gloo")
+        early = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        from oarlock import rpc
+
+        rpc.init_rpc(f"worker{rank}")
+        for model in (early, copy.deepcopy(early)):
+            with rpc.autograd.context() as context_id:
+                rpc.autograd.backward(context_id, [model(torch.ones(1) + rank).sum()])
+                assert rpc.autograd.get_gradients(context_id)[model.module.weight].item() == 1.5
+        rpc.shutdown()
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")

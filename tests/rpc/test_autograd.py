@@ -191,3 +191,20 @@ def test_misuse_is_a_clear_error():
         autograd.backward(context_id, [y.sum()])
     with pytest.raises(TypeError, match=r"RRef\(parameter\)"):
         rpc.DistributedOptimizer(torch.optim.SGD, [x], lr=0.1)
+
+
+def test_torchs_own_grad_refuses_only_inputs_that_lie_beyond_a_call(workers):
+    x, w = leaves((3,), (3,))
+    with autograd.context():
+        hidden = x * 2
+        far = rpc.rpc_sync("w1", torch.sin, (hidden,))
+        loss = (far * w + hidden).sum()
+        for beyond in (x, hidden, [w, x]):
+            with pytest.raises(rpc.RpcError, match="cannot follow"):
+                torch.autograd.grad(loss, beyond, retain_graph=True)
+            with pytest.raises(rpc.RpcError, match="cannot follow"):
+                loss.backward(inputs=beyond, retain_graph=True)
+        rpc.rpc_sync("w1", torch.cos, (w,))
+        torch.testing.assert_close(torch.autograd.grad(loss, [w, far], retain_graph=True), (hidden.sin(), w))
+    with pytest.raises(rpc.RpcError, match="cannot follow"):
+        torch.autograd.grad(loss, x)

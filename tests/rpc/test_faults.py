@@ -1,5 +1,6 @@
 """Workers that die, stall or leave, and the end of a job."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -95,6 +96,28 @@ def test_a_stopped_worker_times_out_and_comes_back():
             rpc.rpc_sync("w1", echo, (bytes(8 << 20),), timeout=0.2)  # more than the socket holds
         os.kill(other.pid, signal.SIGCONT)
         assert rpc.rpc_sync("w1", len, (bytes(8 << 20),)) == 8 << 20
+
+
+@pytest.mark.parametrize("has_call", [False, True])
+def test_shutdown_gives_up_a_frozen_worker_and_names_it(has_call):
+    with job(3, heartbeat_timeout=0.5) as (frozen, other):
+        os.kill(frozen.pid, signal.SIGSTOP)
+        if has_call:
+            rpc.remote("w1", list)
+        with pytest.raises(rpc.WorkerLostError, match=r"'w1'.*frozen"):
+            rpc.shutdown()
+        assert not rpc.is_initialized() and "'w1'" in other.outcome()
+
+
+def test_shutdown_waits_for_a_worker_that_is_only_busy():
+    with job(2, heartbeat_timeout=0.1) as (other,):
+        held = rpc.rpc_async("w1", hold_the_interpreter)
+        rpc.shutdown()
+        assert (held.wait(), other.outcome()) == (0, "done")
+
+
+def hold_the_interpreter():
+    return ctypes.PyDLL(None).sleep(1)
 
 
 def hop(left):

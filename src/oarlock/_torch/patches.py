@@ -25,6 +25,31 @@ def intercept_apply(apply: Callable[..., Any]) -> None:
     setattr(torch.autograd.function._SingleLevelFunction, "apply", classmethod(apply))  # noqa: B010
 
 
+def before_ddp_forward(hook: Callable[[Any], None]) -> None:
+    """Pass every DistributedDataParallel to `hook` when it is called, however and whenever it was made."""
+    kind: Any = torch.nn.parallel.DistributedDataParallel
+    native = kind._pre_forward
+
+    def pre_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(self)
+        return native(self, *args, **kwargs)
+
+    kind._pre_forward = pre_forward
+
+
+def before_backward_to_inputs(hook: Callable[[Any, Any], None]) -> None:
+    """Call `hook(outputs, inputs)` before `autograd.grad`, and before a `backward` that names its inputs."""
+    module: Any = torch.autograd
+    native = module._engine_run_backward
+
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 3 and args[3]:
+            hook(outputs, args[3])
+        return native(outputs, *args, **kwargs)
+
+    module._engine_run_backward = run_backward
+
+
 def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:
     """Let `torch.load` call this function under its default, `weights_only=True`."""
     torch.serialization.add_safe_globals([rebuild])

@@ -117,6 +117,7 @@ def shutdown(graceful: bool = True, timeout: float | None = None) -> None:
 
     Raises:
         TimeoutError: The timeout passed.
+        WorkerLostError: A worker was frozen. RPC has ended here all the same.
     """
     agent = state.agent()
     if graceful and state.thread.pool_thread:

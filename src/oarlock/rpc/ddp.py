@@ -4,24 +4,16 @@ DDP acts when a gradient reaches `.grad`, which a context's never do. So they pa
 """
 
 import weakref
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from oarlock import _torch
 from oarlock.errors import UnsupportedError
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-
-
-def _track_wrapper(parent: nn.Module, name: str, child: Any) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _wrappers.add(parent)
-
-
-_torch.patches.on_submodule_assigned(_track_wrapper)
+_torch.patches.before_ddp_forward(_wrappers.add)
 
 
 def average(new: dict[Tensor, Tensor], totals: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:

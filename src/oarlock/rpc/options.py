@@ -41,7 +41,8 @@ class RpcBackendOptions:
         rpc_timeout: For calls that give none; 0 is no limit.
         init_method: "env://", "tcp://HOST:PORT" or "file://PATH": the rendezvous store, which all must share.
         init_timeout: For all workers to join.
-        heartbeat_timeout: Silence after which a worker on another host counts as lost.
+        heartbeat_timeout: Silence after which a worker on another host counts as lost, as a stopped one
+            on this host does in `shutdown`.
         max_message_bytes: For one call's arguments, or its result. The lower of the two workers' holds.
     """
 

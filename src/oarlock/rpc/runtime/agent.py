@@ -21,7 +21,19 @@ from oarlock.rpc.runtime.invoke import describe
 from oarlock.rpc.runtime.refcounts import Handle, RefCounter
 from oarlock.rpc.runtime.termination import TerminationDetector
 from oarlock.rpc.transport.connections import Connections
-from oarlock.rpc.transport.link import CALL, DROP, HAS_HANDLES, IS_NESTED, KEEP, RELEASE, REPORT, Link, Message
+from oarlock.rpc.transport.link import (
+    CALL,
+    DROP,
+    HAS_HANDLES,
+    IS_NESTED,
+    KEEP,
+    PING,
+    PONG,
+    RELEASE,
+    REPORT,
+    Link,
+    Message,
+)
 from oarlock.rpc.transport.pool import CALLS, NESTED, REPLIES, Pool, log
 
 Destination = str | int | WorkerInfo
@@ -67,7 +79,7 @@ class Agent:
         self.contexts: dict[int, Context] = {}
         self.serials = itertools.count(1)
         links = connections.links
-        self.termination = TerminationDetector(links)
+        self.termination = TerminationDetector(links, options.heartbeat_timeout)
         self._links: dict[Any, Link] = {to: link for link in links for to in (link.peer.name, link.peer.rank)}
         self._codecs = [Codec(self.refcounts, connections.peers[rank], peer) for peer in connections.peers]
         self._pending: dict[int, PendingCall] = {}
@@ -249,6 +261,10 @@ class Agent:
             self.close_context(message.context)
         elif kind == REPORT:
             self.termination.on_report(link.peer.rank, bool(message.flags))
+        elif kind == PING:
+            link.send(PONG)
+        elif kind == PONG:
+            self.termination.on_pong(link.peer.rank)
         else:
             link.grant_credit(REPLIES, message.nbytes)
             if not self._end(message.call, message):

@@ -2,10 +2,13 @@
 
 import itertools
 import threading
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from oarlock import _torch
 from oarlock.rpc import state
 from oarlock.rpc.errors import RpcError
 
@@ -21,6 +24,8 @@ class _ThreadState(threading.local):
 
 
 thread = _ThreadState()
+_received: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""For each living Recv node, the serial number that its context had come to."""
 
 
 class Context:
@@ -44,12 +49,16 @@ class Context:
         return serial
 
 
+def _remote_graph_error() -> RpcError:
+    return RpcError(
+        "This graph goes on in another worker, where backward() and autograd.grad() cannot follow. "
+        "Use oarlock.rpc.autograd.backward(context_id, [loss]), or detach() what the call returned."
+    )
+
+
 def _current_pass() -> "BackwardPass":
     if thread.backward_pass is None:
-        raise RpcError(
-            "This graph goes on in another worker, where backward() cannot follow. "
-            "Use oarlock.rpc.autograd.backward(context_id, [loss]), or detach() what the call returned."
-        )
+        raise _remote_graph_error()
     return thread.backward_pass
 
 
@@ -84,7 +93,41 @@ class Recv(torch.autograd.Function):
 
 def receive(tensor: torch.Tensor, context_id: int, sender: int, serial: int) -> torch.Tensor:
     with torch.inference_mode(False), torch.enable_grad():
-        return Recv.apply(DUMMY_LEAF, tensor, (context_id, sender, serial))
+        received = Recv.apply(DUMMY_LEAF, tensor, (context_id, sender, serial))
+    context = state.running and state.running.contexts.get(context_id)
+    _received[received.grad_fn] = next(context.serials) if context else 0
+    return received
+
+
+def _node(value: Any) -> Node:
+    return (value if isinstance(value, GradientEdge) else get_gradient_edge(value)).node
+
+
+def _refuse_remote_path(outputs: Any, inputs: Any) -> None:
+    """Autograd skips a node that leads to no input, and cannot see that a received tensor may lead to one."""
+    if not _received or thread.backward_pass is not None:
+        return
+    wanted = {_node(value) for value in inputs if getattr(value, "requires_grad", True)}
+    stack = [(_node(value), False) for value in outputs if getattr(value, "requires_grad", True)]
+    seen = set()
+    while stack:
+        node, is_beyond = item = stack.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        if is_beyond and node in wanted:
+            raise _remote_graph_error()
+        if origin := getattr(node, "oarlock_origin", None):
+            # It may depend on whatever this worker had sent by then. A closed context has forgotten what that was.
+            if context := state.running and state.running.contexts.get(origin[0]):
+                sent = context.sent.copy()
+                stack += [(_node(root), True) for serial, root in sent.items() if serial < _received[node]]
+            elif wanted != {node}:
+                raise _remote_graph_error()
+        stack += [(child, is_beyond) for child, _ in node.next_functions if child is not None]
+
+
+_torch.patches.before_backward_to_inputs(_refuse_remote_path)
 
 
 def find(context_id: int) -> Context:

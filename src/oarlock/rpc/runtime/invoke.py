@@ -1,13 +1,15 @@
 """Run a function for another worker, and name it in errors."""
 
 import functools
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from oarlock import _torch
 from oarlock.rpc.errors import RpcTypeError
+from oarlock.rpc.serialize import copies
 
 # PyTorch's async_execution sets the same attribute as oarlock's, so a function marked with either is understood.
 _MARK = _torch.distributed.ASYNC_RPC_MARK
@@ -20,9 +22,14 @@ class AsyncResult:
         self.future = future
 
 
-def run(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Call `fn` for another worker. The future of an `async_execution` function comes back as an `AsyncResult`."""
-    result = fn(*args, **kwargs)
+def run(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any], arrived: Sequence[Any] = ()) -> Any:
+    """Call `fn` for another worker. The future of an `async_execution` function comes back as an `AsyncResult`.
+
+    `arrived` are the functions and classes that came by value with the call.
+    """
+    if type(fn) is types.MethodType and copies.is_copy(fn.__func__):
+        arrived = [*arrived, fn.__func__]  # its class came with an earlier call
+    result = copies.call_watched(arrived, lambda: fn(*args, **kwargs)) if arrived else fn(*args, **kwargs)
     while type(fn) is functools.partial:
         fn = fn.func
     if not hasattr(fn, _MARK):

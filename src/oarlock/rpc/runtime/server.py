@@ -15,6 +15,7 @@ from oarlock.rpc.runtime import invoke
 from oarlock.rpc.runtime.codec import Codec, Packet
 from oarlock.rpc.runtime.contexts import Context
 from oarlock.rpc.runtime.refcounts import OwnedValue
+from oarlock.rpc.serialize import copies
 from oarlock.rpc.transport.link import FAILURE, HAS_HANDLES, KEEP, OVERHEAD, RESULT, Link, Message
 from oarlock.rpc.transport.pool import REPLIES
 
@@ -101,12 +102,17 @@ class Request:
         if handles and message.flags & KEEP:
             self.rref_value = self.codec.refcounts.entry(handles[0].key)
             self.rref_value.is_started = True
-        _, label, fn, args, kwargs = self.codec.unpack(message.body, message.parts, handles)
+        arrived: list[Any] = []
+        copies.thread.arrived = arrived
+        try:
+            _, label, fn, args, kwargs = self.codec.unpack(message.body, message.parts, handles)
+        finally:
+            copies.thread.arrived = None
         self.label = label
         if (was_slow := label in _slow) and (pool_thread := state.thread.pool_thread):
             pool_thread.yield_leadership()
         start = time.perf_counter()
-        result = invoke.run(fn, args, kwargs)
+        result = invoke.run(fn, args, kwargs, arrived)
         if time.perf_counter() - start < _SLOW:
             if was_slow:
                 _slow.discard(label)

@@ -19,6 +19,9 @@ from typing import Any
 
 import cloudpickle
 
+from oarlock.rpc.errors import RpcError, RpcTypeError
+from oarlock.rpc.serialize import copies
+
 SCRIPT_MODULES = "__main__", "__mp_main__"
 
 # For each class that has travelled by value, whether it was defined in this process.
@@ -43,7 +46,7 @@ def _is_in_script(value: Any) -> bool:
         return False
     try:
         return look_up(value.__qualname__) is value
-    except AttributeError:
+    except RpcError:
         return False
 
 
@@ -53,7 +56,7 @@ def look_up(qualname: str, copy: bytes | None = None) -> Any:
         return functools.reduce(getattr, qualname.split("."), sys.modules["__main__"])
     except AttributeError:
         if copy is None:
-            raise AttributeError(f"This worker has not defined {qualname}. Define it before init_rpc.") from None
+            raise RpcError(f"This worker has not defined {qualname}. Define it before init_rpc.") from None
     return pickle.loads(copy)
 
 
@@ -61,6 +64,7 @@ def _fill_class(fill: Callable[[type, Any], Any], kind: type, state: Any) -> Non
     # cloudpickle would give a class that is sent back the copies of its methods, which see copies of its globals.
     if not _defined_here.setdefault(kind, False):
         fill(kind, state)
+        copies.note_arrival(kind)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -82,6 +86,12 @@ class Pickler(cloudpickle.Pickler):
         if isinstance(obj, type) and isinstance(recipe, tuple) and len(recipe) == 6:
             _defined_here.setdefault(obj, True)
             return *recipe[:5], functools.partial(_fill_class, recipe[5])
+        if isinstance(obj, types.FunctionType) and isinstance(recipe, tuple):
+            if name := copies.assigned_global(obj.__code__):
+                raise RpcTypeError(
+                    f"{obj.__qualname__} goes by value, so its write to the global {name!r} would be lost. {copies.FIX}"
+                )
+            return *recipe[:5], functools.partial(copies.fill_function, recipe[5])
         return recipe
 
     def _copy(self, obj: Any) -> bytes | None:

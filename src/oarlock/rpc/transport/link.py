@@ -24,12 +24,12 @@ from oarlock.rpc.transport.pool import LANES
 HEADER = struct.Struct("<BB6xQQQ")
 
 # Messages. The numbers are the call's id and its autograd context's.
-CALL, RESULT, FAILURE, DROP, RELEASE, REPORT = range(6)
+CALL, RESULT, FAILURE, DROP, RELEASE, REPORT, PING, PONG = range(8)
 # Frames that the link deals with itself.
-PART = 6
-BLOCK = 7  # a part in shared memory: offset, size
-FREE = 8  # a block may be used again: offset
-CREDIT = 9  # the flags give the lane: amount
+PART = 8
+BLOCK = 9  # a part in shared memory: offset, size
+FREE = 10  # a block may be used again: offset
+CREDIT = 11  # the flags give the lane: amount
 
 # Flags of a message.
 HAS_HANDLES = 1  # its last part lists the RRefs in it
@@ -94,6 +94,10 @@ class Link:
 
     def close(self) -> None:
         """Close this process's descriptors, and do nothing that a process which shares them would notice."""
+
+    def is_stopped(self) -> bool:
+        """Whether the peer's process is known to be stopped, by a signal or a debugger."""
+        return False
 
     def acquire_reader(self) -> bool:
         """Try to take over the reading of this link. After True, use `read_until`, then `release_reader`."""

@@ -10,6 +10,7 @@ import socket
 import struct
 import threading
 import time
+from pathlib import Path
 
 from oarlock.rpc.errors import RpcError
 from oarlock.rpc.options import WorkerInfo
@@ -33,6 +34,7 @@ class UnixLink(Link):
         super().__init__(peer, limit)
         sock, self._send_arena, self._recv_arena = end
         sock.setblocking(False)
+        self._pid = _credentials(sock)[0]
         self._pool, self._socket, self._fd = pool, sock, sock.fileno()
         self._buffer = memoryview(bytearray(4 * SMALL))
         self._reading = threading.Lock()
@@ -128,6 +130,12 @@ class UnixLink(Link):
             self.lose(f"{error!r} broke off a message from it")
             if not isinstance(error, Exception):
                 raise
+
+    def is_stopped(self) -> bool:
+        try:
+            return Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b") ")[2].startswith((b"T", b"t"))
+        except OSError:  # it has ended, or is in another namespace
+            return False
 
     def acquire_reader(self) -> bool:
         if not self._reading.acquire(False):
@@ -243,8 +251,13 @@ def self_link_ends() -> list[LinkEnd]:
     return list(zip(socket.socketpair(), send_arenas, recv_arenas, strict=True))
 
 
+def _credentials(sock: socket.socket) -> tuple[int, int, int]:
+    """The process, user and group at the other end."""
+    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+
+
 def _check_user(sock: socket.socket, rendezvous: Rendezvous) -> None:
-    _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    _, user, _ = _credentials(sock)
     if not rendezvous.has_secret and user != os.geteuid():
         raise PermissionError("it belongs to another user. Give both the same OARLOCK_SECRET.")
 
