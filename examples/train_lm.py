@@ -7,6 +7,7 @@
 
 With no --model it trains a small GPT-2 over characters, and with no --text on the manual that ships with Python.
 A run may be resumed on any number of ranks, and with another --tp, --plan or --zero.
+On SIGTERM or Ctrl-C it finishes the step, saves if it has --save, and exits.
 """
 
 import argparse
@@ -232,6 +233,7 @@ def remaining_batches(run: Run, options: argparse.Namespace) -> Any:
 
 def train(run: Run, options: argparse.Namespace) -> None:
     model, optimizer, saving = run.model, run.optimizer, None
+    ol.stop_requested()  # from the first call on, a signal no longer ends the process
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}"))
     console = Console(stderr=True)
     shown = ol.rank() == 0 and console.is_terminal
@@ -251,8 +253,11 @@ def train(run: Run, options: argparse.Namespace) -> None:
             progress.update(task, advance=1, status=f"loss {loss.item():.3f}, {rate:,.0f} tokens/s")
             if options.steps <= 50 or run.step == 1 or run.step % (options.steps // 10) == 0:
                 say(f"step {run.step} loss {loss.item():.6f}")
-            if options.save and (run.step % options.save_every == 0 or run.step == options.steps):
+            stopping = ol.stop_requested()
+            if options.save and (stopping or run.step % options.save_every == 0 or run.step == options.steps):
                 saving = ol.save_state_dict(run.state(), options.save, background=True)
+            if stopping:
+                break
     if saving is not None:
         saving.result()
     say(f"tokens per second: {rate:,.0f}")
@@ -273,6 +278,9 @@ def main() -> None:
         held, whole = local_bytes(run.model), sum(p.nbytes for p in run.model.parameters())
         say(f"parameter bytes per rank: {held:,} of {whole:,} ({held / whole:.0%})")
         train(run, options)
+        if run.step < options.steps:
+            say(f"stopped after {run.step} steps" + (f", saved in {options.save}" if options.save else ""))
+            return
         if options.export:
             ol.save_pretrained(run.model, options.export)
             if options.model is not None and ol.rank() == 0:

@@ -132,6 +132,23 @@ def test_kills_at_any_moment_leave_the_losses_as_they_were(tmp_path):
     torch.testing.assert_close(got, [(step, want[step]) for step, _ in got], rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
+def test_a_signal_saves_the_step_that_it_came_in(tmp_path):
+    command = [OARLOCK, "run", "-n", "2", "--shutdown-timeout", "60", SCRIPT, "--steps", "50", "--length", "16"]
+    command += ["--zero", "1", "--save", tmp_path, "--save-every", "100", "--resume"]
+    output = ""
+    for number, whole_job in ((signal.SIGINT, True), (signal.SIGTERM, True), (signal.SIGTERM, False)):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+            output += next(line for line in job.stdout if line.startswith("step "))
+            os.kill(job.pid if whole_job else ranks_of(job.pid)[1], number)
+            output += job.stdout.read()
+        assert job.returncode == (128 + number if whole_job else 0)
+        assert output.endswith(f"stopped after {len(losses_in(output))} steps, saved in {tmp_path}\n")
+    got = losses_in(output)
+    want = losses_in(run_here("--steps", len(got), "--length", 16, "--plain"))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=0)
+
+
 def ranks_of(launcher):
     children = " ".join(path.read_text() for path in Path(f"/proc/{launcher}/task").glob("*/children")).split()
     return [int(child) for child in children if b"LOCAL_RANK=" in Path(f"/proc/{child}/environ").read_bytes()]

@@ -15,7 +15,7 @@ _EXPORTS = {
     ".layout": "Replicate Shard Partial DistAttr",
     ".comm": (
         "init rank world_size new_group record ReduceOp broadcast all_reduce all_gather reduce_scatter all_to_all"
-        " reduce gather scatter send recv barrier"
+        " reduce gather scatter send recv barrier stop_requested"
     ),
     ".tensor": "ProcessMesh DistTensor init_mesh shard_tensor from_local reshard is_dist exact_rng add_rule check_rule",
     ".static": "to_static Program",

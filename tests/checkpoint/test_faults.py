@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -298,6 +299,34 @@ def test_two_jobs_that_share_a_folder_take_turns(world, tmp_path):
         ol.save_state_dict({"a": torch.full((9,), number), "n": number}, tmp_path, group=group)
         ol.load_state_dict(state := {}, tmp_path, group=group)
         assert state["a"].tolist() == [state["n"]] * 9
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_wait_for_a_folder_ends_and_names_its_holder(tmp_path, frozen):
+    ol.save_state_dict({"n": 1}, tmp_path)
+
+    def rank(_):
+        ol.barrier()
+        if frozen:
+            files._FROZEN = 0.1
+        else:
+            ol.init(timeout=2)
+        for call in (ol.save_state_dict, ol.load_state_dict) if frozen else (ol.save_state_dict,):
+            with pytest.raises(ol.CheckpointError, match=f"held by process {pid}" + r" \(stopped\)" * frozen):
+                call({"n": 2}, tmp_path)
+
+    hold = "import fcntl, os, sys; fcntl.flock(os.open(sys.argv[1], 0), fcntl.LOCK_EX); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        try:
+            pid = job.pid
+            job.stdout.readline()
+            if frozen:
+                job.send_signal(signal.SIGSTOP)
+            succeed_by_hand(2, rank)
+        finally:
+            job.kill()
+    ol.load_state_dict(state := {}, tmp_path)
+    assert state == {"n": 1}
 
 
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):

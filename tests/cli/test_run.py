@@ -1,9 +1,7 @@
 """`oarlock run`, as a user types it. Scripts import torch only where the test needs it, since that takes seconds."""
 
 import json
-import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -13,34 +11,8 @@ from typer.testing import CliRunner
 
 from oarlock.cli import app
 from oarlock.cli.run_command import parse
+from tests.cli.launchers import OARLOCK, finish
 from tests.comm.jobs import free_port
-
-OARLOCK = [sys.executable, "-c", "from oarlock.cli import main; main()"]
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Start a launcher on `source`, saved as job.py, with a temporary folder of its own."""
-    processes = []
-    (tmp_path / "tmp").mkdir()
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OARLOCK_", "OMP_"))}
-
-    def start(source, *words, launcher=(*OARLOCK, "run"), **environment):
-        (tmp_path / "job.py").write_text(source)
-        environment = {**inherited, "TMPDIR": str(tmp_path / "tmp"), **environment}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        processes.append(subprocess.Popen([*launcher, *words], cwd=tmp_path, env=environment, **pipes))
-        return processes[-1]
-
-    yield start
-    for process in processes:
-        process.kill()
-        process.wait()
-
-
-def finish(process):
-    out, err = process.communicate(timeout=180)
-    return process.returncode, out, err
 
 
 def is_running(pid):
@@ -72,7 +44,7 @@ listening = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket
 print(json.dumps({
     "rank": ol.rank(), "sums": [ours.item(), theirs.item()], "argv": sys.argv, "path": sys.path[0], "name": __name__,
     "listening": listening, "threads": torch.get_num_threads(), "secret": os.environ["OARLOCK_SECRET"],
-    "numba": "numba" in sys.modules,
+    "numba": "numba" in sys.modules, "hash": hash("layer"),
 }))
 dist.destroy_process_group()
 """
@@ -92,6 +64,7 @@ def test_a_job_on_one_host(start, tmp_path):
         assert report["sums"] == [2, 2] and not report["numba"]
         assert (report["argv"], report["path"], report["name"]) == (["job.py", *arguments], str(tmp_path), "__main__")
         assert len(report["listening"]) >= 3 and set(report["listening"]) == {"0100007F"}
+        assert report["hash"] == reports[0]["hash"]
         assert report["threads"] == max(usable_cores() // 2, 1)
         assert report["secret"] == reports[0]["secret"] and len(report["secret"]) == 64
     assert not list((tmp_path / "tmp").glob("oarlock-run-*")) and not list((tmp_path / "tmp").glob("torchelastic*"))
@@ -131,6 +104,50 @@ def test_a_rank_that_leaves_before_it_starts_oarlock(start):
     assert (status, out) == (1, "")
     assert "rank 1 ended before it started oarlock" in err and "job.py:4" in err
     assert err.endswith("oarlock run: rank 0 failed with the error above.\n")
+
+
+DEAF = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if os.environ["RANK"] == "0":
+    open("ready", "w").close()
+    time.sleep(25)
+    print("outlived the shutdown timeout")
+while not os.path.exists("ready"):
+    time.sleep(0.01)
+raise type("CommError", (Exception,), {})("timed out waiting for rank 0")
+"""
+
+
+def test_a_rank_that_ignores_the_request_to_stop_is_killed_and_not_blamed(start):
+    status, out, err = finish(start(DEAF, "-n", "2", "--shutdown-timeout", "1", "job.py"))
+    assert (status, out) == (1, "") and "memory" not in err
+    assert "killed rank 0, which had not stopped after 1 s" in err
+    assert err.endswith("rank 1 failed with the error above.\n")
+
+
+QUITTER = """
+import sys, torch, oarlock as ol, torch.distributed as dist
+from oarlock import sparse
+sparse.start_servers(1)
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+try:
+    for step in range(4):
+        if step == 2 and ol.rank() == 1:
+            sys.exit(int(sys.argv[1]))
+        model(torch.ones(1, 2)).sum().backward()
+finally:
+    if sys.argv[1] == "0":
+        dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("given", "message"), [(3, "rank 1 exited with status 3"), (0, "rank 1 had called sys.exit")])
+def test_a_trainer_that_exits_under_ddp_ends_the_job(start, given, message):
+    status, _, err = finish(start(QUITTER, "-n", "3", "job.py", str(given)))
+    assert status == (given or 1) and message in err, err
 
 
 SLEEPER = """
@@ -183,6 +200,7 @@ ol.all_reduce(torch.ones(1))
         (["--max-restarts", "some", __file__], "invalid int value"),
         (["--nnodes", "many", __file__], "--nnodes is 'many'"),
         (["--nnodes", "2", __file__], "needs --master-addr"),
+        (["--nnodes", "2", "--master-addr", "127.0.0.1", "--node-rank", "2", __file__], "from 0 to 1"),
     ],
 )
 def test_a_wrong_command_line(words, message):

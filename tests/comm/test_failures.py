@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import oarlock as ol
+from oarlock.comm.control import watchdog
+from oarlock.comm.control.sockets import Endpoint
 from tests.comm.jobs import by_hand, here, succeed_by_hand
 
 both_transports = pytest.mark.parametrize("transport", ["shm", "gloo"])
@@ -129,6 +131,76 @@ def test_ranks_that_wait_for_each_other_in_different_groups():
         assert f"rank 2: recv(float32[1], src=0) at {here()}" in str(raised.value)
 
     succeed_by_hand(3, train)
+
+
+def test_an_idle_thread_does_not_hide_a_deadlock():
+    def train(rank):
+        watchdog._IDLE = 0.5
+        threading.Thread(target=time.sleep, args=(1000,), daemon=True).start()
+        ol.barrier()
+        with pytest.raises(ol.CommError, match="ranks 0 and 1 wait for each other"):
+            ol.recv(torch.ones(1), 1 - rank)
+
+    succeed_by_hand(2, train)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_sent", [True, False])
+def test_a_thread_that_is_busy_or_has_communicated_may_yet_end_a_wait(has_sent):
+    def train(rank):
+        def send_late():
+            if has_sent:
+                ol.send(torch.ones(1), 1, tag=1)
+                time.sleep(6)
+            while not has_sent and time.thread_time() < 5:
+                pass
+            ol.send(torch.ones(1), 1)
+
+        watchdog._IDLE, watchdog._IDLE_WORK = 1.0, 0.1
+        ol.barrier()
+        if rank == 0:
+            threading.Thread(target=send_late).start()
+        ol.recv(x := torch.zeros(1), 1 - rank)
+        if rank == 1:
+            ol.send(x, 0)
+        assert x == 1
+
+    succeed_by_hand(2, train)
+
+
+def test_a_rank_that_holds_the_store_does_not_keep_the_others_waiting_in_gloo():
+    def train(rank):
+        torch.distributed.init_process_group("gloo")
+        ol.barrier()
+        if rank == 1:
+            with pytest.raises(RuntimeError, match="by peer"):
+                torch.distributed.all_reduce(torch.ones(1))
+
+    succeed_by_hand(2, train, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_ranks_with_different_secrets_do_not_join():
+    def train(rank):
+        os.environ["OARLOCK_SECRET"] = f"secret {rank}"
+        with pytest.raises(ol.CommError, match=r"another secret|lost the store" if rank else "rank 1 was refused"):
+            ol.barrier()
+
+    succeed_by_hand(2, train)
+
+
+def test_what_the_store_shows_is_not_enough_to_connect(monkeypatch):
+    monkeypatch.setenv("OARLOCK_SECRET", "ours")
+    server, friend = Endpoint(0, 3, "127.0.0.1"), Endpoint(1, 3, "127.0.0.1")
+    monkeypatch.delenv("OARLOCK_SECRET")
+    stranger = Endpoint(2, 3, "127.0.0.1")
+    for client in (stranger, friend):
+        client.connect(0, server.peer_info, 30)
+    with stranger.changed:
+        assert stranger.changed.wait_for(lambda: stranger.peers[0].gone, 30)
+    with server.changed:
+        assert server.changed.wait_for(lambda: server.peers[1].sockets, 30) and not server.peers[2].sockets
+    for endpoint in (friend, stranger, server):
+        endpoint.close()
 
 
 @both_transports

@@ -43,6 +43,7 @@ def hosts():
 
 def test_two_hosts_and_a_cut_link(hosts, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("OARLOCK_", "GLOO_"))}
+    environment["HOME"] = str(tmp_path)
     with contextlib.ExitStack() as stack:
         launchers = []
         for number, host in enumerate(hosts):

@@ -53,7 +53,7 @@ def check_training():
 
 def main():
     rank = ol.rank()
-    assert ol.world_size() == 4 and "OARLOCK_SECRET" not in os.environ
+    assert ol.world_size() == 4 and len(os.environ["OARLOCK_SECRET"]) == 64
     within = check_collectives((0, 1) if rank < 2 else (2, 3), "shared memory")
     across = check_collectives((rank % 2, rank % 2 + 2), "gloo")
     check_collectives((0, 1, 2, 3), "gloo")

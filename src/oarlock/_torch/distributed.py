@@ -1,5 +1,7 @@
 """Process groups, futures, RPC and DistributedDataParallel."""
 
+import contextlib
+import gc
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+_UNUSED_TAG = 0x6F61726C
 
 on_unwrap: Callable[[Any, Callable[[Any], None]], None] = _C.Future._set_unwrap_func
 """Have a future pass its value to a function, which may raise, whenever the value is asked for."""
@@ -31,3 +34,19 @@ def nccl_options(timeout: timedelta) -> Any:
 def active_ddp() -> Any:
     """The DistributedDataParallel whose forward is running, or None."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def hang_up_gloo() -> None:
+    """Close the connections of torch's own Gloo groups, so that ranks which wait there for this one get an error."""
+    dist: Any = torch.distributed
+    groups = list(dist.distributed_c10d._world.pg_map)
+    # DDP keeps its group connected after `destroy_process_group`.
+    wrappers = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.parallel.DistributedDataParallel)]
+    for group in groups + [vars(ddp)["process_group"] for ddp in wrappers if "process_group" in vars(ddp)]:
+        with contextlib.suppress(RuntimeError):
+            backend = group._get_backend(torch.device("cpu"))
+            for peer in range(group.size()) if isinstance(backend, dist.ProcessGroupGloo) else ():
+                # `abort` does nothing in Gloo, but a timeout closes every connection of the group.
+                with contextlib.suppress(RuntimeError):
+                    if peer != group.rank():
+                        backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from oarlock._util import waits
+
 DRAFT_PREFIX = ".oarlock-"
 """Starts the name of a file that is still being written. Only a killed process leaves one behind."""
 _ACL = "system.posix_acl_access"
@@ -95,16 +97,17 @@ def write_atomically(target: Path, content: bytes, like: Path | None = None) -> 
 
 
 _held: set[int] = set()
+_FROZEN = 10.0  # seconds for which a lock's holder may be stopped
+_SHARE_OF_TIMEOUT = 0.8  # the ranks that wait for this one should hear of the lock before their own time is up
 
 
 @contextlib.contextmanager
 def locked(folder: str | Path, exclusive: bool = True) -> Iterator[None]:
-    """Hold a folder's advisory lock: alone, or shared with other readers."""
+    """Hold a folder's advisory lock: alone, or shared with other readers. Raises TimeoutError, naming the holder."""
     descriptor, owner = os.open(folder, os.O_RDONLY | os.O_DIRECTORY), os.getpid()
     _held.add(descriptor)
     try:
-        with contextlib.suppress(OSError):  # some file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        _acquire(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, folder)
         yield
     finally:
         if os.getpid() == owner:
@@ -112,6 +115,43 @@ def locked(folder: str | Path, exclusive: bool = True) -> Iterator[None]:
             with contextlib.suppress(OSError):  # a child forked outside Python shares the lock: closing is not enough
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
+
+
+def _acquire(descriptor: int, mode: int, folder: str | Path) -> None:
+    def awaited() -> str:
+        holders = [f"process {pid}{' (stopped)' * _is_stopped(pid)}" for pid in _holders(descriptor)]
+        return f"the lock on {folder}, held by {' and '.join(holders) or 'a process on another host or container'}"
+
+    running_at = 0.0
+    for waited in waits.attempts(f"process {os.getpid()}", awaited, _SHARE_OF_TIMEOUT * waits.limits.timeout):
+        try:
+            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not any(map(_is_stopped, _holders(descriptor))):
+                running_at = waited
+            elif waited > running_at + _FROZEN:
+                break
+        except OSError:
+            return None  # some file systems have no locks
+    raise TimeoutError(f"gave up after {waited:.0f} s waiting for {awaited()}. End that job, or use another folder")
+
+
+def _holders(descriptor: int) -> list[int]:
+    """The processes that hold this file's lock, as far as Linux shows them."""
+    status = os.fstat(descriptor)
+    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+    try:
+        rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
+    except OSError:
+        return []
+    return sorted({int(row[4]) for row in rows if row[1] == "FLOCK" and row[5] == file and int(row[4]) > 0})
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in b"Tt"
+    except (OSError, IndexError):
+        return False
 
 
 def _release_in_child() -> None:

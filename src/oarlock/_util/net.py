@@ -1,6 +1,6 @@
 """Addresses, ports and c10d's TCPStore: what the launcher and the rendezvous of collectives and of RPC share.
 
-Failures are raised as the OSError or DistError that they are. The caller words the error, since it knows the fix.
+Most failures are raised as the OSError or DistError that they are. The caller, who knows the fix, words them.
 """
 
 import ipaddress
@@ -10,15 +10,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from oarlock._util import waits
+from oarlock.errors import CommError
+
 if TYPE_CHECKING:
-    from torch.distributed import Store
-
-SECRET_VARIABLE = "OARLOCK_SECRET"
-
-
-def job_secret() -> str:
-    """Empty if the job has none."""
-    return os.environ.get(SECRET_VARIABLE, "")
+    from torch.distributed import TCPStore
 
 
 def launcher_has_store() -> bool:
@@ -73,7 +69,18 @@ def check_port(host: str, port: int, timeout: float) -> None:
             raise ConnectionRefusedError("Connection refused")
 
 
-def serve_store(host: str, port: int, listener: socket.socket | None, timeout: float = 300.0) -> "Store":
+def await_port(waiter: str, holder: str, host: str, port: int, options: str, timeout: float) -> None:
+    """Wait until `holder` listens there. `options` are those that gave the address."""
+    problems = [""]
+    for _ in waits.attempts(waiter, lambda: problems[0], timeout):
+        try:
+            return check_port(host, port, 2.0)
+        except OSError as error:
+            problems[0] = f"{holder} at {host}:{port} ({error}). Check that it runs, and {options}."
+    raise CommError(f"{waiter} timed out after {timeout:g} s waiting for {problems[0]}")
+
+
+def serve_store(host: str, port: int, listener: socket.socket | None, timeout: float = 300.0) -> "TCPStore":
     """Serve a store on `listener`, which it takes over. Without one, torch listens on every interface.
 
     It is `multi_tenant`: a later `init_process_group` or launcher's agent shares it, and does not find the port taken.
@@ -82,12 +89,12 @@ def serve_store(host: str, port: int, listener: socket.socket | None, timeout: f
     return _tcp_store(host, port, timeout, is_master=True, multi_tenant=True, master_listen_fd=descriptor)
 
 
-def connect_store(host: str, port: int, timeout: float) -> "Store":
+def connect_store(host: str, port: int, timeout: float) -> "TCPStore":
     """Wait with `check_port` first: torch's own retries are slow, say nothing useful, and cannot be interrupted."""
     return _tcp_store(host, port, timeout)
 
 
-def _tcp_store(host: str, port: int, timeout: float, **options: Any) -> "Store":
+def _tcp_store(host: str, port: int, timeout: float, **options: Any) -> "TCPStore":
     from torch.distributed import TCPStore
 
     return TCPStore(host, port, timeout=timedelta(seconds=timeout), wait_for_workers=False, **options)

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from oarlock import comm
+from oarlock._util.signals import refuse_in_handler
 from oarlock.checkpoint.format.index import as_path
 from oarlock.comm.world import current
 from oarlock.errors import CheckpointError, CommError
@@ -16,6 +17,7 @@ class Coordinator:
     """`name` is the public function's, for errors. `index` is this rank's position in `group`."""
 
     def __init__(self, name: str, group: Any) -> None:
+        refuse_in_handler(name)
         if isinstance(group, dist.ProcessGroup):
             group = comm.group_of(tuple(dist.get_process_group_ranks(group)))
         if group is not None and not (isinstance(group, comm.Group) and group.index >= 0):

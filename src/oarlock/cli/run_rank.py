@@ -1,8 +1,8 @@
 """What `oarlock run` starts for each rank: the user's script, as `python` would run it, with a failure shown once.
 
 This file is run by path, and imports only the standard library, so the script decides what loads and in which order.
-Ranks leave marker files in OARLOCK_RUN_FOLDER: `rank-R` (a process id), `raised-R`, and `failed`, which the
-first to raise creates.
+Ranks leave marker files in OARLOCK_RUN_FOLDER: `rank-R` (a process id), `raised-R`, `exited-R` (the status
+given to `sys.exit`), and `failed`, which the first to raise creates.
 """
 
 import os
@@ -92,7 +92,9 @@ if __name__ == "__main__":
     try:
         _prepare()
         _execute(_kind, sys.argv[0])
-    except SystemExit:
+    except SystemExit as _exit:
+        if os.getpid() == _pid:
+            _mark(f"exited-{_rank}", str(int(_exit.code or 0) if isinstance(_exit.code, int | None) else 1))
         raise
     except BaseException as _error:
         if os.getpid() != _pid:

@@ -10,6 +10,7 @@ from oarlock._util.lazy import LazyExports
 if TYPE_CHECKING:
     from oarlock.comm.collectives import *  # noqa: F403
     from oarlock.comm.group import Group  # noqa: F401
+    from oarlock.comm.preemption import stop_requested  # noqa: F401
     from oarlock.comm.recording import *  # noqa: F403
     from oarlock.comm.work import Work  # noqa: F401
     from oarlock.comm.world import *  # noqa: F403
@@ -20,6 +21,7 @@ _EXPORTS = {
         " barrier"
     ),
     ".group": "Group",
+    ".preemption": "stop_requested",
     ".recording": "record unrecorded note_fallback",
     ".work": "Work",
     ".world": "init rank world_size checking set_checking group_of require_torch_group",

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock import _torch
+from oarlock._util.waits import to_seconds
 from oarlock.comm.group import Group
-from oarlock.comm.settings import to_seconds
 from oarlock.comm.work import Work
 from oarlock.comm.world import check_ranks, current, group_for_torch
 from oarlock.errors import CommError

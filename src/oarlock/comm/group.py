@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from oarlock._util.signals import handlers, refuse_in_handler, watch
 from oarlock.comm import declarations, signature
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.control.job import Job
@@ -31,7 +32,7 @@ from oarlock.comm.transport.tcp import TcpTransport
 from oarlock.comm.work import Work, WorkQueue
 from oarlock.errors import CommError
 
-_JSON: Call = ("gather_json", "", None, None)
+watch()
 
 
 class Group:
@@ -79,7 +80,7 @@ class Group:
         # A training step makes dozens of small ones, whose cost is all in Python.
         if (
             cpu
-            and not (async_op or active or interceptors or self._queue.last)
+            and not (async_op or active or interceptors or handlers or self._queue.last)
             and type(tensor) in PLAIN
             and tensor.is_contiguous()
         ):
@@ -152,12 +153,13 @@ class Group:
         self._check_peer("recv", tensor, src_index)
         return self._p2p.recv(tensor, None if src_index is None else self.ranks[src_index], tag, async_op, exact)
 
-    def gather_json(self, value: Any) -> list[Any]:
-        """Every member's `value`, as JSON gives it back. Not recorded."""
+    def gather_json(self, value: Any, name: str = "gather_json") -> list[Any]:
+        """Every member's `value`, as JSON gives it back. Members must give the same `name`. Not recorded."""
+        refuse_in_handler(name)
         if interceptors and any(each.offline and each.applies() for each in interceptors[:]):
             return [value] * self.size
         text = json.dumps(value)
-        texts = [text] if self.size == 1 else self._start(_gather_text, _JSON, "cpu", text, False)
+        texts = [text] if self.size == 1 else self._start(_gather_text, (name, "", None, None), "cpu", text, False)
         return [json.loads(text) for text in texts]
 
     def run(
@@ -171,6 +173,8 @@ class Group:
         exact: bool = True,
     ) -> Work | None:
         """Any collective of `declarations`. One that works in place is given the same list as `outs` and `ins`."""
+        if handlers:
+            refuse_in_handler(kind.name)
         request = Request(kind, self.ranks, self.index, outs, ins, op, root, exact)
         if interceptors and (interceptor := active_interceptor()):
             return call_unobserved(interceptor.run, request, async_op)
@@ -214,6 +218,7 @@ class Group:
             raise CommError(f"{name}: the input is {list(ins[0].shape)}, and the output {list(outs[0].shape)}.")
 
     def _check_peer(self, name: str, tensor: Tensor, index: int | None) -> None:
+        refuse_in_handler(name)
         if index == self.index or self.size == 1:
             raise CommError(f"{name}: rank {self.ranks[self.index]} cannot exchange with itself. Use tensor.copy_().")
         self._check_process(name)

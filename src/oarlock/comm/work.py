@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from oarlock._util.waits import to_seconds
 from oarlock.comm import signature
-from oarlock.comm.settings import to_seconds
 from oarlock.errors import CommError
 
 _IDLE = 5.0  # seconds for which a thread waits for more work

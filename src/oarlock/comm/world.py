@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from oarlock._util.waits import limits, to_seconds
 from oarlock.comm.control.job import Job
 from oarlock.comm.control.rendezvous import join_from_environment, join_through
 from oarlock.comm.group import Group
-from oarlock.comm.settings import settings, to_seconds
+from oarlock.comm.settings import settings
 from oarlock.errors import CommError
 
 FIRST_FAKE_RANK = 1 << 40
@@ -98,7 +99,7 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
             raise CommError("init: 'nccl' needs a CUDA build of torch and a GPU. Leave the backend out to use the CPU.")
         settings.nccl = str(backend).lower() != "gloo"
     if timeout is not None:
-        settings.timeout = to_seconds(timeout, "init: timeout")
+        limits.timeout = to_seconds(timeout, "init: timeout")
     current()
 
 

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import multiprocessing.util
 import os
 import socket
@@ -15,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from oarlock._util import net
+from oarlock import _torch
+from oarlock._util import net, secret
 from oarlock.comm.control.sockets import Endpoint
 from oarlock.comm.settings import settings
 from oarlock.errors import CommError
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from oarlock.comm.control.watchdog import Wait
 
 EXITED = "exited"
+_STRANGER = f"was refused, since it holds another secret. Set the same {secret.VARIABLE} for every rank."
 _SIOCGIFADDR = 0x8915
 _UNFINISHED = 30.0  # seconds for which an exiting rank sees its asynchronous calls through
 _FAILURE_LINGER = 2.0
@@ -63,7 +64,8 @@ class Job:
         self.has_failed = False
         self._linger = linger
         self._left = False
-        store.set(f"peer/{rank}", json.dumps({**self.endpoint.peer_info, "host": self.host}))
+        info = {**self.endpoint.peer_info, "host": self.host}
+        store.set(f"peer/{rank}", self.endpoint.key.sign(f"peer/{rank}", info))
         atexit.register(self.leave)
         # A process that multiprocessing forked skips atexit.
         self._finalizer = multiprocessing.util.Finalize(None, self.leave, exitpriority=0)
@@ -81,8 +83,11 @@ class Job:
         peer = self.endpoint.peers[rank]
         if peer.sockets or peer.gone:
             return bool(peer.sockets)
-        info = self._look_up(f"peer/{rank}")
-        if info is not None:
+        info = None
+        if entry := self._look_up(f"peer/{rank}"):
+            if not (info := self.endpoint.key.verify(f"peer/{rank}", entry)):
+                peer.status["ended"], peer.gone = _STRANGER, True
+                return False
             check_reachable(rank, info)
             try:
                 self.endpoint.connect(rank, info, timeout=2.0)
@@ -91,16 +96,16 @@ class Job:
                 pass
             except OSError:
                 return False
-        reason = self._look_up(f"ended/{rank}")
+        reason = self._look_up(f"ended/{rank}").decode(errors="replace") or None
         if not (info or reason) and _launched_and_gone(rank):
             reason = "ended before it started oarlock"
         if (info or reason) and not peer.sockets:
             peer.status["ended"], peer.gone = reason, True
         return bool(peer.sockets)
 
-    def _look_up(self, key: str) -> Any:
+    def _look_up(self, key: str) -> bytes:
         try:
-            return json.loads(self.store.get(key)) if self.store.check([key]) else None
+            return self.store.get(key) if self.store.check([key]) else b""
         except dist.DistError as error:
             raise CommError(
                 f"rank {self.rank} lost the store through which ranks find each other, so the process that held it"
@@ -131,7 +136,7 @@ class Job:
         with contextlib.suppress(dist.DistError, CommError):
             # Only a rank without a connection reads this, and a store that has gone complains loudly.
             if sum(bool(peer.sockets) for peer in self.endpoint.peers) < self.size - 1 and not self.exit_reason(0):
-                self.store.set(f"ended/{self.rank}", json.dumps(reason))
+                self.store.set(f"ended/{self.rank}", reason.encode(errors="replace").decode())
             if self._linger and at_exit:
                 self._outlive_the_others(reason)
         self.endpoint.close()
@@ -142,7 +147,7 @@ class Job:
         """They may still need the store to form a group; after a failure, only to learn of it."""
         start = time.monotonic()
         running = [rank for rank in range(self.size) if rank != self.rank]
-        told = set()
+        told, hung_up = set(), False
         limit = settings.timeout if reason == EXITED and not self.has_failed else _FAILURE_LINGER
         while running and time.monotonic() < start + limit:
             time.sleep(0.02)
@@ -150,6 +155,8 @@ class Job:
                 if rank not in told and self.try_connect(rank):
                     self.endpoint.send_status(rank, "ended", reason)
                     told.add(rank)
+            if not hung_up and (hung_up := time.monotonic() > start + _FAILURE_LINGER):
+                _torch.distributed.hang_up_gloo()
             late = time.monotonic() > start + self._linger
             running = [rank for rank in running if not self.exit_reason(rank) and (rank in told or not late)]
 

@@ -1,6 +1,7 @@
 """Rendezvous for collectives: open the job's store, and find the key prefix that belongs to this attempt."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from oarlock._util import net
+from oarlock._util import net, secret
 from oarlock.comm.control.job import Job, check_reachable, own_address
 from oarlock.comm.settings import settings
 from oarlock.errors import CommError
@@ -32,27 +33,25 @@ def _integer(name: str, low: int, high: int) -> int:
 
 def _serve(master: str, port: int) -> dist.Store:
     listener = None
-    if master in ("localhost", "127.0.0.1"):
-        with contextlib.suppress(OSError):  # this process may be serving the port already
-            listener = net.listen("127.0.0.1", port)
+    try:
+        listener = net.listen(net.resolve(master), port)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:  # this process may be serving the port already
+            raise CommError(
+                f"rank 0 cannot listen on {master}:{port} ({error}). Set MASTER_ADDR to an address of its host."
+            ) from None
     return net.serve_store(master, port, listener, settings.timeout)
 
 
-def _await_port(master: str, port: int, rank: int) -> None:
-    start, notice = time.monotonic(), settings.notice
-    while True:
-        try:
-            net.check_port(master, port, 2.0)
-            return
-        except OSError as error:
-            problem = f"rank 0 at {master}:{port} ({error}). Check that it runs, and MASTER_ADDR and MASTER_PORT."
-        waited = time.monotonic() - start
-        if waited > settings.timeout:
-            raise CommError(f"rank {rank} timed out after {settings.timeout:g} s waiting for {problem}")
-        if waited > notice:
-            notice *= 4
-            settings.say(f"rank {rank} has waited {waited:.0f} s for {problem}")
-        time.sleep(0.02)
+def _check_secret(store: dist.Store, rank: int) -> None:
+    """A process that has strayed into the store of `oarlock run` is told so before it writes there."""
+    if "OARLOCK_RUN_FOLDER" in os.environ or not store.check([secret.LAUNCHERS_ENTRY]):
+        return
+    if not secret.Key().verify("challenge", store.get(secret.LAUNCHERS_ENTRY)):
+        raise CommError(
+            f"rank {rank} was refused: the job at this address holds another secret. Start every rank with"
+            f" `oarlock run`, or set the job's {secret.VARIABLE}."
+        )
 
 
 def join_from_environment() -> Job | None:
@@ -66,7 +65,7 @@ def join_from_environment() -> Job | None:
         if rank == 0 and not net.launcher_has_store():
             store = _serve(master, port)
         else:
-            _await_port(master, port, rank)
+            net.await_port(f"rank {rank}", "rank 0", master, port, "MASTER_ADDR and MASTER_PORT", settings.timeout)
             store = net.connect_store(master, port, settings.timeout)
         return join_through(store, rank, size, "world")
     except dist.DistError as error:
@@ -81,6 +80,7 @@ def join_through(store: dist.Store, rank: int, size: int, purpose: str) -> Job |
     while isinstance(inner, dist.PrefixStore):
         inner = inner.underlying_store
     master = inner.host if isinstance(inner, dist.TCPStore) else None
+    _check_secret(inner, rank)
     address, needed = own_address(master, size), rank == 0 and master is not None and not net.launcher_has_store()
     store = dist.PrefixStore(f"oarlock/{purpose}", store)
     if net.launcher_has_store() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1":

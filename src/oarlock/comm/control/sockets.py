@@ -1,7 +1,7 @@
 """A full mesh of TCP connections between ranks, for control messages, status updates and point-to-point data.
 
 The kernel closes a dead process's sockets, so a rank learns of a death at once and without heartbeats. A frame is two
-lengths, a JSON header and raw bytes; nothing is unpickled. A client must open with the token in the rank's peer info.
+lengths, a JSON header and raw bytes; nothing is unpickled. A client must open with proof of the job's secret.
 """
 
 import contextlib
@@ -21,10 +21,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock._util.net import listen
+from oarlock._util.secret import Key
 
 _LENGTHS = struct.Struct("<IQ")
 _HELLO = struct.Struct("<8s32sI")
-_VERSION = b"oarlock1"
+_VERSION = b"oarlock2"
 _POLL = 0.05
 _STATUS_TIMEOUT = 10.0  # seconds for which a status waits for room in a socket
 
@@ -64,11 +65,11 @@ class Endpoint:
     """One rank's connections. A message queues under its topic; a status replaces the last one of its name."""
 
     def __init__(self, rank: int, size: int, address: str) -> None:
-        self.rank = rank
+        self.rank, self.key = rank, Key()
         self.peers = [Peer() for _ in range(size)]
         self.changed = threading.Condition(threading.RLock())
         self._listener = listen(address)
-        self.peer_info = {"address": address, "port": self._listener.getsockname()[1], "token": secrets.token_hex(16)}
+        self.peer_info = {"address": address, "port": self._listener.getsockname()[1], "nonce": secrets.token_hex(16)}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._closed = False
@@ -77,8 +78,12 @@ class Endpoint:
 
     def connect(self, rank: int, info: dict[str, Any], timeout: float) -> None:
         connection = socket.create_connection((info["address"], info["port"]), timeout)
-        connection.sendall(_HELLO.pack(_VERSION, info["token"].encode(), self.rank))
+        connection.sendall(_HELLO.pack(_VERSION, self._proof(info, self.rank), self.rank))
         self._register(connection, rank)
+
+    def _proof(self, info: dict[str, Any], client: int) -> bytes:
+        """The listener's nonce is public. It keeps a proof from being of use at any other port."""
+        return self.key.proof("hello", f"{info['nonce']} {client}")
 
     def post(self, rank: int, topic: str, header: Any, data: Any, on_delay: Callable[[], None]) -> None:
         """Send a message, calling `on_delay` while the socket is full. A rank that has gone is passed over."""
@@ -185,9 +190,9 @@ class Endpoint:
         if piece and len(hello) < _HELLO.size:
             return
         self._selector.unregister(connection)
-        version, token, rank = _HELLO.unpack(hello.ljust(_HELLO.size))
-        secret = self.peer_info["token"].encode()
-        if version == _VERSION and hmac.compare_digest(token, secret) and rank < len(self.peers):
+        version, proof, rank = _HELLO.unpack(hello.ljust(_HELLO.size))
+        expected = self._proof(self.peer_info, rank)
+        if version == _VERSION and hmac.compare_digest(proof, expected) and rank < len(self.peers):
             self._register(connection, rank)
         else:
             connection.close()

@@ -1,8 +1,10 @@
 """The watchdog: report a long wait for other ranks, and end it on a failure, a deadlock or the timeout."""
 
 import itertools
+import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +19,8 @@ GRACE = 1.0  # seconds for data that a rank sent before it ended to arrive
 _HEARTBEAT = 0.5  # seconds between the reports that a waiting rank makes to the others
 _DEADLOCK = 4  # reports that every rank in a cycle of waits must make from the same wait
 _HARMLESS_THREADS = ("oarlock-endpoint", "oarlock-work-queue", "QueueFeederThread")  # and tqdm's TMonitor
+_IDLE, _IDLE_WORK = 10.0, 1.0  # threads are idle once so many seconds have cost them less than so much processor time
+_callers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()  # the threads that have waited for another rank
 _numbers = itertools.count()
 
 
@@ -34,6 +38,8 @@ class Wait:
         self._start = time.monotonic()
         self._next_notice, self._next_heartbeat = settings.notice, _HEARTBEAT
         self._failed_at = 0.0
+        self._quiet_since = 0.0, -math.inf  # the time, and the other threads' processor time by then
+        _callers.add(threading.current_thread())
         self._report: dict[str, Any] | None = None
         self._cycle: dict[tuple[int, int], int] = {}  # (rank, number of its wait): its beat when the cycle closed
 
@@ -109,7 +115,7 @@ class Wait:
             )
         if waited > self._next_heartbeat and threading.current_thread() is threading.main_thread():
             self._next_heartbeat = waited + _HEARTBEAT
-            self._check_cycle(self._publish(list(awaited) if blocked and self._is_single_threaded() else []))
+            self._check_cycle(self._publish(list(awaited) if blocked and self._no_thread_can_help() else []))
 
     def _failure(self, rank: int) -> str:
         ended = self._job.exit_reason(rank)
@@ -127,12 +133,20 @@ class Wait:
         busy = [f"rank {rank} waits in {report['where']}" for rank, report in reports if report]
         return signature.name_ranks(awaited) + (f" ({'; '.join(busy)})" if busy else "")
 
-    def _is_single_threaded(self) -> bool:
-        """Another thread of this rank may yet make the call that the others wait for."""
-        others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
-        return not self._job.unfinished and all(
-            thread.name in _HARMLESS_THREADS or type(thread).__name__ == "TMonitor" for thread in others
-        )
+    def _no_thread_can_help(self) -> bool:
+        """Another thread of this rank may yet make the call that the others wait for, if it is busy or has made one."""
+        others = [
+            thread
+            for thread in threading.enumerate()
+            if thread is not threading.main_thread()
+            and thread.name not in _HARMLESS_THREADS
+            and type(thread).__name__ != "TMonitor"
+        ]
+        now, work = time.monotonic(), time.process_time() - time.thread_time()
+        if work >= self._quiet_since[1] + _IDLE_WORK:
+            self._quiet_since = now, work
+        idle = now > self._quiet_since[0] + _IDLE
+        return not self._job.unfinished and all(idle and thread not in _callers for thread in others)
 
     def _publish(self, blockers: list[int]) -> dict[str, Any]:
         if self._report is None or self._report["blockers"] != blockers:

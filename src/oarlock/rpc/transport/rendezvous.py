@@ -18,7 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from oarlock._util import net
+from oarlock._util import net, secret
 from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcValueError
 from oarlock.rpc.transport.pool import log
 
@@ -62,17 +62,15 @@ class Rendezvous:
     """This worker's part in forming a job."""
 
     def __init__(self, rank: int, world_size: int, endpoint: str | None, timeout: float) -> None:
-        secret = net.job_secret()
         self.rank, self.world_size = rank, world_size
-        self.has_secret = bool(secret)
+        self.has_secret = bool(secret.of_job())
         self.deadline = time.monotonic() + min(timeout, 1e6)
         self.peers: list[PeerInfo] = []
         self.ip = "127.0.0.1"
         self.store: Any = None
         self._timeout = timeout
         self._prefix = f"oarlock/rpc/{net.restart_count()}"
-        # Signatures are public, so each guess at the secret is made to cost something.
-        self._key = hashlib.scrypt(os.fsencode(secret), salt=b"oarlock.rpc", n=1 << 14, r=8, p=1) if secret else b""
+        self._key = secret.Key().raw
         if world_size > 1:
             self._open_store(endpoint)
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock import comm, rpc
+from oarlock import _torch, comm, rpc
 from oarlock.sparse.engine.spec import check_integer
 from oarlock.sparse.errors import ServerError, TableError
 from oarlock.sparse.optimizers import check_number
@@ -123,6 +123,7 @@ def _take_role(count: int) -> tuple[list[str], list[str]]:
 def _finish(process: int) -> None:
     """Flush the last pushes, and keep serving until the other workers have ended."""
     if os.getpid() == process and rpc.is_initialized() and getattr(sys, "last_value", None) is None:
+        _torch.distributed.hang_up_gloo()  # the other trainers may be waiting for this one, under DDP
         close_all()
         rpc.shutdown()
 

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from oarlock._util.files import locked
+
 _SOURCES = ("protocol.py", "intrinsics.py", "kernel.py", "jit.py")
 _ENTRY = "oarlock_run"
 _LIBC = ("memmove", "memcpy", "clock_gettime", "sched_yield", "syscall")
@@ -69,8 +71,6 @@ def _compile(llvm: Any, machine: Any) -> bytes:
 
 
 def _cached(name: str, build: Callable[[], bytes]) -> bytes:
-    import fcntl
-
     for folder in _folders():
         if code := _read(folder / name):
             return code
@@ -80,8 +80,7 @@ def _cached(name: str, build: Callable[[], bytes]) -> bytes:
             if not _trusted(folder):
                 continue
             # Ranks start together: one compiles, and the rest sleep here and then read its file.
-            with open(os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+            with locked(folder), open(os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
                 if not (code := _read(folder / name)):
                     code = build()
                     file.write(hashlib.sha256(code).digest() + code)

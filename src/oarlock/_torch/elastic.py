@@ -1,0 +1,62 @@
+"""torchrun's agent, with hooks where it has none. Only the launcher's process imports this."""
+
+import abc
+import contextlib
+import signal
+import subprocess
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server.api import _TERMINAL_STATE_SYNC_ID
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
+from torch.distributed.elastic.utils.store import _barrier_nonblocking
+from torch.distributed.launcher import api
+
+rendezvous_settings = _parse_rendezvous_config
+"""The value of `--rdzv-conf`, as a dict."""
+
+
+class Hooks(abc.ABC):
+    @abc.abstractmethod
+    def after_rendezvous(self, store: dist.Store, host: int, hosts: int) -> None:
+        """Runs before each start of this host's ranks."""
+
+    @abc.abstractmethod
+    def serve_store(self, address: str, port: int) -> dist.Store:
+        """The store that a dynamic rendezvous gives the ranks. The agent's own would listen everywhere."""
+
+    @abc.abstractmethod
+    def stop(self, ranks: dict[int, subprocess.Popen], number: int) -> None:
+        """End these processes, asking with the signal `number`. After a failure the agent ignores its own timeout."""
+
+
+def launch(config: api.LaunchConfig, program: Any, arguments: list[str], hooks: Hooks) -> None:
+    """As `elastic_launch`, for a `program` that is a command."""
+
+    class Agent(LocalElasticAgent):
+        def _rendezvous(self, worker_group: Any) -> None:
+            worker_group.spec.rdzv_handler._create_tcp_store_server = hooks.serve_store
+            super()._rendezvous(worker_group)
+            hooks.after_rendezvous(worker_group.store, worker_group.group_rank, worker_group.group_world_size)
+
+        def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+            pids = super()._start_workers(worker_group)
+            context: Any = self._pcontext
+            ranks = {w.global_rank: context.subprocess_handlers[w.local_rank].proc for w in worker_group.workers}
+            context._close = lambda death_sig=signal.SIGTERM, timeout=None: hooks.stop(ranks, death_sig)
+            return pids
+
+        def run(self, role: str = "default") -> Any:
+            try:
+                return super().run(role)
+            except SignalException:
+                # Hosts whose ranks stopped in good order would wait five minutes for this one at the exit barrier.
+                if self._store is not None and (hosts := self._worker_group.group_world_size or 1) > 1:
+                    with contextlib.suppress(dist.DistError):
+                        _barrier_nonblocking(self._store, hosts, _TERMINAL_STATE_SYNC_ID)
+                raise
+
+    setattr(api, "LocalElasticAgent", Agent)  # noqa: B010
+    api.elastic_launch(config, program)(*arguments)
