@@ -1,6 +1,8 @@
 """A model that is built on the meta device gets its values with no rank holding all of it."""
 
-import warnings
+import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -37,7 +39,7 @@ class Remasked(Masked):
 def on_meta(kind, mesh=None):
     with torch.device("meta"):
         model = kind()
-    return model if mesh is None else ol.shard_layer(model, mesh, {"*weight": {"tp": ol.Shard(0)}})
+    return model if mesh is None else ol.shard_layer(model, mesh, {"*weight*": {"tp": ol.Shard(0)}})
 
 
 @pytest.mark.ranks(4)
@@ -136,13 +138,12 @@ def test_a_load_materializes(world, tmp_path, by_dict):
     with refused("mask is on the meta device"):
         load(model)
     assert model.weight.is_meta
-    with pytest.warns(UserWarning, match="the buffer mask is never saved"):
+    with refused("mask holds whatever to_empty left in it"):
         load(model.to_empty(device="cpu"))
     assigned, written = (on_meta(Remasked, mesh).to_empty(device="cpu") for _ in range(2))
     assigned.mask = ~saved.mask
     written.mask.copy_(~saved.mask)
-    with warnings.catch_warnings(action="error"):
-        assert all(torch.equal(load(model).mask, ~saved.mask) for model in (assigned, written))
+    assert all(torch.equal(load(model).mask, ~saved.mask) for model in (assigned, written))
 
 
 class Mixing(nn.Linear):
@@ -202,3 +203,124 @@ def test_plain_draws_agree_on_ranks_that_were_seeded_apart(world):
     if ol.rank() == 1:
         torch.manual_seed(1)
     assert torch.equal(following, torch.rand(2))
+
+
+def test_to_empty_is_noticed_before_the_first_call_of_oarlock(tmp_path):
+    script = """
+import sys, torch
+with torch.device("meta"):
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("mask", torch.ones(2), persistent=False)
+model.to_empty(device="cpu").double()
+import oarlock as ol
+ol.load_state_dict(ol.shard_layer(model, ol.init_mesh(dp=1)), sys.argv[1])
+"""
+    ol.save_state_dict(nn.Linear(2, 2), tmp_path)
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=120)
+    assert "mask holds whatever to_empty left in it" in done.stderr
+
+
+class Zeroed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.out = nn.Linear(4, 4), nn.Linear(4, 4)
+        nn.init.zeros_(self.out.weight)
+
+
+class ZeroedData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4))
+        self.layers[-1].bias.data.fill_(-2)
+
+
+class Replaced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(4, 4)
+        self.out.weight = nn.Parameter(torch.zeros(4, 4))
+
+
+class Orthogonal(nn.LSTM):
+    def __init__(self):
+        super().__init__(4, 4)
+        for weight in self.parameters():
+            if weight.ndim == 2:
+                nn.init.orthogonal_(weight)
+
+
+def silenced(module):
+    for parameter in module.parameters():
+        parameter.data.zero_()
+    return module
+
+
+class Helped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = silenced(nn.Linear(4, 4))
+
+
+class Applying(nn.Module):
+    def __init__(self, inner=None):
+        super().__init__()
+        self.out, self.inner = nn.Linear(4, 4), inner
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.02)
+            module.bias.data.zero_()
+
+
+class Rescaled(Applying):
+    def __init__(self):
+        super().__init__()
+        for name, parameter in self.named_parameters():
+            if name.endswith("weight"):
+                nn.init.normal_(parameter, std=0.001)
+
+
+def zeroed_afterwards():
+    model = Applying()
+    nn.init.zeros_(model.out.weight)
+    return model
+
+
+class ResetTwice(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.ones_(self.weight)
+        self.bias.data.zero_()
+
+
+class Rezeroed(Zeroed):
+    def reset_parameters(self):
+        nn.init.zeros_(self.out.weight)
+
+
+@pytest.mark.ranks(2)
+def test_a_value_that_no_initialiser_repeats_is_refused(world):
+    mesh = ol.init_mesh(tp=2)
+    lost = {
+        Zeroed: "out.weight is written to by Zeroed.__init__, line",
+        lambda: copy.deepcopy(Zeroed()).double(): "out.weight is written to by Zeroed",
+        ZeroedData: "layers.0.bias is written to by ZeroedData",
+        Replaced: "out.weight is written to by Replaced",
+        Orthogonal: "weight_ih_l0 is written to by Orthogonal",
+        Helped: "out.weight is written to by silenced",
+        Rescaled: "out.weight is written to by Rescaled",
+        zeroed_afterwards: "out.weight is written to outside its module's initialisers",
+    }
+    for kind, message in lost.items():
+        for model in (on_meta(kind), on_meta(kind, mesh)):
+            with refused(message):
+                ol.materialize(model)
+            assert all(p.is_meta for p in model.parameters())
+    assert not whole(ol.materialize(on_meta(Rezeroed, mesh)).out.weight).any()
+    assert_same_state(ol.materialize(on_meta(ResetTwice, mesh)), ResetTwice())
+    assert not whole(ol.materialize(on_meta(lambda: Applying(Applying()), mesh)).inner.out.bias).any()
+    assert not ol.materialize(on_meta(lambda: nn.Transformer(4, 2, 1, 1, 4, batch_first=True))).decoder.norm.bias.any()

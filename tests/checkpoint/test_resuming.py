@@ -1,8 +1,8 @@
 """A run that is saved, and resumed in any other way, gives the losses of one that never stopped."""
 
 import contextlib
+import copy
 import functools
-import warnings
 
 import pytest
 import torch
@@ -178,7 +178,7 @@ def test_adagrad_may_be_sharded_before_its_model_has_values(world, tmp_path):
         torch.testing.assert_close(train(model, optimizer, range(3)), want)
 
 
-def test_an_optimizer_that_was_not_handed_its_dict_says_so(tmp_path):
+def test_an_optimizer_that_was_not_handed_its_dict_refuses_to_step(tmp_path):
     model, optimizer, scheduler = build()
     train(model, optimizer, range(2), scheduler)
     ol.save_state_dict({"optimizer": optimizer}, tmp_path)
@@ -186,14 +186,109 @@ def test_an_optimizer_that_was_not_handed_its_dict_says_so(tmp_path):
     fresh, other = build(), build()
     for run in (fresh, (model, optimizer)):
         ol.load_state_dict({"optimizer": run[1].state_dict()}, tmp_path)
-        with pytest.warns(UserWarning, match="optimizer was loaded into a copy"):
+        with refused("optimizer was loaded into a copy"):
             train(*run[:2], range(1))
     fresh = build()
     ol.load_state_dict(state := {"optimizer": fresh[1].state_dict()}, tmp_path)
     fresh[1].load_state_dict(state["optimizer"])
-    with warnings.catch_warnings(action="error"):
-        for run in (fresh, other):
-            train(*run[:2], range(1))
+    for run in (fresh, other):
+        train(*run[:2], range(1))
+
+
+SCHEDULERS = [
+    lambda optimizer: lr_scheduler.StepLR(optimizer, 3, 0.1),
+    lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 10),
+    lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 4)], [3]
+    ),
+]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+def test_a_schedulers_dict_reaches_that_scheduler_alone(tmp_path, schedule):
+    def start():
+        optimizer = torch.optim.Adam((model := network()).parameters())
+        return model, optimizer, schedule(optimizer)
+
+    first, second, twin = start(), start(), start()
+    train(*first[:2], range(2), first[2])
+    ol.save_state_dict(state_of(*first), tmp_path)
+    ol.load_state_dict(state_of(*second[:2], second[2].state_dict()), tmp_path)
+    assert train(*second[:2], range(2, 7), second[2]) == train(*first[:2], range(2, 7), first[2])
+    assert twin[2].last_epoch == 0
+
+
+def test_a_scaler_that_was_not_handed_its_dict_stops_the_step(tmp_path):
+    ol.save_state_dict({"scaler": torch.amp.GradScaler("cpu", 8.0)}, tmp_path)
+    scaler, (model, optimizer, _) = torch.amp.GradScaler("cpu"), build()
+    ol.load_state_dict({"scaler": scaler.state_dict()}, tmp_path)
+    with refused("scaler was loaded into a copy"):
+        train(model, optimizer, range(1))
+    ol.load_state_dict(state := {"scaler": scaler.state_dict()}, tmp_path)
+    scaler.load_state_dict(state["scaler"])
+    train(model, optimizer, range(1))
+    assert scaler.get_scale() == 8
+
+
+def test_no_optimizer_takes_the_state_of_another_kind(tmp_path):
+    names = ["Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "SGD"]
+    for saved in names:
+        model = network()
+        train(model, optimizer := getattr(torch.optim, saved)(model.parameters(), weight_decay=0.1), range(1))
+        ol.save_state_dict(optimizer, tmp_path)
+        for name in names:
+            other = getattr(torch.optim, name)(model.parameters())
+            # Adam with AdamW's settings is AdamW.
+            fits = name == saved or (saved, name) == ("AdamW", "Adam")
+            with contextlib.nullcontext() if fits else refused("kind of optimizer"):
+                ol.load_state_dict(other, tmp_path)
+
+
+@pytest.mark.ranks(2)
+def test_a_module_that_adapts_what_it_loads_sees_its_old_state(world, tmp_path):
+    def blend(module, state, prefix, *_):
+        state[prefix + "weight"] = state.pop(prefix + "gain") * 0.25 + module.weight.detach() * 0.75
+
+    def rename(module, state, prefix, _):
+        state[prefix + "gain"] = state.pop(prefix + "weight")
+
+    def pair():
+        old, new = network(), network(seed=1)
+        old[0].register_state_dict_post_hook(rename)
+        new[0].register_load_state_dict_pre_hook(blend)
+        new[3].register_load_state_dict_pre_hook(lambda module, state, *_: state["3.bias"].add_(module.bias.detach()))
+        for model in (old, new):
+            model.append(torch.ao.quantization.PerChannelMinMaxObserver())
+        old[4](torch.arange(6.0).view(3, 2))
+        return old, new
+
+    old, want = pair()
+    want.load_state_dict(copy.deepcopy(old.state_dict()))
+    old, new = (ol.shard_layer(model, ol.init_mesh(tp=2), PLAN) for model in pair())
+    ol.save_state_dict(old, tmp_path)
+    ol.load_state_dict(new, tmp_path)
+    assert_same_state(new, want)
+
+
+@pytest.mark.ranks(2)
+def test_sparse_momentum_and_buffers(world, tmp_path):
+    def start(size):
+        rows = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=True)
+        rows.register_buffer("coo", (torch.eye(3) * (torch.arange(3) < size)).to_sparse())
+        rows.register_buffer("csr", rows.coo.to_sparse_csr())
+        return {"rows": rows, "optimizer": torch.optim.SGD(rows.parameters(), 0.5, momentum=0.5)}
+
+    def step(rows, optimizer):
+        optimizer.zero_grad()
+        rows(torch.tensor([1, 3, 1])).square().sum().backward()
+        optimizer.step()
+        return rows.weight, rows.coo.to_dense(), rows.csr.to_dense()
+
+    step(**(saved := start(3)))
+    ol.save_state_dict(saved, tmp_path)
+    ol.load_state_dict(loaded := start(1), tmp_path)
+    torch.testing.assert_close(step(**loaded), step(**saved))
 
 
 def test_an_object_gets_all_that_it_saved(tmp_path):
@@ -233,3 +328,20 @@ def test_a_rate_that_is_a_tensor_is_resumed_and_gathers_no_state(world, tmp_path
             got = train(*resumed[:2], range(2, 5), resumed[2])
         torch.testing.assert_close(got, train(model, plain, range(2, 5), scheduler))
         assert not log.fallbacks
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_state_dict_from_before_sharding_is_saved_and_loaded_as_the_model(world, tmp_path, stage):
+    def start(seed):
+        state = (model := network(seed=seed)).state_dict()
+        optimizer = torch.optim.SGD(ol.shard_layer(model, ol.init_mesh(dp=2, tp=1), PLAN).parameters(), 0.1)
+        return state, model, ol.shard_optimizer(optimizer, stage) if stage else optimizer
+
+    train(want := network(), torch.optim.SGD(want.parameters(), 0.1), range(2))
+    state, *run = start(0)
+    train(*run, range(2))
+    ol.save_state_dict(state, tmp_path)
+    state, model, _ = start(1)
+    ol.load_state_dict(state, tmp_path)
+    torch.testing.assert_close([whole(p) for p in model.parameters()], list(want.parameters()))

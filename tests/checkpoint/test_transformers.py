@@ -124,11 +124,12 @@ def test_what_the_model_has_no_place_for(tmp_path):
 
     file, saved = tmp_path / "model.safetensors", layers(2).state_dict()
     safetensors.torch.save_file(saved | {"head.weight": torch.ones(2)}, file)
-    with warnings.catch_warnings(action="error"):
-        ol.load_state_dict(layers(2), file)
-        ol.load_state_dict(layers(1).state_dict(), file)
-    with pytest.warns(UserWarning, match="more layers than the model, such as 1.bias"):
+    ol.load_state_dict(layers(2), file)
+    ol.load_state_dict(layers(1).state_dict(), file)
+    with refused("more layers than the model, such as 1.bias"):
         ol.load_state_dict(layers(1), file)
+    with refused("more weights than the model, such as 1.bias"):
+        ol.load_state_dict(layers(1).append(torch.nn.Linear(2, 2, bias=False)), file)
     quantized = {"0.weight": saved["0.weight"].to(torch.float8_e4m3fn), "0.weight_scale_inv": torch.ones(1)}
     safetensors.torch.save_file(saved | quantized, file)
     with refused("is quantized: 0.weight is float8_e4m3fn"):
@@ -193,8 +194,53 @@ def test_export_of_any_layout_and_onto_a_full_disk(world, tmp_path):
     assert safetensors.torch.load_file(tmp_path / "model.safetensors").keys() == {"elsewhere", "sum", "plain"}
     ol.load_state_dict(loaded := {key: torch.zeros(6, 50) for key in state}, tmp_path)
     torch.testing.assert_close(loaded, dict.fromkeys(state, full), rtol=0, atol=0)
-    with pytest.warns(UserWarning, match="own differs between ranks"):
+    with refused("own differs between ranks"):
         ol.save_pretrained({"own": full + ol.rank()}, tmp_path)
+    assert "plain" in safetensors.torch.load_file(tmp_path / "model.safetensors")
+
+
+@pytest.mark.ranks(2)
+def test_stop_tokens_survive_a_load_a_checkpoint_and_an_export(world, tmp_path):
+    family = FAMILIES["llama"]()
+    source = copy.deepcopy(family.model)
+    source.generation_config.update(eos_token_id=[2, 7], repetition_penalty=1.5)
+    on_first(lambda: source.save_pretrained(tmp_path / "hub"))
+    for view in (lambda model: model, lambda model: model.state_dict()):
+        first, second = meta_model(family), meta_model(family)
+        first.generation_config.max_new_tokens = 5
+        ol.load_state_dict(view(first), tmp_path / "hub")
+        ol.save_state_dict({"model": first}, tmp_path / "run")
+        ol.load_state_dict({"model": view(second)}, tmp_path / "run")
+        ol.save_pretrained(second, tmp_path / "out")
+        got = hf.GenerationConfig.from_pretrained(tmp_path / "out")
+        assert (got.eos_token_id, got.repetition_penalty, got.max_new_tokens) == ([2, 7], 1.5, 5)
+    ol.save_state_dict(family.model, tmp_path / "run")
+    ol.load_state_dict(second, tmp_path / "run")
+    assert second.generation_config.eos_token_id == [2, 7]
+
+
+def test_generation_settings_of_an_old_configuration(tmp_path):
+    model = FAMILIES["gpt2"]().model
+    model.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | {"num_beams": 4}))
+    ol.load_state_dict(loaded := copy.deepcopy(model), tmp_path)
+    assert loaded.generation_config.num_beams == 4
+
+
+def test_an_adapter_that_starts_at_zero_is_not_drawn_at_random():
+    class Adapter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = torch.nn.Linear(2, 2, bias=False)
+            torch.nn.init.zeros_(self.up.weight)
+
+    config = FAMILIES["llama"]().model.config
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(config)
+        model.model.layers[0].mlp.adapter = Adapter()
+    with refused("mlp.adapter.up.weight is written to by"):
+        ol.materialize(model)
 
 
 @pytest.mark.slow

@@ -95,7 +95,7 @@ def test_what_cannot_be_saved_is_named(tmp_path):
         "holds a Level": enum.IntEnum("Level", "low").low,
         "holds a function": lambda: 0,
         "holds a ndarray": np.array([None]),
-        "a is not a dense tensor": torch.eye(2).to_sparse(),
+        "a is not a dense tensor": torch.eye(2).to_sparse_bsr(1),
         "a is on the meta device": torch.empty(2, device="meta"),
         "a.weight has no shape yet": torch.nn.LazyLinear(2),
         "holds itself": cycle,

@@ -29,6 +29,17 @@ def is_module_state(state: Any) -> bool:
     return isinstance(state, dict) and hasattr(state, "_metadata")
 
 
+def adapts_loaded_state(module: torch.nn.Module) -> bool:
+    """Whether a hook or an override may read or change a state before it is copied in.
+
+    Those of torch's normalisation layers only follow old formats, and oarlock's own need no other memory.
+    """
+    kind = type(module)
+    homes = [getattr(method, "__module__", "") for method in (kind._load_from_state_dict, kind.load_state_dict)]
+    usual = ("torch.nn.modules.module", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm", "oarlock.")
+    return bool(module._load_state_dict_pre_hooks) or not all(home.startswith(usual) for home in homes)
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 

@@ -1,4 +1,4 @@
-"""Every change that oarlock makes to torch for the whole process, but for `backends`. docs/design.md lists them."""
+"""Every change that oarlock makes to torch for the whole process, but for `backends` and `empty_buffers`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -60,4 +60,3 @@ before_every_step = register_optimizer_step_pre_hook
 after_every_step = register_optimizer_step_post_hook
 on_submodule_assigned = torch.nn.modules.module.register_module_module_registration_hook
 """Takes a hook `(module, name, child)` for all modules."""
-on_buffer_assigned = torch.nn.modules.module.register_module_buffer_registration_hook

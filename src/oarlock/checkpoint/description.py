@@ -51,6 +51,8 @@ def _rows(saved: Index, node: Node, keys: Keys, names: dict[int, str]) -> Iterat
         yield name, f"{shards.type_text(stored.dtype, stored.shape)}, {note}"
     elif tag == "array":
         yield name, f"NumPy array of {contents[0]!r}, {contents[1]!r}"
+    elif tag == "sparse":
+        yield name, f"sparse tensor in {contents[0]!r} layout, {contents[1]!r}"
     elif tag == "by_rank":
         for members, variant in contents:
             yield from (

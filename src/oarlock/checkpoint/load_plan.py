@@ -7,7 +7,7 @@ import collections
 import difflib
 import functools
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +21,10 @@ from oarlock.checkpoint.format.index import Index
 from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.format.safetensors_io import bytes_of
 from oarlock.checkpoint.format.values import Keys, Node, name_of, split
-from oarlock.checkpoint.state import optimizers, shards, stateful
+from oarlock.checkpoint.state import copies, generation, optimizers, shards, sparse, stateful
 from oarlock.checkpoint.state.owners import Owners
 from oarlock.checkpoint.state.targets import Targets
 from oarlock.errors import CheckpointError
-from oarlock.parallel import meta_buffers
 
 Apply = Callable[[], Any]
 """Called once the tensors are filled: puts plain values in place, and returns what the parent container must hold."""
@@ -78,6 +77,15 @@ class LoadPlan:
         return values.items_of(contents)
 
     def _match(self, own: Any, node: Node, keys: Keys) -> Apply:
+        if isinstance(own, Tensor) and sparse.is_sparse(own):
+            tag, contents = self._variant(node, keys)
+            if tag != "sparse" or contents[1] != list(own.shape):
+                raise CheckpointError(
+                    f"{name_of(keys)} is a sparse tensor of shape {list(own.shape)}, and is saved as "
+                    f"{_kind(tag, contents)}. Build it as it was when it was saved."
+                )
+            fresh = self._fresh(node, keys)
+            return lambda: sparse.fill(own, fresh())
         if isinstance(own, Tensor):
             if (stored := self._stored(node, keys)) is None:
                 kind = _kind(*self._variant(node, keys))
@@ -104,6 +112,9 @@ class LoadPlan:
         if tag == "tensor":
             stored = self._index.tensors[contents]
             return self._match(torch.empty(stored.shape, dtype=stored.dtype, device="cpu"), node, keys)
+        if tag == "sparse":
+            parts = self._fresh(contents[2], keys)
+            return lambda: sparse.put_together(contents[0], contents[1], parts())
         if tag == "array":
             data = self._fresh(contents[2], keys)
             return lambda: values.to_array(contents[0], contents[1], bytes_of(data())).copy()
@@ -136,36 +147,51 @@ class LoadPlan:
         saved, in_place = self._items(node, keys), _needs_in_place(own)
         is_data = bool(keys) and not in_place and not values.holds_tensor(node)
         is_fields = not isinstance(own, collections.Counter) and all(isinstance(key, str) for key in own)
-        wanted = [key for key in own if key in saved or is_fields or not is_data]
-        require_keys(wanted, list(saved), keys, self._index.path.parent)
         is_model = isinstance(owner, nn.Module) or (self._objects > 0 and _torch.modules.is_module_state(own))
-        if is_model and (extra := [key for key in saved if key not in own]):
+        module = owner if isinstance(owner, nn.Module) else self._module_of(own, is_model)
+        # What a module adapts as it loads is for that module to check, and must not be overwritten before it looks.
+        prefixes = tuple(_adapting(module)) if module is not None and is_model else ()
+        adapted = {key for key in (*own, *saved) if isinstance(key, str) and key.startswith(prefixes)}
+        wanted = [key for key in own if key in saved or is_fields or not is_data]
+        require_keys([key for key in wanted if key not in adapted], list(saved), keys, self._index.path.parent)
+        if is_model and (extra := [key for key in saved if key not in own and key not in adapted]):
             raise CheckpointError(
                 f"the checkpoint has {name_of((*keys, extra[0]))}{_more(extra)}, which the module lacks. "
                 "To load part of a model on purpose, give its state_dict() in place of the module."
             )
         if is_data or not own or self._objects:
             wanted = list(saved)
-        copies, appliers = self._copies(own, saved, keys), {}
+        detached, appliers = self._copies(own, saved, keys), {}
         for key in wanted:
-            is_new = key not in own or key in copies
-            appliers[key] = (self._fresh if is_new else functools.partial(self._match, own[key]))(
-                saved[key], (*keys, key)
-            )
+            template = None if key in detached else own.get(key)
+            if key in adapted and isinstance(template, Tensor):
+                template = self._stand_in(template, saved[key], (*keys, key))
+            appliers[key] = self._match(template, saved[key], (*keys, key))
         if not isinstance(own, MutableMapping):
             if any(key not in own or not _is_fillable(own[key]) for key in wanted):
                 raise CheckpointError(f"{name_of(keys)} is read-only, so its values cannot be replaced. Give a dict.")
             return lambda: [apply() for apply in appliers.values()] and own
+        if module is not None:
+            self._deferred.append(functools.partial(self._add_unsaved, module, keys))
+        replace = functools.partial(_replace, own, appliers)
+        return replace if self._objects else copies.handing_back(self._owners, own, name_of(keys), replace)
+
+    def _module_of(self, own: Mapping[Any, Any], is_model: bool) -> nn.Module | None:
+        """The module whose `state_dict()` this is. The search is slow, so it is left out if it would change nothing."""
         tensors = [value for value in own.values() if isinstance(value, Tensor)]
-        if owner is None and (any(map(shards.is_meta, tensors)) or (tensors and meta_buffers.is_any())):
-            owner = self._owners.module(own)
-        if isinstance(owner, nn.Module):
-            self._deferred.append(functools.partial(self._add_unsaved, owner, keys))
-        return functools.partial(_replace, own, appliers)
+        matters = is_model or self._index.generation or _torch.empty_buffers.is_any()
+        return self._owners.module(own) if tensors and (matters or any(map(shards.is_meta, tensors))) else None
+
+    def _stand_in(self, tensor: Tensor, node: Node, keys: Keys) -> Tensor | None:
+        """Other memory in the same layout, or None for a plain tensor of the saved shape."""
+        stored = self._stored(node, keys)
+        if stored is None or not shards.is_dense(tensor) or stored.shape != tensor.shape:
+            return tensor if shards.is_dense(tensor) and shards.is_meta(tensor) else None
+        return tensor if shards.is_meta(tensor) else shards.empty_like(tensor)
 
     def _copies(self, own: Mapping[Any, Any], saved: dict[Any, Node], keys: Keys) -> set[str]:
         """Entries that are not a module's own memory, and may change size: only its `load_state_dict` takes them."""
-        copies = {key for key in own if self._objects and isinstance(key, str) and key.endswith("_extra_state")}
+        found = {key for key in own if self._objects and isinstance(key, str) and key.endswith("_extra_state")}
         for prefix in (
             key.removesuffix("settings") for key in own if isinstance(key, str) and key.endswith("settings")
         ):
@@ -181,14 +207,15 @@ class LoadPlan:
                     raise CheckpointError(
                         f"{name} is saved with another width than {rows.shape[1]}. Use the same table."
                     )
-                copies |= {prefix + end for end in _TABLE}
-        return copies
+                found |= {prefix + end for end in _TABLE}
+        return found
 
     def _add_unsaved(self, module: nn.Module, keys: Keys) -> None:
-        """What a module that was built on the meta device needs besides its `state_dict()`."""
+        """What a module needs besides its `state_dict()`, most of all if it was built on the meta device."""
         for tensor in (*module.parameters(), *module.buffers()):
             self.targets.add_alias(tensor)
         self.buffers.append(meta_init.unsaved_buffers(module, keys))
+        self.buffers.extend(generation.restorers(module, keys, self._index.generation))
 
     def _object(self, own: Any, access: stateful.Access, node: Node, keys: Keys) -> Apply:
         state = access.get()
@@ -225,6 +252,7 @@ class LoadPlan:
                     states[key] = self._match(own["state"][key], entry, at)
                 continue
             present, fields = own["state"].get(key, {}), {}
+            optimizers.require_same_fields(present, self._items(entry, at), name_of(at))
             for field, item in self._items(entry, at).items():
                 stored = self._stored(item, (*at, field))
                 if stored is not None and isinstance(present.get(field), Tensor):
@@ -237,12 +265,13 @@ class LoadPlan:
             states[key] = functools.partial(_replace, present, fields)
         if absent:  # last, when all the parameters that this load fills are known
             self._deferred.append(lambda: self._make_state(own, absent, keys, optimizer))
-        is_copy = not self._objects and (absent or optimizers.differ(own["param_groups"], appliers["param_groups"]()))
-        waiting = list(map(weakref.ref, self._owners.optimizers(own))) if is_copy else []
+        is_filled = not absent and states.keys() == own["state"].keys()
+        is_filled = is_filled and not optimizers.differ(own["param_groups"], appliers["param_groups"]())
+        waiting = [] if is_filled or self._objects else list(map(weakref.ref, self._owners.optimizers(own)))
         appliers["state"] = functools.partial(_replace, own["state"], states)
 
         def finish() -> Any:
-            optimizers.expect_load([one for ref in waiting if (one := ref()) is not None], name)
+            copies.expect_optimizer_load([one for ref in waiting if (one := ref()) is not None], name)
             return _replace(own, appliers)
 
         return finish
@@ -263,6 +292,13 @@ class LoadPlan:
                 fields[field] = self._match(optimizers.empty_state(optimizer, parameter, stored.dtype), node, at)
             else:
                 fields[field] = self._fresh(node, at)
+
+
+def _adapting(model: nn.Module) -> Iterator[str]:
+    """The prefixes of the modules that have their own code for loading."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if _torch.modules.adapts_loaded_state(module):
+            yield f"{name}." if name else ""
 
 
 def _replace(own: MutableMapping[Any, Any], appliers: dict[Any, Apply]) -> Any:
@@ -293,6 +329,8 @@ def _is_fillable(value: Any) -> bool:
 def _kind(tag: str, contents: Any) -> str:
     if tag in values.SEQUENCES:
         return f"a {tag} of {len(contents)}"
+    if tag == "sparse":
+        return f"a sparse tensor of shape {contents[1]}"
     return "a dict" if tag in values.MAPPINGS else "a tensor" if tag == "tensor" else "a plain value"
 
 

@@ -5,8 +5,6 @@ leave unset is found before the model is touched, and they cannot harm a tensor 
 """
 
 import contextlib
-import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,22 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from oarlock import _torch, comm
-from oarlock._util.callsite import user_stacklevel
+from oarlock.checkpoint import init_writes
 from oarlock.checkpoint.coordinator import Coordinator
 from oarlock.checkpoint.format.values import Keys, name_of
 from oarlock.checkpoint.state import shards, stateful
 from oarlock.errors import CheckpointError
-from oarlock.parallel import meta_buffers
+from oarlock.parallel import meta_writes
 from oarlock.tensor import DistTensor
 from oarlock.tensor.local import become, layout_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _POISON = 0xA5
-_RESETS = (*_torch.modules.RESET_METHODS, "_init_weights")
 _RECOMPUTED_FROM = ("_g", "_orig")
 """The hooks of `weight_norm`, `spectral_norm` and `prune` compute `weight` from such parameters at each call."""
 _FIX = "Set it in a reset_parameters() of its module, or assign it a real tensor first."
+
+_torch.empty_buffers.watch()  # in case torch was told not to load its plugins
 
 
 class _Slot(NamedTuple):
@@ -78,7 +77,8 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         `model`. Its parameters stay the same objects, so ties and optimizers hold.
 
     Raises:
-        CheckpointError: If nothing is on the meta device, or the initialisers leave a tensor unset.
+        CheckpointError: If nothing is on the meta device, or the initialisers leave a tensor unset, or a tensor was
+            also written to outside them, as by an `__init__` that zeroes a layer.
 
     Example:
         >>> with torch.device("meta"):
@@ -105,6 +105,7 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         made.update(_initialised(model, slots, None if device is None else torch.device(device)))
         if unset := [slot.name for slot in slots if _is_unset(made[id(slot.tensor)])]:
             raise CheckpointError(f"no initialiser gives a value to {_listed(unset)}. {_FIX}")
+        _require_repeatable(model, slots)
 
     with _first_ranks_rng(coordinator):
         coordinator.step(initialise)
@@ -113,8 +114,30 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         if type(value) is Tensor:  # it counts as replicated, whatever its initialiser drew from
             coordinator.group.broadcast_(value.detach(), 0)
         become(slot.tensor, value)
-    meta_buffers.forget(model)
+    _torch.empty_buffers.forget(model)
     return model
+
+
+def _require_repeatable(model: nn.Module, slots: list[_Slot]) -> None:
+    """Refuse a tensor that, in a model built in memory, would not have the value that its initialisers give."""
+    clones: dict[int, nn.Module] = {}
+    clone = _clone(model, {}, clones)
+    blanks = [_table(clones[id(slot.module)], slot.key)[slot.key] for slot in slots]
+    # As when it was built. An initialiser that reads values cannot have run then.
+    with torch.no_grad(), torch.device("meta"), contextlib.suppress(RuntimeError):
+        _run_initialisers(clone, None, {id(clones[id(slot.module)]): [] for slot in slots}, {}, on_meta=True)
+    repeated: dict[int, int] = {}
+    for slot, blank in zip(slots, blanks, strict=True):
+        repeated[id(slot.tensor)] = max(repeated.get(id(slot.tensor), 0), _torch.tensors.version(blank))
+    reader = init_writes.Reader(model)
+    for slot, blank in zip(slots, blanks, strict=True):
+        is_assigned = _table(clones[id(slot.module)], slot.key)[slot.key] is not blank
+        built = 0 if is_assigned else meta_writes.count(slot.module, slot.key, slot.tensor)
+        if where := reader.lost_write(slot.name, built, repeated[id(slot.tensor)]):
+            raise CheckpointError(
+                f"{slot.name} is written to {where}, which did nothing on the meta device and cannot be repeated. "
+                "Move that into a reset_parameters() of the module, or load the weights, or build the model in memory."
+            )
 
 
 @contextlib.contextmanager
@@ -139,28 +162,24 @@ def unsaved_buffers(model: nn.Module, keys: Keys) -> Callable[[], None]:
         slot
         for slot in slots
         if id(slot.tensor) not in saved
-        and (shards.is_meta(slot.tensor) or meta_buffers.may_be_garbage(slot.module, slot.key))
+        and (shards.is_meta(slot.tensor) or _torch.empty_buffers.is_unset(slot.module, slot.key))
     ]
     with torch.random.fork_rng(devices=[]):
         made = _initialised(model, slots, None) if slots else {}
     unset = [slot for slot in slots if _is_unset(made[id(slot.tensor)])]
     if lost := [name_of((*keys, slot.name)) for slot in unset if shards.is_meta(slot.tensor)]:
         raise CheckpointError(f"{_listed(lost)} is on the meta device, and is never saved. {_FIX}")
-    if unset:
-        warnings.warn(
-            f"load_state_dict: the buffer {_listed([slot.name for slot in unset])} is never saved, and seems to hold "
-            f"whatever to_empty left in it. {_FIX}",
-            stacklevel=user_stacklevel(),
-        )
+    if lost := [name_of((*keys, slot.name)) for slot in unset]:
+        raise CheckpointError(f"{_listed(lost)} holds whatever to_empty left in it, and is never saved. {_FIX}")
 
     @torch.no_grad()
     def fill() -> None:
         for slot in slots:
             if shards.is_meta(slot.tensor):
                 become(slot.tensor, made[id(slot.tensor)])
-            elif not _is_unset(made[id(slot.tensor)]):
+            else:
                 slot.tensor.copy_(made[id(slot.tensor)])
-        meta_buffers.forget(model)
+        _torch.empty_buffers.forget(model)
 
     return fill
 
@@ -219,22 +238,23 @@ def _clone(module: nn.Module, made: dict[int, Tensor], clones: dict[int, nn.Modu
     return clones[id(module)]
 
 
-def _run_initialisers(module: Any, model_init: Any, owners: dict[int, list[str]], done: dict[int, bool]) -> bool:
+def _run_initialisers(
+    module: Any, model_init: Any, owners: dict[int, list[str]], done: dict[int, bool], on_meta: bool = False
+) -> bool:
     """Children first, as when it is built. `model_init` is the nearest `_init_weights(module)` above.
 
     `owners` has the modules that hold a tensor to set, each with its keys that are tied to an earlier module's.
+    With `on_meta`, those that `transformers` skips on that device are skipped.
     """
     if id(module) not in done:
-        if _takes(getattr(module, "_init_weights", None), module):
-            model_init = module._init_weights
-        below = [_run_initialisers(child, model_init, owners, done) for child in module.children()]
+        if init_writes.takes(getattr(module, "_init_weights", None), module):
+            model_init = None if on_meta and stateful.is_transformer(module) else module._init_weights
+        below = [_run_initialisers(child, model_init, owners, done, on_meta) for child in module.children()]
         done[id(module)] = id(module) in owners or any(below)
         if done[id(module)]:
             with _untied(module, owners.get(id(module), [])):
-                # In `transformers`, `init_weights` applies `_init_weights` to all modules again.
-                names = _RESETS if stateful.is_transformer(module) else (*_RESETS, "init_weights")
-                for reset in filter(_takes, (getattr(module, name) for name in names if hasattr(module, name))):
-                    reset()
+                for name in init_writes.resets_of(module):
+                    getattr(module, name)()
                 if model_init is not None:
                     model_init(module)
     return done[id(module)]
@@ -251,14 +271,6 @@ def _untied(module: nn.Module, keys: list[str]) -> Iterator[None]:
         own, table[key] = table[key], tensor
         if _is_unset(tensor):
             _local(tensor).copy_(_local(own))
-
-
-def _takes(function: Any, *arguments: Any) -> bool:
-    try:
-        inspect.signature(function).bind(*arguments)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oarlock._util import files
 from oarlock.checkpoint import async_save
@@ -20,7 +20,7 @@ from oarlock.checkpoint.coordinator import Coordinator
 from oarlock.checkpoint.format import commit, index, safetensors_io, values
 from oarlock.checkpoint.format.safetensors_io import bytes_of
 from oarlock.checkpoint.format.values import Keys, Node, name_of
-from oarlock.checkpoint.state import shards, stateful
+from oarlock.checkpoint.state import generation, shards, sparse, stateful
 from oarlock.checkpoint.state.save_plan import SavePlan
 from oarlock.comm import rank
 from oarlock.errors import CheckpointError
@@ -89,6 +89,7 @@ class _LocalState:
     def __init__(self) -> None:
         self._numbers: dict[tuple, int] = {}
         self._tensors: list[tuple[str, Tensor]] = []
+        self._generation: generation.Settings = {}
         self.shards: dict[int, Tensor] = {}
 
     def collect(self, state: Any) -> None:
@@ -100,6 +101,9 @@ class _LocalState:
             raise CheckpointError("the state holds itself, or is nested too deeply. Give a tree.") from None
 
     def _encode(self, value: Any, keys: Keys) -> Node:
+        if isinstance(value, Tensor) and sparse.is_sparse(value):
+            *kind, parts = sparse.taken_apart(value)
+            return {"sparse": [*kind, values.encode(parts, keys, self._encode)]}
         if isinstance(value, Tensor):
             tensor = shards.normalized(value, name := name_of(keys))
             if shards.is_meta(tensor):
@@ -111,6 +115,8 @@ class _LocalState:
         if type(value) in (np.ndarray, np.memmap) and values.is_plain(value.dtype):
             data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
             return {"array": [value.dtype.str, list(value.shape), self._encode(data, keys)]}
+        if isinstance(value, nn.Module):
+            self._generation |= generation.settings_of(value, keys)
         if (access := stateful.access(value)) is not None:
             return values.encode(access.get(), keys, self._encode)
         return values.refuse(value, keys)
@@ -120,7 +126,8 @@ class _LocalState:
         # By name, since reducing communicates, and ranks may have filled their dicts in different orders.
         numbers = sorted(range(len(self._tensors)), key=lambda number: self._tensors[number][0])
         metadata = {number: self._describe(number, reduced(self._tensors[number][1])) for number in numbers}
-        return {"state": self._state, "tensors": [metadata[number] for number in sorted(metadata)]}
+        tensors = [metadata[number] for number in sorted(metadata)]
+        return {"state": self._state, "tensors": tensors, "generation": self._generation}
 
     def _describe(self, number: int, tensor: Tensor) -> dict[str, Any]:
         mesh = sorted(layout_of(tensor).mesh.ranks) if isinstance(tensor, DistTensor) else [rank()]
@@ -181,5 +188,6 @@ def _commit(folder: Path, save: str, plan: SavePlan, written: list[Any]) -> None
             for write in writes:
                 write.piece.update(file=name, offset=offsets[write.name])
     fields = {"ranks": len(written), "files": listed, "tensors": plan.tensors, "state": plan.state}
+    fields |= {"generation": plan.generation} if plan.generation else {}
     with commit.writing_to(folder / index.INDEX):
         files.write_atomically(folder / index.INDEX, index.to_bytes(fields))

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oarlock import _torch, comm
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout, Mesh
-from oarlock.parallel import meta_buffers
+from oarlock.parallel import meta_writes
 from oarlock.parallel.plans import apply
 from oarlock.parallel.plans.patterns import Patterns, asked_layouts
 from oarlock.parallel.plans.plan import Plan, layouts_of
@@ -68,7 +68,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
             if not isinstance(tensor, DistTensor) and not tensor.is_meta and is_dense(tensor):
                 comm.group_of(mesh.ranks).broadcast_(tensor.detach(), 0)
     share_random_state(mesh)
-    meta_buffers.note(model)
+    meta_writes.note(model)
     _shard_parameters(layouts)
     if len(mesh.ranks) > 1:
         model.register_forward_pre_hook(_InputCheck(mesh), with_kwargs=True)

@@ -29,6 +29,7 @@ class Index:
     state: Node
     tensors: list[StoredTensor]
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    generation: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def as_path(path: Any) -> Path:
@@ -95,7 +96,9 @@ def read(folder: Path) -> Index:
             )
         paths = {name: folder / name for name in files}
         tensors = [_stored(tensor, files, paths) for tensor in fields["tensors"]]
-        return Index(path, claimed, fields["ranks"], fields["state"], tensors, files)
+        return Index(
+            path, claimed, fields["ranks"], fields["state"], tensors, files, dict(fields.get("generation", {}))
+        )
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{path} is damaged: {error}. {_RESTORE}") from None
 

@@ -6,7 +6,6 @@
 import collections
 import itertools
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from oarlock._util.callsite import user_stacklevel
 from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.load_plan import require_keys
 from oarlock.checkpoint.state import shards, stateful
@@ -43,9 +41,12 @@ def check_unused(
     found: dict[str, StoredTensor],
     saved: dict[str, StoredTensor],
     path: Path,
-    is_whole: bool,
+    model: nn.Module | None,
 ) -> None:
-    """Files often hold a head or a mask that the model lacks. Scales and further layers are another matter."""
+    """Files often hold a head or a mask that the model lacks. Scales, biases and further layers are another matter.
+
+    `model` is None if `state` may be a part of one.
+    """
     used = {(piece.file, piece.offset) for stored in found.values() for piece in stored.pieces}
     unused = [name for name, stored in saved.items() if (stored.pieces[0].file, stored.pieces[0].offset) not in used]
     if scale := next((name for name in unused if re.search("scale|scb|absmax", name, re.IGNORECASE)), None):
@@ -55,10 +56,18 @@ def check_unused(
                     f"{path} is quantized: {name} is {shards.type_text(found[name].dtype, tensor.shape)}, and the "
                     f"model has no place for {scale}. Load the unquantized files."
                 )
-    kinds = {_without_numbers(name) for name in saved.keys() - set(unused)}
-    if is_whole and (more := next((name for name in unused if _without_numbers(name) in kinds), None)):
-        message = f"load_state_dict: {path} has more layers than the model, such as {more}. They are left out."
-        warnings.warn(message, stacklevel=user_stacklevel())
+    if model is None:
+        return
+    taken = saved.keys() - set(unused)
+    kinds = set(map(_without_numbers, taken))
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()  # such as a layer that drafts tokens
+    for name in unused:
+        is_bias = name.rpartition(".")[2] == "bias" and name.removesuffix("bias") + "weight" in taken
+        if (is_bias or _without_numbers(name) in kinds) and not any(re.search(pattern, name) for pattern in ignored):
+            raise CheckpointError(
+                f"{path} has more {'weights' if is_bias else 'layers'} than the model, such as {name}. Build the model "
+                "as it was saved. To load part of one on purpose, give its state_dict() in place of the module."
+            )
 
 
 def _without_numbers(name: str) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Hugging Face's safetensors files as a source for a load: one file, or several with an index."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -13,13 +14,15 @@ from oarlock.checkpoint.format import commit, index, regions
 from oarlock.checkpoint.format.index import Index
 from oarlock.checkpoint.format.reader import Piece, StoredTensor
 from oarlock.checkpoint.format.safetensors_io import CODES, checksum
-from oarlock.checkpoint.format.values import Node, encode, refuse
+from oarlock.checkpoint.format.values import Keys, Node, encode, refuse
 from oarlock.checkpoint.hf import keys
 from oarlock.checkpoint.load_plan import require_keys
+from oarlock.checkpoint.state import generation, stateful
 from oarlock.checkpoint.state.owners import Owners
 from oarlock.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
+_CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".distcp")
 
@@ -63,23 +66,35 @@ class SafetensorsFiles:
     def index_for(self, state: Any, owners: Owners) -> Index:
         """These files as if they were a checkpoint of `state`, under its own names."""
         tensors: list[StoredTensor] = []
+        settings: generation.Settings = {}
 
-        def node_for(own: Any) -> Node:
+        def node_for(own: Any, at: Keys) -> Node:
             if isinstance(own, Mapping) and len(own) == 1:
                 ((key, inner),) = own.items()
                 if isinstance(inner, nn.Module | Mapping):  # as in {"model": model}
-                    return {"dict": [[encode(key, (), refuse), node_for(inner)]]}
+                    return {"dict": [[encode(key, (), refuse), node_for(inner, (*at, key))]]}
             flat = own.state_dict() if isinstance(own, nn.Module) else own
             if not isinstance(flat, Mapping) or not all(isinstance(value, Tensor) for value in flat.values()):
                 raise CheckpointError(f"{self.path} holds one model's weights. Give the model, or its state_dict().")
-            found = keys.resolve(
-                flat, self.tensors, lambda: own if isinstance(own, nn.Module) else owners.module(flat), self.path
-            )
-            keys.check_unused(flat, found, self.tensors, self.path, isinstance(own, nn.Module))
+            owner = functools.cache(lambda: own if isinstance(own, nn.Module) else owners.module(flat))
+            found = keys.resolve(flat, self.tensors, owner, self.path)
+            keys.check_unused(flat, found, self.tensors, self.path, own if isinstance(own, nn.Module) else None)
+            if stateful.has_transformers() and (module := owner()) is not None:
+                models = dict(generation.generators(module, at))
+                if len(models) == 1:
+                    settings.update({name: self._generation_fields(model) for name, model in models.items()})
             tensors.extend(found.values())
             return {"dict": [[name, {"tensor": number}] for number, name in enumerate(found)]}
 
-        return Index(self.path, self.checksum, 1, node_for(state), tensors)
+        return Index(self.path, self.checksum, 1, node_for(state, ()), tensors, generation=settings)
+
+    def _generation_fields(self, model: Any) -> dict[str, Any]:
+        if (file := self.path.with_name(GENERATION_CONFIG)).is_file():
+            return index.read_json(file)
+        # Older models have them in their configuration, from which `transformers` drops them.
+        fields = index.read_json(file).items() if (file := self.path.with_name(_CONFIG)).is_file() else ()
+        known = vars(model.generation_config).keys() - vars(model.config).keys()
+        return {key: value for key, value in fields if key in known and value is not None}
 
 
 def _entry(path: Path) -> Path:

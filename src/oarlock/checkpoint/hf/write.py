@@ -6,7 +6,6 @@ import functools
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from oarlock._util import files
 from oarlock.checkpoint.coordinator import Coordinator
 from oarlock.checkpoint.format import commit, safetensors_io
 from oarlock.checkpoint.format.safetensors_io import Writer, bytes_of
-from oarlock.checkpoint.hf.read import WEIGHTS
+from oarlock.checkpoint.hf.read import GENERATION_CONFIG, WEIGHTS
 from oarlock.checkpoint.state import shards, stateful
 from oarlock.errors import CheckpointError
 from oarlock.layout import Layout, Mesh
@@ -39,7 +38,7 @@ def save_pretrained(model: nn.Module | Mapping[str, Tensor], path: str | os.Path
         group: The ranks that hold the model, by default all.
 
     Raises:
-        CheckpointError: On every rank, if their models differ, safetensors cannot hold a value, or a write fails.
+        CheckpointError: On every rank, if their weights differ, safetensors cannot hold a value, or a write fails.
 
     Example:
         >>> model, copy = ol.shard_layer(nn.Linear(2, 2), ol.init_mesh(dp=2)), nn.Linear(2, 2)
@@ -63,17 +62,15 @@ def save_pretrained(model: nn.Module | Mapping[str, Tensor], path: str | os.Path
         {name: (tensors[name].dtype, tensors[name].shape) for name in sorted(tensors)}, ties
     )
     with contextlib.ExitStack() as held:
-        export, differing = _Export(folder, held), []
+        export = _Export(folder, held)
         coordinator.on_first(lambda: export.start(head))
         for name in order:
             held_by = coordinator.step(functools.partial(export.add, tensors[name], coordinator))
             if len({tuple(piece) for piece in held_by if piece}) > len({piece[0] for piece in held_by if piece}):
-                differing.append(name)
-        if differing:
-            message = (
-                f"save_pretrained: {differing[0]} differs between ranks, and rank {coordinator.ranks[0]}'s is written."
-            )
-            warnings.warn(message, stacklevel=2)
+                raise CheckpointError(
+                    f"{coordinator.name}: {name} differs between ranks, and the file holds one value. Broadcast the "
+                    "one that you want, or give a group of one rank. ol.save_state_dict keeps every rank's."
+                )
         coordinator.on_first(lambda: export.commit(model))
 
 
@@ -138,7 +135,7 @@ class _Export:
                 with tempfile.TemporaryDirectory() as scratch:  # a configuration chooses its own files
                     config.save_pretrained(scratch)
                     if model.can_generate():
-                        model.generation_config.to_json_file(Path(scratch, "generation_config.json"))
+                        model.generation_config.to_json_file(Path(scratch, GENERATION_CONFIG))
                     for file in Path(scratch).iterdir():
                         shutil.copyfile(file, self._draft(file.name))
 

@@ -1,7 +1,7 @@
 """Load optimizer state. Before its first step an optimizer has no state to fill, so the load allocates it."""
 
-import warnings
-import weakref
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oarlock._util.callsite import user_stacklevel
 from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.state import shards
 from oarlock.checkpoint.state.owners import Owners
@@ -21,8 +20,7 @@ from oarlock.tensor.spec import spec_for
 
 ADDED_LATER = ("initial_lr", "param_names")
 """Keys that a group of parameters may have here, and not have had when it was saved."""
-_unapplied: weakref.WeakKeyDictionary[Optimizer, list[str]] = weakref.WeakKeyDictionary()
-"""The name of a loaded `state_dict()`. Optimizers that might each have given it share one list, which any can clear."""
+_DECOUPLED = "decoupled_weight_decay"
 
 
 def is_optimizer_state(state: Any) -> bool:
@@ -51,6 +49,31 @@ def require_same_groups(own: list[dict[str, Any]], saved: Any, name: str) -> Non
                 f"the checkpoint has no key {name}.param_groups.{number}.{missing[0]}. "
                 "Use the kind of optimizer and scheduler that it was saved with."
             )
+        others = [key for key in theirs if key not in group and key in _settings()]
+        # AdamW turns this on whatever was saved, and the run would go on by another rule.
+        if group.get(_DECOUPLED) and theirs.get("weight_decay") and not theirs.get(_DECOUPLED, True):
+            others.append(_DECOUPLED)
+        if others:
+            raise CheckpointError(
+                f"{name} was saved by another kind of optimizer, with {others[0]}={theirs[others[0]]!r}. "
+                "Use that kind, or leave the optimizer out of the state."
+            )
+
+
+@functools.cache
+def _settings() -> set[str]:
+    """The keys that torch's optimizers give their groups. Schedulers and users add others, at any time."""
+    kinds = [kind for kind in vars(torch.optim).values() if isinstance(kind, type) and issubclass(kind, Optimizer)]
+    return {name for kind in kinds for name in inspect.signature(kind).parameters}
+
+
+def require_same_fields(own: Mapping[Any, Any], saved: Mapping[Any, Any], name: str) -> None:
+    """Of one parameter's state. A setting such as `amsgrad` adds a field, and only another optimizer trades one."""
+    if own.keys() - saved.keys() and saved.keys() - own.keys():
+        raise CheckpointError(
+            f"{name} has {list(own)}, and was saved with {list(saved)}, by another kind of optimizer. "
+            "Use that kind, or leave the optimizer out of the state."
+        )
 
 
 def differ(own: list[dict[str, Any]], saved: list[dict[str, Any]]) -> bool:
@@ -118,26 +141,3 @@ def empty_state(optimizer: Optimizer, parameter: Tensor, dtype: torch.dtype) -> 
         return shards.empty_like(parameter, dtype=dtype)
     device = shards.real_device() if shards.is_meta(parameter) else parameter.device
     return empty_shard(spec_for(_layout(optimizer, parameter), dtype, device, strides_of(parameter)))
-
-
-def expect_load(optimizers: list[Optimizer], name: str) -> None:
-    """Warn if one of them steps before any has had `load_state_dict`: the dict that was filled is partly a copy."""
-    shared = [name]
-    for optimizer in optimizers:
-        if optimizer not in _unapplied:
-            optimizer.register_load_state_dict_post_hook(_mark_applied)
-            optimizer.register_step_pre_hook(_warn_if_unapplied)
-        _unapplied[optimizer] = shared
-
-
-def _mark_applied(optimizer: Optimizer) -> None:
-    _unapplied.get(optimizer, []).clear()
-
-
-def _warn_if_unapplied(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if names := _unapplied.get(optimizer):
-        warnings.warn(
-            f"load_state_dict: {names.pop()} was loaded into a copy from optimizer.state_dict(), and the optimizer "
-            "steps without it. Hand it to optimizer.load_state_dict, or put the optimizer itself in the state.",
-            stacklevel=user_stacklevel(),
-        )

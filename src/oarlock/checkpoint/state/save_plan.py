@@ -32,6 +32,7 @@ class SavePlan:
         self.tensors: list[dict[str, Any]] = []
         self.differing: list[str] = []
         self.state = self._merge({member: report["state"] for member, report in enumerate(reports)}, ())
+        self.generation = {name: own for report in reports[::-1] for name, own in report["generation"].items()}
         self.writes = self._assign()
 
     def _merge(self, nodes: dict[int, Node], keys: Keys) -> Node:
@@ -43,7 +44,7 @@ class SavePlan:
             own = dict(zip(nodes, contents, strict=True))
             if tag == "tensor":
                 return self._merge_tensor(own, keys)
-            if tag in ("array", "deque") and all(item[:-1] == contents[0][:-1] for item in contents):
+            if tag in ("array", "deque", "sparse") and all(item[:-1] == contents[0][:-1] for item in contents):
                 return {tag: [*contents[0][:-1], self._merge({m: item[-1] for m, item in own.items()}, keys)]}
             if tag in values.SEQUENCES and has_tensor and len(set(map(len, contents))) == 1:
                 numbers = range(len(contents[0]))

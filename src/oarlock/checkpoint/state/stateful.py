@@ -24,6 +24,10 @@ def access(value: Any) -> Access | None:
     return None
 
 
+def has_transformers() -> bool:
+    return "transformers.modeling_utils" in sys.modules
+
+
 def is_transformer(model: Any) -> bool:
     """Whether it is a model of the `transformers` library, which this does not import."""
     return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
