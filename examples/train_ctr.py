@@ -66,8 +66,7 @@ def auc(labels, scores):
 
 
 def train(model, log, rows, options):
-    dense = list(model.parameters())
-    optimizer = torch.optim.Adam(dense, lr=1e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     steps = options.epochs * math.ceil(rows / options.batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(model.rows.table.optimizer, 1.0, 0.0, steps)
     batches = (batch for _ in range(options.epochs) for batch in log.batches(options.batch_size, stop=rows))
@@ -75,11 +74,11 @@ def train(model, log, rows, options):
         # The table averages the trainers' gradients. This makes that the sum over samples, however they are split.
         loss = F.binary_cross_entropy_with_logits(model(batch), batch.labels, reduction="sum") * ol.world_size()
         optimizer.zero_grad()
-        loss.backward()  # updates the table
+        loss.backward()
         if ol.world_size() > 1:
-            for parameter in dense:
+            for parameter in model.deep.parameters():
                 ol.all_reduce(parameter.grad, ol.ReduceOp.AVG)
-        optimizer.step()
+        optimizer.step()  # also steps the table, by its own optimizer
         schedule.step()
 
 

@@ -13,6 +13,7 @@ import oarlock as ol
 from oarlock import sparse
 from oarlock.sparse.ps.cluster import _finish
 from tests.pool import Pool
+from tests.sparse.recipes import LR, RECIPES, Net, follow
 
 
 class Model(nn.Module):
@@ -50,6 +51,62 @@ def test_without_servers_every_rank_keeps_the_whole_table():
     torch.testing.assert_close(on_a_mesh(None), train(Model(None), size=7))
 
 
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipes_on_a_mesh_with_zero(recipe):
+    mesh = ol.init_mesh(dp=-1)
+    model = ol.shard_layer(Net(), mesh)
+    optimizer = ol.shard_optimizer(torch.optim.SGD(model.parameters(), lr=LR), stage=2)
+    got = follow(recipe, model, optimizer, lambda ids: model(ol.shard_tensor(ids, mesh, [ol.Shard(0)])))
+    torch.testing.assert_close(got, follow(recipe, Net(dense=True)))
+
+
+@pytest.mark.ranks(2)
+def test_copies_of_a_table_may_not_drift_apart():
+    mesh, rows = ol.init_mesh(dp=-1), sparse.Embedding(sparse.Table(2))
+    own, same = torch.tensor([ol.rank()]), torch.tensor([5])
+    for ids in (own, same):
+        with pytest.raises(ol.UnsupportedError, match="gradients differ"):
+            (ol.from_local(rows(ids), mesh, [ol.Shard(0)]) * torch.tensor([[1.0], [2.0]])).sum().backward()
+    assert rows.table.steps == 0
+    ol.from_local(rows(same), mesh, [ol.Replicate()]).sum().backward()
+    with pytest.raises(ol.UnsupportedError, match="all-reduced"):
+        ol.all_reduce(rows.table.proxy.grad)
+    distinct = sparse.Embedding(sparse.Table(2, seed=ol.rank()))
+    ol.from_local(distinct(own), mesh, [ol.Shard(1)]).sum().backward()
+    assert rows.table.steps == distinct.table.steps == 1
+
+
+def recipes_over_trainers(servers):
+    def share(ids):
+        return ids.chunk(2)[ol.rank()]
+
+    for recipe in RECIPES:
+        model = Net(servers=servers)
+        wrapped = DistributedDataParallel(model)
+        got = follow(recipe, model, run=lambda ids, wrapped=wrapped: wrapped(share(ids)))
+        torch.testing.assert_close(got, follow(recipe, Net(dense=True)))
+    for all_reduce in (ol.all_reduce, dist.all_reduce):
+
+        def by_hand(model, optimizer, losses, scaler, all_reduce=all_reduce):
+            next(losses).backward()
+            for parameter in model.parameters():
+                all_reduce(parameter.grad)
+                parameter.grad /= 2
+            optimizer.step()
+
+        model = Net(servers=servers)
+        got = follow(by_hand, model, run=lambda ids, model=model: model(share(ids)))
+        torch.testing.assert_close(got, follow(RECIPES[0], Net(dense=True)))
+    model = Net(servers=servers)
+    model(torch.tensor([1])).backward()
+    with pytest.raises(sparse.TableError, match="no longer be clipped"):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    head = DistributedDataParallel(nn.Linear(2, 1))
+    with pytest.raises(ol.UnsupportedError, match="its own copy of this table"):
+        head(sparse.Embedding(sparse.Table(2))(torch.tensor([ol.rank()]))).sum().backward()
+
+
 def test_two_trainers_and_a_server_of_one_job():
     def work():
         with contextlib.suppress(SystemExit):
@@ -60,6 +117,7 @@ def test_two_trainers_and_a_server_of_one_job():
             model = Model(servers=1)
             got = train(model, DistributedDataParallel(model), lambda x: x.chunk(2)[ol.rank()])
             torch.testing.assert_close(got, train(Model(None)))
+            recipes_over_trainers(servers)
             with pytest.raises(ol.UnsupportedError, match="its own copy of this table"):
                 train(alone := Model(None), DistributedDataParallel(alone))
             _finish(os.getpid())

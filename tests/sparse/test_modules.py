@@ -115,12 +115,16 @@ def test_accumulate_makes_one_step_of_several_passes():
     assert parts.steps == 1
 
 
-def test_eval_mode_creates_and_changes_nothing():
-    model = torch.nn.ModuleList([sparse.Embedding(table := new_table()), sparse.EmbeddingBag(table)]).eval()
-    rows, sums = model[0](IDS), model[1](IDS)
-    assert len(table) == 0 and not rows.requires_grad and not sums.requires_grad
-    torch.testing.assert_close(rows.sum(1), sums)
-    assert torch.equal(model.train()[0](IDS), rows)
+@pytest.mark.parametrize("how", ["eval", "no_grad", "inference_mode", "frozen"])
+def test_lookups_that_do_not_train_make_no_rows(how):
+    model = torch.nn.ModuleList([sparse.Embedding(table := new_table(table_id=77)), sparse.EmbeddingBag(table)])
+    model.train(how != "eval").requires_grad_(how != "frozen")
+    with getattr(torch, how, torch.enable_grad)():
+        rows, sums, pulled = model[0](IDS), model[1](IDS), table.pull(IDS)
+        (slot,) = sparse.pull_sparse_v2([IDS], None, DIM, table_id=77, padding_id=-1)
+    assert len(table) == 0 and rows.requires_grad == sums.requires_grad == (how == "eval")
+    torch.testing.assert_close([rows.sum(1), rows, rows], [sums, pulled, slot])
+    assert torch.equal(model.train().requires_grad_()[0](IDS), rows) and len(table) == 5
 
 
 def test_a_failed_backward_updates_no_table():
@@ -132,6 +136,8 @@ def test_a_failed_backward_updates_no_table():
     with pytest.raises(ZeroDivisionError):
         (sparse.Embedding(first)(IDS) * early).sum().backward()
     torch.autograd.grad((sparse.Embedding(first)(IDS) * weight).sum(), weight)
+    torch.autograd.grad(sparse.EmbeddingBag(first)(IDS[:1, :1], None, weight[None, :1]).sum(), weight)
+    assert torch.autograd.grad(sparse.Embedding(first)(IDS).sum(), list(first.parameters()))[0].numel() == 0
     assert first.steps == second.steps == 0
     sparse.Embedding(first)(IDS[0]).sum().backward()
     sparse.Embedding(second)(IDS[0]).sum().backward()
@@ -178,5 +184,6 @@ def test_a_table_is_an_ordinary_submodule():
     model.apply(visited.append).to("cpu").zero_grad()
     assert table in visited and "Table(5, Adagrad(lr=0.1" in repr(model)
     assert not {name for name in vars(sparse.Table) if not name.startswith("_")} & set(dir(torch.nn.Module)) - {
-        "extra_repr"
+        "extra_repr",
+        "named_parameters",
     }

@@ -1,8 +1,11 @@
 """A table in one process, against torch.optim on a dense embedding and against a dict."""
 
 import copy
+import multiprocessing
+import os
 import pickle
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 import torch
 
 from oarlock import sparse
+from oarlock.sparse.engine import kernels
 from oarlock.sparse.engine.store import Store
 from tests.sparse.common import assert_same, pushes, trained, vocabulary
 
@@ -181,3 +185,25 @@ def test_a_copy_trains_alike_and_apart(duplicate):
     assert_same(table, trained())
     table.push(ids, grads)
     assert_same(table, twin)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_push_sees_all_of_it(monkeypatch):
+    table, begun = sparse.Table(2, sparse.SGD(lr=1), initial_range=0), threading.Event()
+    update = kernels.update
+
+    def slow_update(*args):
+        begun.set()
+        time.sleep(0.2)
+        update(*args)
+
+    monkeypatch.setattr(kernels, "update", slow_update)
+    pusher = threading.Thread(target=table.push, args=([3], torch.ones(1, 2)))
+    pusher.start()
+    begun.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(int(-table.pull([3]).sum())))
+    child.start()
+    child.join(60)
+    child.kill()
+    pusher.join()
+    assert child.exitcode == 2

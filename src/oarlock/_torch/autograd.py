@@ -61,6 +61,15 @@ def accumulates(node: Any) -> bool:
         return False
 
 
+def is_asked_for(node: Any) -> bool:
+    """Whether the running pass is an `autograd.grad` that returns the gradient at this leaf's node."""
+    try:
+        _C._will_engine_execute_node(node)
+    except RuntimeError:
+        return True
+    return False
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

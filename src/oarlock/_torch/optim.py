@@ -1,5 +1,6 @@
 """Optimizers, schedulers and the gradient scaler."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -39,3 +40,17 @@ def scaler_restorer(scaler: torch.amp.GradScaler) -> Callable[[], None]:
         states.update({key: dict(state) for key, state in before.items()})
 
     return restore
+
+
+def report_overflow(scaler: torch.amp.GradScaler) -> None:
+    """Have the scaler's next `update` lower the scale."""
+    scaler._per_optimizer_states[0]["found_inf_per_device"] = {torch.device("cpu"): torch.ones((), device="cpu")}
+
+
+stand_ins: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By the `id` of an empty parameter that stands for weights kept elsewhere, the module that has it as `proxy`."""
+
+
+def owner_of_stand_in(parameter: Any) -> Any:
+    owner = stand_ins.get(id(parameter))
+    return owner if owner is not None and owner.proxy is parameter else None

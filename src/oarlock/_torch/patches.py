@@ -1,6 +1,7 @@
 """Every change that oarlock makes to torch for the whole process, but for `backends` and `empty_buffers`."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+
+from oarlock._torch.tree import tensors_in
 
 
 def allow_foreach(cls: type[Tensor]) -> None:
@@ -60,3 +63,60 @@ before_every_step = register_optimizer_step_pre_hook
 after_every_step = register_optimizer_step_post_hook
 on_submodule_assigned = torch.nn.modules.module.register_module_module_registration_hook
 """Takes a hook `(module, name, child)` for all modules."""
+
+
+def divert_parameters(take: Callable[[Any, Any], bool]) -> None:
+    """Leave out of every optimizer's groups the parameters for which `take(optimizer, parameter)` is true."""
+    add = torch.optim.Optimizer.add_param_group
+
+    @functools.wraps(add)
+    def add_param_group(self: Any, param_group: Any) -> None:
+        given = param_group.get("params") if isinstance(param_group, dict) else None
+        if isinstance(given, Iterable) and not isinstance(given, set):
+            items = [given] if isinstance(given, Tensor) else given
+            param_group["params"] = [x for x in items if not take(self, x[-1] if isinstance(x, tuple) else x)]
+        add(self, param_group)
+
+    setattr(torch.optim.Optimizer, "add_param_group", add_param_group)  # noqa: B010
+
+
+def before_every_zero_grad(hook: Callable[[Any], None]) -> None:
+    clear = torch.optim.Optimizer.zero_grad
+
+    @functools.wraps(clear)
+    def zero_grad(self: Any, set_to_none: bool = True) -> None:
+        hook(self)
+        clear(self, set_to_none)
+
+    setattr(torch.optim.Optimizer, "zero_grad", zero_grad)  # noqa: B010
+
+
+def after_every_scale(hook: Callable[[torch.amp.GradScaler, Tensor], None]) -> None:
+    """Call `hook(scaler, tensor)` on each tensor that an enabled `GradScaler` has scaled."""
+    multiply = torch.amp.GradScaler.scale
+
+    @functools.wraps(multiply)
+    def scale(self: Any, outputs: Any) -> Any:
+        scaled = multiply(self, outputs)
+        if self.is_enabled():
+            scaled = list(scaled) if isinstance(scaled, map) else scaled
+            for tensor in tensors_in(scaled):
+                hook(self, tensor)
+        return scaled
+
+    setattr(torch.amp.GradScaler, "scale", scale)  # noqa: B010
+
+
+def also_unscale(more: Callable[[Any], list[Tensor]]) -> None:
+    """Have `GradScaler` check and unscale the CPU tensors `more(optimizer)` with that optimizer's gradients."""
+    unscale = torch.amp.GradScaler._unscale_grads_
+
+    @functools.wraps(unscale)
+    def _unscale_grads_(self: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        found = unscale(self, optimizer, inv_scale, found_inf, allow_fp16)
+        if grads := more(optimizer):
+            flag = found.setdefault(torch.device("cpu"), torch.zeros((), dtype=torch.float32, device="cpu"))
+            torch._amp_foreach_non_finite_check_and_unscale_(grads, flag, inv_scale.cpu())
+        return found
+
+    setattr(torch.amp.GradScaler, "_unscale_grads_", _unscale_grads_)  # noqa: B010

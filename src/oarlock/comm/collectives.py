@@ -158,6 +158,8 @@ def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: AnyGroup = None, a
     members = current().everyone if group is None else _members("all_reduce", group)
     if members is None:
         return None
+    if type(tensor) is not Tensor and (stand_in := getattr(tensor, "before_all_reduce", None)):
+        tensor = stand_in(reduction_name(op) == "sum", len(members.ranks))
     _check("all_reduce", tensor)
     _mark_written((tensor,))
     return members.all_reduce_(tensor, "sum" if op is _SUM else reduction_name(op), async_op)

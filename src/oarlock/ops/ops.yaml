@@ -262,3 +262,9 @@ ops:
       float share)
     effects: [writes_table]
     provider: oarlock.sparse.operators
+
+  - op: step_table
+    doc: What a dense optimizer does to a table that it was given. Its `step` applies the waiting gradient, and its `zero_grad` drops it.
+    args: (int table_id, bool apply)
+    effects: [writes_table]
+    provider: oarlock.sparse.operators

@@ -82,7 +82,8 @@ def _layouts(model: nn.Module, mesh: Mesh, plan: Plan | Patterns) -> dict[Tensor
     asked = asked_layouts("shard_layer", model, mesh, {} if isinstance(plan, Plan) else plan)
     # What was sharded earlier, with a submodule, stays as it is unless the plan names it.
     replicated = {p: Layout.parse(mesh, p.shape, {}) for p in model.parameters() if not isinstance(p, DistTensor)}
-    return replicated | (layouts_of(plan, model, mesh) if isinstance(plan, Plan) else asked)
+    layouts = replicated | (layouts_of(plan, model, mesh) if isinstance(plan, Plan) else asked)
+    return {p: layout for p, layout in layouts.items() if _torch.optim.owner_of_stand_in(p) is None}
 
 
 def _summary(tensor: Tensor, layouts: dict[Tensor, Layout]) -> str:

@@ -9,25 +9,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from oarlock import _torch
-from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
 from oarlock.sparse import pending
 from oarlock.sparse.engine.batch import Keys, Update, as_matrix, is_traced
 from oarlock.sparse.table import Table
 
-# A dummy input: autograd records a call only if an input requires a gradient, and ids never do.
+# A dummy input beside the table's parameter. Only RPC's backward, which asks for every leaf's gradient, asks for its.
 with torch.inference_mode(False):
     _REQUIRES_GRAD = torch.empty(0, device="cpu", requires_grad=True)
-
-
-def check_not_replicated() -> None:
-    """Refuse to train a table without servers under DistributedDataParallel, whose replicas would diverge."""
-    wrapper = _torch.distributed.active_ddp()
-    if wrapper is not None and wrapper.process_group.size() > 1:
-        raise UnsupportedError(
-            "Under DistributedDataParallel each rank would train its own copy of this table. Share it:"
-            " Table(..., servers=sparse.start_servers(0)), or with a number of ranks that only serve."
-        )
 
 
 class LookupOptions(NamedTuple):
@@ -35,7 +24,7 @@ class LookupOptions(NamedTuple):
 
     table: Table
     padding: int | None
-    training: bool
+    create: bool
     scale: float  # of this trainer's gradients, in the sum over trainers
     share: float  # and of its shows and clicks
 
@@ -47,18 +36,32 @@ class LookupOptions(NamedTuple):
         pending.add(table, Update(keys.distinct, sums, counts))
 
 
+def _leaves(table: Table) -> tuple[Tensor | None, Tensor | None]:
+    return (table.proxy, _REQUIRES_GRAD) if table.proxy.requires_grad else (None, None)
+
+
+def _backward(ctx: Any, grads: Tensor, *pooling: np.ndarray) -> Tensor | None:
+    """Push, unless this is an `autograd.grad`, or a backward pass for other inputs. Returns the parameter's result."""
+    if not ctx.needs_input_grad[0]:
+        return None
+    (proxy, _), (dummy, _), *_ = ctx.next_functions
+    if _torch.autograd.accumulates(proxy) or _torch.autograd.is_asked_for(dummy):
+        ctx.options.push(ctx.keys, ctx.clicks, grads, *pooling)
+        return None
+    return torch.empty_like(ctx.options.table.proxy) if _torch.autograd.is_asked_for(proxy) else None
+
+
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dummy: Tensor | None, options: LookupOptions, ids: Tensor, clicks: Tensor | None) -> Tensor:
+    def forward(ctx: Any, proxy: Any, dummy: Any, options: LookupOptions, ids: Tensor, clicks: Tensor | None) -> Tensor:
         ctx.options, ctx.keys, ctx.clicks = options, options.table.keys_of(ids, options.padding), clicks
-        rows = options.table.backend.pull(ctx.keys, options.training, False, True)
+        rows = options.table.backend.pull(ctx.keys, options.create, False, True)
         return torch.from_numpy(rows.reshape(*ids.shape, options.table.dim))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grads: Tensor) -> tuple[None, ...]:
-        ctx.options.push(ctx.keys, ctx.clicks, grads)
-        return None, None, None, None
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, grads), None, None, None, None
 
 
 def rows(options: LookupOptions, ids: Tensor, clicks: Tensor | None) -> Tensor:
@@ -66,10 +69,11 @@ def rows(options: LookupOptions, ids: Tensor, clicks: Tensor | None) -> Tensor:
     if is_traced():
         padding = [] if options.padding is None else [options.padding]
         out = registry.operators["pull_rows"](
-            ids, clicks, options.table.dim, options.table.name, padding, options.training, options.scale, options.share
+            ids, clicks, options.table.dim, options.table.name, padding, options.create, options.scale, options.share
         )
-        return out if options.training else out.detach()
-    return _Rows.apply(_REQUIRES_GRAD if options.training else None, options, ids, clicks).to(ids.device)
+        pending.watch_traced(options.table, out)
+        return out
+    return _Rows.apply(*_leaves(options.table), options, ids, clicks).to(ids.device)
 
 
 class _Sums(torch.autograd.Function):
@@ -77,15 +81,15 @@ class _Sums(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, dummy: Any, options: LookupOptions, ids: Tensor, bounds: Tensor, weights: Any, clicks: Any
+        ctx: Any, proxy: Any, dummy: Any, options: LookupOptions, ids: Tensor, bounds: Tensor, weights: Any, clicks: Any
     ) -> Tensor:
         keys = options.table.keys_of(ids, options.padding)
-        distinct = torch.from_numpy(options.table.backend.pull(keys, options.training, False, False))
+        distinct = torch.from_numpy(options.table.backend.pull(keys, options.create, False, False))
         places = torch.from_numpy(keys.inverse)
         if options.padding is not None:
             distinct, places = F.pad(distinct, (0, 0, 1, 0)), places + 1
         ctx.options, ctx.keys, ctx.clicks = options, keys, clicks
-        ctx.save_for_backward(bounds, weights, *((distinct, places) if ctx.needs_input_grad[4] else ()))
+        ctx.save_for_backward(bounds, weights, *((distinct, places) if ctx.needs_input_grad[5] else ()))
         if not len(places):
             return distinct.new_zeros(len(bounds) - 1, options.table.dim)
         return F.embedding_bag(
@@ -97,12 +101,9 @@ class _Sums(torch.autograd.Function):
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
         bounds, weights, *looked_up = ctx.saved_tensors
         bags = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), np.diff(bounds.numpy()))
-        if ctx.options.training:
-            ctx.options.push(
-                ctx.keys, ctx.clicks, grads, bags, *(() if weights is None else (weights.numpy(force=True),))
-            )
+        own = _backward(ctx, grads, bags, *(() if weights is None else (weights.numpy(force=True),)))
         weight_grads = (looked_up[0][looked_up[1]] * grads[torch.from_numpy(bags)]).sum(1) if looked_up else None
-        return None, None, None, None, weight_grads, None
+        return own, None, None, None, None, weight_grads, None
 
 
 def bag_of_each_id(bounds: Tensor, count: int) -> Tensor:
@@ -115,6 +116,4 @@ def sums(options: LookupOptions, ids: Tensor, bounds: Tensor, weights: Tensor | 
         each = rows(options, ids, clicks) if weights is None else rows(options, ids, clicks) * weights.unsqueeze(1)
         return each.new_zeros(len(bounds) - 1, options.table.dim).index_add(0, bag_of_each_id(bounds, len(ids)), each)
     weights = None if weights is None else weights.cpu().contiguous()
-    return _Sums.apply(_REQUIRES_GRAD if options.training else None, options, ids, bounds.cpu(), weights, clicks).to(
-        ids.device
-    )
+    return _Sums.apply(*_leaves(options.table), options, ids, bounds.cpu(), weights, clicks).to(ids.device)

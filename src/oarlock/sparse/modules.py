@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from oarlock.sparse import lookup
+from oarlock.sparse import lookup, replicas
 from oarlock.sparse.engine.batch import as_ids, expand_to_ids, is_traced, jagged_like
 from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError, TableTypeError
-from oarlock.sparse.storage.backend import LocalBackend
 from oarlock.sparse.table import Table
 
 
@@ -94,7 +93,7 @@ class _Lookup(nn.Module):
             self.table.prefetch(_join([as_ids(slot) for slot in slots]), self.padding_id)
 
     def _prepare(self, slots: list[Any], can_split: bool) -> tuple[lookup.LookupOptions, _IdSharding]:
-        backend, first = self.table.backend, slots[0]
+        backend, first, create = self.table.backend, slots[0], self.table.creates_rows(self.training)
         # Each trainer's loss is taken to be the mean over its own batch, as DistributedDataParallel takes it.
         split, scale, share = _IdSharding(), 1 / backend.trainers, 1.0
         if any(map(_is_dist, slots)):
@@ -112,13 +111,15 @@ class _Lookup(nn.Module):
                     copies *= 1 if hasattr(placement, "dim") else size
                 split, scale = _IdSharding(mesh, first.placements), 1 / copies
             share = scale
-        elif isinstance(backend, LocalBackend) and self.training and torch.is_grad_enabled():
-            lookup.check_not_replicated()
-        return lookup.LookupOptions(self.table, self.padding_id, self.training, scale, share), split
+        elif self.table.stepper.is_local and create and self.table.proxy.requires_grad:
+            replicas.check_forward()
+        return lookup.LookupOptions(self.table, self.padding_id, create, scale, share), split
 
 
 class Embedding(_Lookup):
-    """Look up a table's rows by id. Backward updates the table, so it needs no other optimizer. Eval mode freezes it.
+    """Look up a table's rows by id. The table's own optimizer updates them.
+
+    That happens at the step of the dense optimizer that was given this module's parameters, or else at each backward.
 
     On synchronous servers every trainer runs backward in every step, with no ids if need be.
 

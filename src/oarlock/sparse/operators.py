@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from oarlock.ops import registry
-from oarlock.sparse import lookup, pending
+from oarlock.sparse import dense, lookup, pending, replicas
 from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced, jagged_like
 from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError
-from oarlock.sparse.storage.backend import LocalBackend
 from oarlock.sparse.table import Table, find_table, plain
 
 _WITH_SLOTS = ("DownpourCtrAccessor", "DownpourCtrDymfAccessor")
@@ -96,7 +95,7 @@ def _flat(ids: Sequence[Tensor]) -> Tensor:
 
 
 def _pull(table: Table, ids: Tensor, padding: int | None, width: int, create: bool) -> Tensor:
-    counted = _is_counted(table, width)
+    counted, create = _is_counted(table, width), create and table.proxy.requires_grad
     return torch.from_numpy(table.backend.pull(table.keys_of(ids, padding), create, counted, True)).to(ids.device)
 
 
@@ -202,6 +201,11 @@ def _push_rows(
         lookup.LookupOptions(table, None, create, scale, share).push(keys, clicks, out_grad)
 
 
+@registry.implements("step_table")
+def _step_table(table_id: int, apply: bool) -> None:
+    dense.end_step([find_table(table_id)], apply)
+
+
 class _Record(torch.autograd.Function):
     """Turns the gradient of pulled rows into Paddle's push record: scaled, after a show and a click if it has them."""
 
@@ -243,12 +247,14 @@ def pull_sequences(
             clicks[number] = expand_to_ids("The label", own, slot).view(slot.shape)
     # Labels travel in the first two columns, so those are pulled even if the caller does not want them.
     hidden = 0 if _is_counted(table, width) or clicks[0] is None else 2
-    if create:
+    if create and torch.is_grad_enabled():
         named |= {"embedding_dim": width + hidden, "ctrlabel_name": "", "scale_sparse_grad": False}
         pulled = registry.operators["pull_sparse_v2"](*named.values())
     else:
         fixed = width + hidden, table.name, [named["padding_id"]], False, 1 / table.backend.trainers, 1.0
         pulled = [registry.operators["pull_rows"](slot, None, *fixed) for slot in ids]
+    if is_traced() and pulled:
+        pending.watch_traced(table, pulled[0])
     records = [_Record.apply(x, own, scale, width + hidden != table.dim) for x, own in zip(pulled, clicks, strict=True)]
     return [rows[..., hidden:] for rows in records] if hidden else records
 
@@ -296,8 +302,8 @@ def pull_sparse_v2(
         raise TableError(f"pull_sparse_v2 takes a list of tensors of ids, one a slot; got a {type(ids).__name__}.")
     slots, table = [as_ids(plain(slot)) for slot in ids], find_table(table_id)
     # What would stop the push is refused now, before a row is made.
-    if isinstance(table.backend, LocalBackend) and torch.is_grad_enabled():
-        lookup.check_not_replicated()
+    if table.stepper.is_local and table.proxy.requires_grad and torch.is_grad_enabled():
+        replicas.check_forward()
     _is_counted(table, embedding_dim)
     _slot_numbers(table, accessor_class, input_names, len(slots))
     attributes: dict[str, Any] = {
@@ -312,13 +318,18 @@ def pull_sparse_v2(
     }
     if not slots:
         return []
-    label = _variable(ctrlabel_name) if ctrlabel_name and table.accessor else None
+    label = _variable(ctrlabel_name) if ctrlabel_name and table.accessor and torch.is_grad_enabled() else None
     # A label that was named outside a static function changes from call to call, so its program looks it up by name.
     by_name = label is None or (is_traced() and not label.was_traced)
-    if by_name and not any(slot.is_nested for slot in slots):
+    if not torch.is_grad_enabled():
+        attributes["scale_sparse_grad"] = False
+    elif by_name and not any(slot.is_nested for slot in slots):
         if scale_sparse_grad and accessor_class in _SCALED:
             _samples(slots)
-        return registry.operators["pull_sparse_v2"](slots, w if isinstance(w, Tensor) else None, **attributes)
+        rows = registry.operators["pull_sparse_v2"](slots, w if isinstance(w, Tensor) else None, **attributes)
+        if is_traced():
+            pending.watch_traced(table, rows[0])
+        return rows
     values = [slot.values() if slot.is_nested else slot for slot in slots]
     offsets = [slot.offsets() if slot.is_nested else None for slot in slots]  # type: ignore[attr-defined]
     pulled = pull_sequences(values, offsets, label.value if label else None, **attributes)

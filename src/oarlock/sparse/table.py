@@ -1,11 +1,13 @@
 """`Table`: validates input, and behaves alike whether its rows are in this process or on parameter servers."""
 
 import collections
+import contextlib
 import itertools
 import os
 import secrets
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,12 @@ from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
 from oarlock.sparse import pending
 from oarlock.sparse.accessor import CtrAccessor
+from oarlock.sparse.engine import jit
 from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced
 from oarlock.sparse.engine.local_table import coldest
 from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.errors import TableError, TableTypeError
+from oarlock.sparse.gradient import Stepper
 from oarlock.sparse.optimizers import Adagrad, Optimizer
 from oarlock.sparse.storage import import_export
 from oarlock.sparse.storage.backend import Backend, LocalBackend
@@ -100,6 +104,7 @@ class Table(nn.Module):
         self._handle = -1 - secrets.randbits(62)
         self._prefetched: collections.deque[tuple[Tensor, int | None, Keys]] = collections.deque(maxlen=4)
         self._backend: Backend | None = None
+        self._is_inherited = False
         if servers is None:
             self._backend = LocalBackend(spec.to_json())
         else:
@@ -107,6 +112,10 @@ class Table(nn.Module):
             from oarlock.sparse.ps.cluster import connect
 
             self._backend = connect(servers, spec.to_json(), self.table_id)
+        # What optimizers, clipping and `requires_grad_` see of the table.
+        with torch.inference_mode(False):
+            self.proxy = nn.Parameter(torch.empty(0, device="cpu"))
+        self.stepper = Stepper(self, servers is None, self._backend.trainers, self._backend.is_first)
         _by_handle[self._handle] = self
 
     def _register(self) -> None:
@@ -149,10 +158,10 @@ class Table(nn.Module):
 
         Args:
             ids: Integers of any shape.
-            create: Whether missing rows are stored. By default they are, except in eval mode.
+            create: Whether missing rows are stored. By default, not in eval mode, when frozen or under `no_grad`.
         """
         ids = as_ids(plain(ids))
-        create = self.training if create is None else create
+        create = self.creates_rows(self.training) if create is None else create
         if is_traced():
             return registry.operators["pull_rows"](ids, None, self.dim, self.name, [], create, 1.0, 1.0).detach()
         rows = self.backend.pull(self.keys_of(ids), create, False, True)
@@ -170,10 +179,10 @@ class Table(nn.Module):
         Raises:
             TableError: A gradient has the wrong shape or is not finite. The table is unchanged.
         """
-        if is_traced() and not self.accessor:
+        if is_traced() and not (self.accessor or self.stepper.is_held) and self.proxy.requires_grad:
             registry.operators["push_rows"](as_ids(ids), None, grads, self.dim, self.name, [], True, 1.0, 1.0)
             return
-        _check_not_traced("push with an accessor")
+        _check_not_traced("push, on a table that has an accessor, is frozen or is in a dense optimizer,")
         try:
             ids = as_ids(plain(ids))
             keys, counts = self.keys_of(ids), None
@@ -185,7 +194,7 @@ class Table(nn.Module):
         except TableError as error:
             self.backend.abort_step(str(error))
             raise
-        pending.add(self, Update(keys.distinct, sums, counts))
+        pending.add(self, Update(keys.distinct, sums, counts), is_push=True)
 
     def assign(self, ids: Any, weights: Any) -> None:
         """Set the `weights` of distinct `ids`, as from a trained embedding. Every trainer makes the same call."""
@@ -222,7 +231,7 @@ class Table(nn.Module):
         if not self.backend.is_synchronous:
             ids = as_ids(plain(ids)).flatten().cpu().clone()
             keys = Keys.of(ids, padding_id, self.backend.shards)
-            self.backend.prefetch(keys, self.training)
+            self.backend.prefetch(keys, self.creates_rows(self.training))
             self._prefetched.append((ids, padding_id, keys))
 
     def flush(self) -> None:
@@ -285,10 +294,10 @@ class Table(nn.Module):
 
     def close(self) -> None:
         """Give up the rows and the `table_id`. Servers free them once every trainer has."""
-        backend, self._backend = self._backend, None
+        backend, self._backend, self.stepper.due = self._backend, None, None
         if self.table_id is not None and _by_id.get(self.table_id) is self:
             del _by_id[self.table_id]
-        if backend:
+        if backend and not self._is_inherited:
             backend.close()
 
     # What follows is for the rest of this package.
@@ -298,7 +307,20 @@ class Table(nn.Module):
         """What holds the rows: this process, or servers."""
         if self._backend is None:
             raise TableError("The table has been closed.")
+        if self._is_inherited:
+            raise TableError("A forked process cannot reach the servers of its parent's table. Pull in the parent.")
+        self.stepper.settle()
         return self._backend
+
+    @property
+    def is_open(self) -> bool:
+        """Whether `close` has not been called."""
+        return self._backend is not None
+
+    def creates_rows(self, training: bool) -> bool:
+        """Whether a lookup by a module that is `training` stores missing rows. Otherwise only their update does."""
+        # A program asks at each run whether the table is frozen.
+        return training and torch.is_grad_enabled() and (self.proxy.requires_grad or is_traced())
 
     @property
     def name(self) -> int:
@@ -308,7 +330,7 @@ class Table(nn.Module):
     @property
     def is_collective(self) -> bool:
         """Whether a push waits for other trainers."""
-        return self.backend.trainers > 1 and self.backend.is_synchronous
+        return self.stepper.trainers > 1 and self.backend.is_synchronous
 
     def keys_of(self, ids: Tensor, padding: int | None = None) -> Keys:
         """Deduplicate `ids`, leaving out `padding`. A prefetch of the same ids has done so already."""
@@ -323,11 +345,11 @@ class Table(nn.Module):
         update.check_finite("gradient")
         self.optimizer.settings()
 
-    def commit(self, update: Update) -> None:
-        """Apply an `update` that has been checked, and evict rows if the table is over its cap."""
+    def commit(self, update: Update, settings: dict[str, Any] | None = None) -> None:
+        """Apply a checked `update`, under the optimizer's `settings` or its present ones, and keep within the cap."""
         with self.lock:
             _torch.optim.note_step(self.optimizer)  # or a scheduler warns that it stepped first
-            if counts := self.backend.step("push", update, self.optimizer.settings(), wait=False):
+            if counts := self.backend.step("push", update, settings or self.optimizer.settings(), wait=False):
                 self._keep_within_cap(sum(counts))
 
     def _keep_within_cap(self, count: int) -> None:
@@ -357,6 +379,20 @@ class Table(nn.Module):
             self.spec = Spec(saved.dim, self.optimizer, saved.accessor, saved.seed, saved.initial_range)
             self._prefetched.clear()
 
+    def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
+        """As for any module, with `prefix` and `remove_duplicate`, but nothing without `recurse`.
+
+        That is how DistributedDataParallel finds the gradients to average, and the servers combine this one.
+        """
+        return super().named_parameters(prefix, recurse, remove_duplicate) if recurse else iter(())
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Table":
+        self.stepper.settle()
+        grad, self.proxy.grad = self.proxy.grad, None
+        super()._apply(fn, recurse)
+        self.stepper.attach(grad)
+        return self
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in import_export.to_tensors(self).items()})
 
@@ -374,11 +410,38 @@ class Table(nn.Module):
         """A copy is a table of its own in this process, without a `table_id`."""
         if not isinstance(self.backend, LocalBackend):
             raise TableError("A table on servers cannot be pickled or copied. Use table.save(path) or state_dict().")
-        return {"state": import_export.to_tensors(self), "optimizer": self.optimizer, "training": self.training}
+        flags = {"training": self.training, "requires_grad": self.proxy.requires_grad}
+        return {"state": import_export.to_tensors(self), "optimizer": self.optimizer, **flags}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = import_export.from_tensors(state["state"])
         spec = contents.spec
         Table.__init__(self, spec.dim, state["optimizer"], spec.accessor, spec.seed, initial_range=spec.initial_range)
         self._restore(contents)
-        self.train(state["training"])
+        self.train(state["training"]).requires_grad_(state.get("requires_grad", True))
+
+
+class _Fork(threading.local):
+    """A child has only the thread that forked, so no other may be changing a table, or hold its locks, just then."""
+
+    def before(self) -> None:
+        self.tables, self.locks = sorted(_by_handle.values(), key=lambda table: table.serial), contextlib.ExitStack()
+        for table in self.tables:
+            if isinstance(backend := table._backend, LocalBackend):
+                self.locks.enter_context(table.lock)
+                self.locks.enter_context(backend.lock)
+        self.locks.enter_context(jit.compiling)
+
+    def in_parent(self) -> None:
+        self.tables = []
+        self.locks.close()
+
+    def in_child(self) -> None:
+        for table in self.tables:
+            if not table.stepper.is_local:
+                table.lock, table._is_inherited = threading.RLock(), True
+        self.in_parent()
+
+
+_fork = _Fork()
+os.register_at_fork(before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
+from oarlock._util import observers
 from oarlock._util.callsite import user_stacklevel
 from oarlock.errors import CommError, LayoutError
 from oarlock.layout import REPLICATE, DistAttr, Layout, Mesh, Partial, Placements, Shard
@@ -206,6 +207,9 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
         if isinstance(placement, Partial) and placement.op != "sum" and local.requires_grad:
             line = comm.group_of(mesh.line(axis, mesh.coordinate(comm.rank()) or ()))
             local = _torch.autograd.native_apply(_PartialShare)(local, placement.op, line)
+    if local.grad_fn is not None and len(mesh.ranks) > 1:
+        for observer in observers.on_from_local:
+            observer(local, comm.group_of(mesh.ranks))
     result = wrap(local, spec_for(layout, local.dtype, local.device))
     result._exposed = True
     return result

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
+from oarlock import _torch
 from oarlock.errors import LayoutError, OarlockError
 from oarlock.layout import Layout, Mesh, Placements
 
@@ -22,6 +23,8 @@ def asked_layouts(caller: str, model: nn.Module, mesh: Mesh, plan: Patterns) -> 
         raise LayoutError(f"{caller}: the plan is {plan!r}. Give a dict from name patterns to placements.")
     asked: dict[Tensor, tuple[str, Layout]] = {}
     for name, parameter in parameters.items():
+        if _torch.optim.owner_of_stand_in(parameter) is not None:
+            continue
         if nn.parameter.is_lazy(parameter):
             raise LayoutError(f"{caller}: {name} has no shape yet. Run the model once before sharding it.")
         if isinstance(plan, Mapping):

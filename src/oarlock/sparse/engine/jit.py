@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import numba
 from oarlock._util.files import locked
 
 Kernel = Callable[..., Any]
+compiling = threading.RLock()
+"""Held while numba works, so that a fork can wait for it."""
 
 
 def _compile(function: Kernel, signature: str) -> Kernel:
@@ -18,7 +21,7 @@ def _compile(function: Kernel, signature: str) -> Kernel:
         compiled = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder can be written
         compiled = numba.njit(**options)(function)
-    with contextlib.ExitStack() as stack:
+    with compiling, contextlib.ExitStack() as stack:
         # Numba writes a function's index and its code apart, and ranks that start together would each compile it.
         if compiled.stats.cache_path is not None:
             with contextlib.suppress(OSError):

@@ -96,6 +96,8 @@ class ServerTable:
         if any(step.method != first.method for step in others):
             calls = {trainer: step.method for trainer, step in steps.items()}
             raise TableError(f"The trainers are out of step: {calls}. Each must make the same calls on the table.")
+        if first.method == "sum":
+            return merge([step.args[0] for step in steps.values()])
         if first.method != "push":
             return getattr(self.shard, first.method)(*first.args)
         if any(step.args[1] != first.args[1] for step in others):

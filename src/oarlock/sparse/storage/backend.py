@@ -52,6 +52,7 @@ class Backend:
 class LocalBackend(Backend):
     def __init__(self, spec: dict[str, Any]) -> None:
         self._shard = LocalTable(spec)
+        self.lock = self._shard.lock
 
     def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
         return self._shard.pull(keys.distinct, create, counted, keys.inverse if expand else None)
