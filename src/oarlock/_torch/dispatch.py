@@ -51,9 +51,14 @@ def operator_of(func: Any) -> Any:
     return getattr(func, "_opoverload", func)
 
 
+def recorder() -> Any:
+    """The mode by which `to_static` is tracing, or None."""
+    return next((mode for mode in dispatch_modes() if hasattr(mode, "withholds")), None)
+
+
 def is_recorded() -> bool:
     """Whether `to_static` is tracing."""
-    return bool(is_traced()) and any(hasattr(mode, "withholds") for mode in dispatch_modes())
+    return bool(is_traced()) and recorder() is not None
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from oarlock._util.signals import handlers, refuse_in_handler, watch
-from oarlock.comm import declarations, signature
+from oarlock.comm import declarations, signature, trail
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.control.job import Job
 from oarlock.comm.declarations import Kind, Request
@@ -264,7 +264,12 @@ class Group:
             sent, expected = (" ".join(str(list(t.shape)) for t in side) for side in (request.sent, request.expected))
             own += f", sending {sent} and expecting {expected}"
         # All members stopped at the same point, so the group stays usable.
-        raise CommError(signature.mismatch_report(self.ranks, self.channel.gather(own, call))) from None
+        report = [own, signature.describe(call), trail.ancestry(signature.origin.state.fingerprint)]
+        descriptions, calls, ancestries = zip(*self.channel.gather(report, call), strict=True)
+        message = signature.mismatch_report(self.ranks, descriptions)
+        if cause := trail.explain(self.ranks, ancestries):
+            message = cause if len(set(calls)) == 1 else f"{message}\n{cause}"
+        raise CommError(message) from None
 
     def _connect(self, device: str, call: Call) -> Transport:
         if self._broken:

@@ -23,12 +23,40 @@ class LocalError(CommError):
     """This rank's own arguments were wrong. The group is still in step."""
 
 
+class _State:
+    __slots__ = ("fingerprint", "is_inside", "is_stepping")
+
+    def __init__(self) -> None:
+        self.fingerprint = 0
+        """Of the values that this thread's collectives are about. It is a part of their signatures."""
+        self.is_inside = False
+        """Whether a call on DistTensors is running, whose fingerprint also stands for the calls that it makes."""
+        self.is_stepping = False
+        """Whether one of torch's optimizers is in its step."""
+
+
 class _Origin(threading.local):
     site: str | None = None
+
+    def __init__(self) -> None:
+        self.state = _State()  # its attributes are quicker than a thread-local's own
 
 
 # A background thread has no frame of the user's, so it is told where its job came from.
 origin = _Origin()
+
+
+class Fingerprinted:
+    """A `with` block whose collectives match only those that other ranks make under the same fingerprint."""
+
+    def __init__(self, fingerprint: int, is_inside: bool = True) -> None:
+        self._other = fingerprint, is_inside
+
+    def __enter__(self, *_: object) -> None:
+        state = origin.state
+        self._other, (state.fingerprint, state.is_inside) = (state.fingerprint, state.is_inside), self._other
+
+    __exit__ = __enter__
 
 
 def site() -> str:
@@ -59,8 +87,12 @@ def digest(text: str) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def signature(call: Call) -> int:
+def call_digest(call: Call) -> int:
     return digest(describe(call))
+
+
+def signature(call: Call) -> int:
+    return call_digest(call) ^ origin.state.fingerprint
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -78,7 +78,7 @@ class WorkQueue:
     def __init__(self, unfinished: set[Work]) -> None:
         self.last: Work | None = None
         self._unfinished = unfinished
-        self._queue: queue.SimpleQueue[tuple[Work, str, Callable[[], Any]]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Work, str, int, Callable[[], Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._running = False
 
@@ -87,7 +87,7 @@ class WorkQueue:
         with self._lock:
             self.last = work
             self._unfinished.add(work)
-            self._queue.put((work, signature.site(), function))
+            self._queue.put((work, signature.site(), signature.origin.state.fingerprint, function))
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._serve, name="oarlock-work-queue", daemon=True).start()
@@ -103,8 +103,8 @@ class WorkQueue:
                         self._running = False
                         return
 
-    def _execute(self, work: Work, site: str, function: Callable[[], Any]) -> None:
-        signature.origin.site = site
+    def _execute(self, work: Work, site: str, fingerprint: int, function: Callable[[], Any]) -> None:
+        signature.origin.site, signature.origin.state.fingerprint = site, fingerprint
         try:
             work.value = function()
         except BaseException as error:

@@ -125,6 +125,14 @@ class Layout:
         """The layout in which autograd holds this value's gradient."""
         return self.map(dual)
 
+    def on_parent(self) -> "Layout":
+        """Ranks disagree on a sub-mesh's members, but all can call its tensor replicated over the parent's others."""
+        mesh, parent = self.mesh, self.mesh.parent
+        if parent is None:
+            return self
+        placed = tuple(self.placements[mesh.axis(name)] if name in mesh.names else REPLICATE for name in parent.names)
+        return Layout(parent, self.shape, placed, tuple(parent.axis(mesh.names[axis]) for axis in self.order))
+
     def reduced(self) -> "Layout":
         """The same shards with partial values reduced: also the layout in which a user sees this value's gradient."""
         return self.map(lambda p: p if isinstance(p, Shard) else REPLICATE)

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,22 +17,20 @@ from oarlock.parallel.plans.patterns import Patterns, asked_layouts
 from oarlock.parallel.plans.plan import Plan, layouts_of
 from oarlock.parallel.stale_aliases import Aliases
 from oarlock.tensor import DistTensor, is_dist, reshard
-from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.local import become, wrap_borrowed, wrap_exposed
 from oarlock.tensor.mesh import require_in_job
 from oarlock.tensor.operands import is_dense
-from oarlock.tensor.replica_check import checksum_of, require_same, share_random_state
+from oarlock.tensor.replica_check import is_seeded_by_rank, require_same, share_random_state
 from oarlock.tensor.spec import spec_for
 
 Model = TypeVar("Model", bound=nn.Module)
-
-CHECKED_CALLS = 3
 
 
 def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -> Model:
     """Turn the parameters of `model` into DistTensors, in place, and return it. Every rank of the mesh calls it.
 
-    All get the first rank's weights, buffers and random state. Tied parameters stay tied, and buffers stay plain.
+    All get the first rank's weights and buffers, and its random state unless each was given a seed of its own.
+    Tied parameters stay tied, and buffers stay plain.
 
     Args:
         model: The same module on every rank. It may be on the meta device.
@@ -67,11 +65,10 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
         for tensor in state.values():
             if not isinstance(tensor, DistTensor) and not tensor.is_meta and is_dense(tensor):
                 comm.group_of(mesh.ranks).broadcast_(tensor.detach(), 0)
-    share_random_state(mesh)
+    if not is_seeded_by_rank(mesh):
+        share_random_state(mesh)
     meta_writes.note(model)
     _shard_parameters(layouts)
-    if len(mesh.ranks) > 1:
-        model.register_forward_pre_hook(_InputCheck(mesh), with_kwargs=True)
     if follow is not None:
         follow()
     return model
@@ -155,23 +152,7 @@ _torch.patches.on_submodule_assigned(_refuse_ddp)
 
 
 class _InputCheck:
-    """Catches the commonest mistake, a data loader that gives each rank its own batch, on a model's first calls."""
+    """A hook that the models pickled by version 0.1 name. Fingerprints do its work."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.calls = mesh, 0
-
-    def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.calls >= CHECKED_CALLS or hooks.observer() is not None:
-            return
-        self.calls += 1
-        own = {
-            f"{type(model).__name__}: the plain input {name!r}{f' (tensor {i})' * bool(i)}": checksum_of(tensor)
-            for name, value in (*enumerate(args), *kwargs.items())
-            for i, tensor in enumerate(_torch.tree.tensors_in(value))
-            if not isinstance(tensor, DistTensor) and not _torch.dispatch.is_transformed(tensor)
-        }
-        fix = (
-            "A plain tensor counts as replicated, so every rank must pass the same one. To split batches, load the "
-            "same data on every rank, with no DistributedSampler, and wrap the loader with ol.shard_dataloader."
-        )
-        require_same(self.mesh, own, fix)
+    def __call__(self, *_: object) -> None:
+        return None

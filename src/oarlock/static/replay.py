@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, fx
 
 from oarlock import _torch, comm
+from oarlock.comm.signature import Fingerprinted
 from oarlock.static.backends.python import Runner
 from oarlock.static.errors import TraceError
+from oarlock.static.fingerprints import ReplayFingerprints
 from oarlock.static.ir.graph import Memory, Result, calls, placeholders, traits
 from oarlock.static.passes import optimize
 from oarlock.static.passes.pairing import Agreements, Ranks
@@ -18,9 +20,10 @@ from oarlock.static.tracing.arguments import CallArguments, argument_keys, const
 from oarlock.static.tracing.backward import CompiledFunction, must_not_change, split
 from oarlock.static.tracing.escaped import tensor_on
 from oarlock.static.tracing.tracer import Recording, Returned
-from oarlock.tensor import DistTensor, views
+from oarlock.tensor import DistTensor, is_dist, views
+from oarlock.tensor.dispatch.fingerprints import number_results
 from oarlock.tensor.dist_tensor import wrap
-from oarlock.tensor.local import shard_of
+from oarlock.tensor.local import peers_of, shard_of
 
 # Autograd records a call only if an input requires a gradient, and a sparse table's ids never do.
 with torch.inference_mode(False):
@@ -62,6 +65,7 @@ class Trace:
         self.saved = [self._places[node] for node in saved]
         self.roots = [self._places[node] for node in self.backward.roots] if self.backward else []
 
+        self._fingerprints = ReplayFingerprints(name, recording, call)
         if agreements:
             agreements.check(graph, idle_groups)
         optimised = optimize.optimise(graph, agreements)
@@ -144,10 +148,13 @@ class Trace:
     def run(self, call: CallArguments, values: list[Any]) -> Any:
         recording, places = self.recording, self._places
         self.program.state[:] = values[len(call.shards) :]
-        results = self._run(values)
-        for tensor in (*self._changed_state, *(call.tensors[i] for i in self._changed_arguments)):
-            if isinstance(tensor, DistTensor):
-                views.note_write(tensor)
+        changed = [t for t in (*self._changed_state, *(call.tensors[i] for i in self._changed_arguments)) if is_dist(t)]
+        fingerprints, shared = self._fingerprints.of(call, bool(changed or recording.gradients))
+        with Fingerprinted(shared):
+            results = self._run(values)
+        for tensor in changed:
+            views.note_write(tensor)
+            views.record_write(tensor, fingerprints.get(peers_of(tensor), 0))
         while recording.escaped:
             storage, node = recording.escaped.pop()
             tensor_on(storage, node).copy_(results[places[node]])
@@ -157,7 +164,10 @@ class Trace:
         if self.backward:
             inputs = [recording.sources[node](call) for node in self.backward.gradients]
             roots = CompiledFunction.apply(self, results, _REQUIRES_GRAD, *inputs)
-        return recording.structure.fill(self._present(leaf, call, results, roots) for leaf in recording.returned)
+        leaves = [self._present(leaf, call, results, roots) for leaf in recording.returned]
+        for ranks, fingerprint in fingerprints.items():
+            number_results(self.name, [leaf for leaf in leaves if peers_of(leaf) == ranks], fingerprint, call.tensors)
+        return recording.structure.fill(iter(leaves))
 
     def _present(self, returned: Returned, call: CallArguments, results: list[Any], roots: tuple[Tensor, ...]) -> Any:
         if returned.argument is not None:

@@ -1,6 +1,6 @@
 """Make distributed tensors, from a full value or from local parts, and change their layout."""
 
-import warnings
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,20 @@ from torch import Tensor
 
 from oarlock import _torch, comm
 from oarlock._util import observers
-from oarlock._util.callsite import user_stacklevel
-from oarlock.errors import CommError, LayoutError
-from oarlock.layout import REPLICATE, DistAttr, Layout, Mesh, Partial, Placements, Shard
+from oarlock.comm import trail
+from oarlock.comm.signature import Fingerprinted
+from oarlock.errors import LayoutError
+from oarlock.layout import DistAttr, Layout, Mesh, Partial, Placements, Shard
 from oarlock.layout.layout import read_placements
 from oarlock.tensor.dist_tensor import DistTensor, mesh_may_override, whole_of, wrap
 from oarlock.tensor.mesh import require_in_job
-from oarlock.tensor.operands import is_dense, placeholder
-from oarlock.tensor.replica_check import checksum_of, differences, require_same
+from oarlock.tensor.operands import is_dense, placeholder, refuse_lost_gradient
+from oarlock.tensor.replica_check import checksum_of, compare, digest_of, is_readable, require_same
 from oarlock.tensor.resharding.cross_mesh import CrossMesh
 from oarlock.tensor.resharding.resharder import resharder
-from oarlock.tensor.spec import spec_for
+from oarlock.tensor.spec import Spec, spec_for
 
+_joins = itertools.count()
 _FROM_LOCAL = "For parts that differ by rank, use ol.from_local."
 
 
@@ -49,7 +51,7 @@ def shard_tensor(
     """Shard a copy of a full value, as DTensor's `distribute_tensor` does. Every rank of the mesh passes the same one.
 
     A leaf gives a new leaf, and a Parameter a Parameter. Gradients flow back to a tensor that was computed from others,
-    unless `requires_grad` is given. If the ranks' values differ, it warns and takes the first rank's.
+    unless `requires_grad` is given.
 
     Args:
         data: A tensor, an array, a nested list or a number.
@@ -60,7 +62,7 @@ def shard_tensor(
 
     Raises:
         LayoutError: If `data` is not numeric and dense, or the placements do not fit it.
-        CommError: If the ranks' shapes, dtypes or placements differ.
+        CommError: If the ranks' values or placements differ.
 
     >>> x = ol.shard_tensor(torch.arange(4), ol.init_mesh(dp=2), [ol.Shard(0)])
     >>> x.to_local().shape, x.full_tensor()
@@ -74,7 +76,9 @@ def shard_tensor(
     if not isinstance(tensor, DistTensor):
         placed = read_placements(mesh, placements)
         require_in_job(mesh)
-        tensor = _agreed_value(tensor, mesh, placed)
+        # Shards cut from different values, or in different ways, would make up a tensor that no rank has.
+        own = {"shard_tensor: the list of placements": str(list(placed)), "shard_tensor: the data": checksum_of(tensor)}
+        require_same(mesh, own, f"Pass the same full value and placements on every rank. {_FROM_LOCAL}")
     result = reshard(tensor, mesh, placements)
     if in_graph:
         return result
@@ -82,22 +86,6 @@ def shard_tensor(
     if isinstance(data, torch.nn.Parameter):
         _torch.tensors.mark_parameter(result)
     return result
-
-
-def _agreed_value(tensor: Tensor, mesh: Mesh, placements: tuple) -> Tensor:
-    """Shards cut from different values, or in different ways, would make up a tensor that no rank has."""
-    own, asked = checksum_of(tensor), {"shard_tensor: the list of placements": str(list(placements))}
-    if (problem := differences(mesh, {**asked, "shard_tensor: the data": own})) is None:
-        return tensor
-    if differences(mesh, {**asked, "": own.partition(" with ")[0]}) or comm.checking() or tensor.requires_grad:
-        raise CommError(f"{problem}. Pass the same full value and placements on every rank. {_FROM_LOCAL}")
-    warnings.warn(
-        f"shard_tensor: the data differs between ranks, so rank {mesh.ranks[0]}'s is used. {_FROM_LOCAL}",
-        stacklevel=user_stacklevel(),
-    )
-    tensor = tensor.clone()
-    comm.group_of(mesh.ranks).broadcast_(tensor, 0)
-    return tensor
 
 
 def reshard(x: Tensor, mesh: Mesh, placements: Placements) -> DistTensor:
@@ -129,18 +117,19 @@ def reshard_to(x: Tensor, target: Layout) -> DistTensor:
         raise LayoutError(f"an average of {x.dtype} terms is not defined. Use Partial('sum'), or a float dtype.")
     if isinstance(x, DistTensor):
         spec, original = x._spec.placed(target), x._local
-        local = _reshard_local(original, x._spec.layout, target, x.device)
+        local, made = _reshard_local(x, original, target)
     else:
         if comm.checking():
             require_same(mesh, {"reshard: the plain tensor": checksum_of(x)}, _FROM_LOCAL)
         with _torch.dispatch.unobserved():
             strides = torch.empty_like(x, device="meta").stride()
         spec, original = spec_for(target, x.dtype, x.device, strides), x
+        made = _made_from_plain(x, spec)
         local = placeholder(x) if spec.coordinate is None else resharder(whole_of(target), target)(x)
     # A view of a larger tensor would keep all of it alive.
     result = wrap(_own_memory(local, original, spec.strides), spec)
     dense = isinstance(x, DistTensor) or (x.stride() == spec.strides and x.storage_offset() == 0)
-    result._exposed = True
+    result._exposed, result._made = True, made
     result._partial_view = not dense or getattr(x, "_partial_view", False)
     return result
 
@@ -153,26 +142,36 @@ def _own_memory(local: Tensor, original: Tensor, global_strides: tuple[int, ...]
     return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
 
 
-def _reshard_local(local: Tensor, source: Layout, target: Layout, device: torch.device) -> Tensor:
+def _made_from_plain(x: Tensor, spec: Spec) -> int:
+    if spec.leaves_ranks_out and not x.is_leaf:
+        refuse_lost_gradient("reshard", [x], spec.layout.mesh)
+    if spec.peers and (trace := _torch.dispatch.recorder()):
+        trace.note_call(spec.peers, 0, [x])
+        return 0
+    return trail.note("reshard", 0, (), (), digest_of(x)) if spec.peers else 0
+
+
+def _reshard_local(x: DistTensor, local: Tensor, target: Layout) -> tuple[Tensor, int]:
+    """The new shard, and its fingerprint."""
+    source, made = x._spec.layout, trail.note("reshard", 0, (x._made, x._writes.last)) if x._spec.peers else 0
     if not source.mesh.same_grid(target.mesh) or source.mesh.parent != target.mesh.parent:
-        leaves_sub_mesh, source, target = source.mesh.parent is not None, _on_parent(source), _on_parent(target)
+        leaves_sub_mesh, source, target = source.mesh.parent is not None, source.on_parent(), target.on_parent()
         if leaves_sub_mesh:
             name, fix = "reshard: the tensor on each sub-mesh", "To join different values, use ol.from_local."
+            if x._spec.peers and x._spec.coordinate is not None:
+                compare(x._spec.peers, "reshard", made)
             require_same(source.mesh, {name: checksum_of(local)}, fix, {name: source})
+            made = 0
     if source.mesh.same_grid(target.mesh):
-        return resharder(Layout(target.mesh, source.shape, source.placements, source.order), target)(local)
-    local = resharder(source, source.reduced())(local)
-    local = CrossMesh(source.reduced(), target.reduced(), comm.rank(), device)(local)
-    return resharder(target.reduced(), target)(local)
-
-
-def _on_parent(layout: Layout) -> Layout:
-    """Ranks disagree on a sub-mesh's members, but all can call its tensor replicated over the parent's other axes."""
-    mesh, parent = layout.mesh, layout.mesh.parent
-    if parent is None:
-        return layout
-    placements = tuple(layout.placements[mesh.axis(name)] if name in mesh.names else REPLICATE for name in parent.names)
-    return Layout(parent, layout.shape, placements, tuple(parent.axis(mesh.names[axis]) for axis in layout.order))
+        with Fingerprinted(made):
+            return resharder(Layout(target.mesh, source.shape, source.placements, source.order), target)(local), made
+    # The ranks of the new mesh cannot know how the value was made, so its own ranks settle that first.
+    if made and comm.rank() in source.mesh.ranks:
+        compare(source.mesh.ranks, "reshard", made)
+    with Fingerprinted(0):
+        local = resharder(source, source.reduced())(local)
+        local = CrossMesh(source.reduced(), target.reduced(), comm.rank(), x.device)(local)
+        return resharder(target.reduced(), target)(local), 0
 
 
 def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None) -> DistTensor:
@@ -199,8 +198,9 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
             raise LayoutError(f"from_local: rank {comm.rank()} is outside {mesh}, and cannot learn the shape. Give it.")
         meta = torch.empty(tuple(shape), dtype=local.dtype, device="meta", requires_grad=local.requires_grad)
         return wrap(meta, spec_for(Layout.parse(mesh, shape, placed), local.dtype, local.device))
-    layout = _joined_layout(local, mesh, placed, None if shape is None else list(shape))
-    if comm.checking():
+    layout, made = _joined_layout(local, mesh, placed, None if shape is None else list(shape))
+    spec = spec_for(layout, local.dtype, local.device)
+    if spec.has_replicas and is_readable(local):
         name, fix = "from_local: the replicated part", "Use Shard or Partial for parts that differ."
         require_same(mesh, {name: checksum_of(local)}, fix, {name: layout})
     for axis, placement in enumerate(placed):
@@ -210,21 +210,21 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
     if local.grad_fn is not None and len(mesh.ranks) > 1:
         for observer in observers.on_from_local:
             observer(local, comm.group_of(mesh.ranks))
-    result = wrap(local, spec_for(layout, local.dtype, local.device))
-    result._exposed = True
+    result = wrap(local, spec)
+    result._exposed, result._made = True, made
     return result
 
 
-def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int] | None) -> Layout:
-    """Decided from what all ranks report, so that all raise the same error."""
+def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int] | None) -> tuple[Layout, int]:
+    """Decided from what all ranks report, so that all raise the same error. Also the result's fingerprint."""
     kind = f"{local.dtype}, {local.ndim} dimensions, requires_grad={local.requires_grad}, {list(placements)}, {shape=}"
-    reports = comm.group_of(mesh.ranks).gather_json([kind, list(local.shape)])
-    for rank, (theirs, _) in zip(mesh.ranks, reports, strict=True):
+    reports = comm.group_of(mesh.ranks).gather_json([kind, list(local.shape), next(_joins)])
+    for rank, (theirs, *_) in zip(mesh.ranks, reports, strict=True):
         if theirs != reports[0][0]:
             raise LayoutError(
                 f"from_local: rank {mesh.ranks[0]} has {reports[0][0]}, but rank {rank} has {theirs}. Make them agree."
             )
-    shapes = {mesh.coordinate(rank) or (): tuple(sizes) for rank, (_, sizes) in zip(mesh.ranks, reports, strict=True)}
+    shapes = {mesh.coordinate(rank) or (): tuple(each[1]) for rank, each in zip(mesh.ranks, reports, strict=True)}
     if shape is None:
         shape = []
         for dim in range(local.ndim):
@@ -239,7 +239,7 @@ def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int
             f"{list(placements)} of shape {shape} needs {[list(s) for s in expected]}. Split as torch.chunk does, "
             "with equal sizes along the other dimensions."
         )
-    return layout
+    return layout, trail.note("from_local", reports[0][2], ())
 
 
 class _PartialShare(torch.autograd.Function):

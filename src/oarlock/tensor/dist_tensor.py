@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
+from oarlock.comm import signature, trail
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import FANNED, SUM, DistAttr, Layout, Mesh, Partial, Placement, Placements, Replicate, Shard
 from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.replica_check import require_same_gradient
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 _PICKLE_VERSION = 1
 _STATE: tuple[str, ...] = ("_local", "_spec", "_write_counter", "_link", "_partial_view", "_exposed")
-_STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store")
+_STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store", "_made", "_writes")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -47,6 +49,15 @@ class _ThroughLink:
         return self if tensor is None else tensor._link.current()
 
 
+class Writes:
+    """What a tensor and its aliases know of the writes to their memory."""
+
+    last = 0
+    """The fingerprint of the latest."""
+    is_lent = False
+    """Whether `to_local` has handed the shard out since an optimizer last compared its replicas."""
+
+
 class DistTensor(Tensor):
     """One value sharded over a mesh. It has the global shape, and every call on it gives one process's answer.
 
@@ -64,6 +75,10 @@ class DistTensor(Tensor):
 
     _spec: Spec
     _local: Any = _ThroughLink()
+    _made = 0
+    """The fingerprint of the call that returned it: see `dispatch.fingerprints`."""
+    _writes = Writes()
+    """This one stands for none, and is never changed."""
     _write_counter: "WriteCounter | None" = None
     _link: "Link | None" = None
     _reshards: dict | None = None
@@ -123,8 +138,10 @@ class DistTensor(Tensor):
             return _torch.autograd.native_apply(_EmptyShard)(local, self.device)
         if local.requires_grad and torch.is_grad_enabled() and set(layout.placements) & _NONLINEAR:
             raise UnsupportedError(f"to_local: the terms of {self.placements} have no gradient. Use detach() first.")
+        if self._spec.has_replicas and self._spec.peers and local.is_leaf:
+            self._own_writes().is_lent = True
         if grad_placements is None:
-            return local
+            return local if local.is_leaf else self._with_gradient_check("to_local", local, layout)
         asked = Layout.parse(layout.mesh, layout.shape, grad_placements).placements
         used = layout
         for axis, (own, grad) in enumerate(zip(layout.placements, asked, strict=True)):
@@ -146,10 +163,37 @@ class DistTensor(Tensor):
         layout = self._spec.layout
         if self._spec.coordinate is None:
             return self
-        full = self._local.clone() if layout.is_whole else resharder(layout, whole_of(layout))(self._local)
+        with self._being_read("full_tensor"):
+            full = self._local.clone() if layout.is_whole else resharder(layout, whole_of(layout))(self._local)
         if grad_placements is None:
-            return full
+            return self._with_gradient_check("full_tensor", full, whole_of(layout))
         return wrap(full, spec_for(whole_of(layout), self.dtype, self.device)).to_local(grad_placements)
+
+    def _own_writes(self) -> Writes:
+        if self._writes is DistTensor._writes:
+            self._writes = Writes()
+        return self._writes
+
+    def _with_gradient_check(self, name: str, plain: Tensor, layout: Layout) -> Tensor:
+        """Backward takes a replica's gradient for the whole one, so the replicas must be given the same."""
+        tracked = plain.requires_grad and torch.is_grad_enabled() and not signature.origin.state.is_inside
+        if not (tracked and self._spec.peers) or _torch.dispatch.is_recorded():
+            return plain
+        axes = [axis for axis, placement in enumerate(layout.placements) if isinstance(placement, Replicate)]
+        if not axes or len(ranks := layout.mesh.submesh(axes, comm.rank()).ranks) == 1:
+            return plain
+        # The hook goes on an alias, so that it runs only if this result is used.
+        alias = plain.view_as(plain) if plain is self._local else plain
+        made = trail.note(name, 0, (self._made, self._writes.last))
+        alias.register_hook(functools.partial(require_same_gradient, name, ranks, made, signature.site()))
+        return alias
+
+    def _being_read(self, name: str) -> signature.Fingerprinted:
+        """For collectives on this tensor outside dispatch, so that they match only those on the same value."""
+        state = signature.origin.state
+        if state.is_inside or not self._spec.peers:
+            return signature.Fingerprinted(state.fingerprint)
+        return signature.Fingerprinted(trail.note(name, 0, (self._made, self._writes.last)))
 
     @property
     def _local_tensor(self) -> Tensor:
@@ -200,6 +244,9 @@ class DistTensor(Tensor):
         copied = memo[id(self)] = wrap(copy.deepcopy(local, memo), self._spec)
         if self._write_counter is not None and self._link is None:
             copied._write_counter = copy.deepcopy(self._write_counter, memo)
+        copied._made = self._made
+        if self._writes is not DistTensor._writes:
+            copied._writes = copy.deepcopy(self._writes, memo)
         vars(copied).update(copy.deepcopy(self._attributes(), memo))
         return copied
 

@@ -28,6 +28,11 @@ def layout_of(tensor: Any) -> Layout:
     return tensor._spec.layout
 
 
+def peers_of(value: Any) -> tuple[int, ...]:
+    """The ranks that compare its fingerprints. A plain value has none."""
+    return value._spec.peers if isinstance(value, DistTensor) else ()
+
+
 def strides_of(tensor: Tensor) -> tuple[int, ...]:
     """Those that it has in one process."""
     return tensor._spec.strides if isinstance(tensor, DistTensor) else tensor.stride()

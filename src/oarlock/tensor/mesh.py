@@ -38,6 +38,8 @@ class ProcessMesh(Mesh):
 
     shares_generator = True
     """Whether using it gives unseeded ranks one generator state."""
+    compares_ranks = True
+    """Whether ranks must agree on how its tensors are made."""
 
     def __init__(self, mesh: Any, dim_names: Sequence[str] | None = None) -> None:
         super().__init__(mesh, dim_names)

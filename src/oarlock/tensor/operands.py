@@ -42,6 +42,15 @@ def refuse_transformed(name: str, plain: Tensor) -> None:
         )
 
 
+def refuse_lost_gradient(name: str, plains: Sequence[Tensor], mesh: Mesh) -> None:
+    """For a mesh that leaves out some of the job's ranks."""
+    if torch.is_grad_enabled() and any(plain.requires_grad and not plain.is_meta for plain in plains):
+        raise UnsupportedError(
+            f"{name}: a plain operand requires a gradient, which the ranks outside {mesh} would not get. Put it, or "
+            "the layer that made it, on a mesh with ol.shard_tensor or ol.shard_layer, or detach() it."
+        )
+
+
 def placeholder(plain: Tensor) -> Tensor:
     """What a rank outside the mesh computes with in place of a plain operand."""
     return plain.detach().to("meta").requires_grad_(plain.requires_grad)

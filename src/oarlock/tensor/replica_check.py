@@ -1,22 +1,48 @@
 """Check that values which count as replicated really are the same on every rank, or make them so."""
 
+import ctypes
 import functools
 import random
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock import _torch, comm
+from oarlock.comm.signature import Fingerprinted, digest, name_ranks
 from oarlock.comm.world import current
 from oarlock.errors import CommError
 from oarlock.layout import Layout, Mesh, Replicate
 
 _LARGEST_TYPED_SEED = 2**32
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_LARGE, _SAMPLED = 16 << 20, 4096  # bytes, and elements
+_large_digests = WeakIdKeyDictionary()
+# Unlike `numpy()`, this is unseen by dispatch modes, takes any dtype, and leaves the storage resizable.
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
+
+
+def _bytes_digest(dense: Tensor) -> int:
+    address, size = dense.data_ptr(), dense.nbytes
+    return xxhash.xxh3_64_intdigest(_memory_at(address, size, _READ_ONLY)) if address and size else 0
+
+
+def _has_values(tensor: Tensor) -> bool:
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or _torch.dispatch.is_transformed(tensor):
+        return False
+    return not (_torch.tensors.is_wrapper(tensor) or _torch.dispatch.is_withheld(tensor))
+
+
+def _values_digest(tensor: Tensor) -> int:
+    with _torch.dispatch.unobserved():
+        return _bytes_digest(tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous())
 
 
 def checksum_of(tensor: Tensor) -> str:
@@ -24,13 +50,54 @@ def checksum_of(tensor: Tensor) -> str:
         with _torch.dispatch.unobserved():
             return f"{tensor.layout} of {', '.join(map(checksum_of, _dense_parts(tensor.detach())))}"
     text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-    valueless = tensor.is_meta or _torch.compiler.is_fake(tensor) or _torch.dispatch.is_withheld(tensor)
-    if valueless or tensor.is_quantized or tensor.numel() == 0:
-        return text
+    return f"{text} with checksum {_values_digest(tensor):016x}" if _has_values(tensor) and tensor.numel() else text
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values may be hashed at every step. Reading a device's would wait for it, so that is asked for."""
+    return tensor.is_cpu or comm.checking()
+
+
+def digest_of(plain: Tensor) -> int:
+    """A plain operand's part in a fingerprint. It depends on the shape and the values, and never waits for a device."""
+    if plain.is_nested or plain.layout is not torch.strided:
+        return digest(checksum_of(plain)) if is_readable(plain) else 0
+    usual = type(plain) is Tensor and plain.is_cpu and not plain.is_quantized
+    if usual and plain.is_contiguous() and plain.nbytes < _LARGE and not _torch.dispatch.is_transformed(plain):
+        return hash((_bytes_digest(plain), *plain.shape))
+    if not (is_readable(plain) and _has_values(plain)):
+        return hash(plain.shape)
     with _torch.dispatch.unobserved():
-        dense = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
-        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-    return f"{text} with checksum {zlib.crc32(data.data):08x}"
+        return hash((_values_digest(plain) if plain.nbytes < _LARGE else _large_digest(plain), *plain.shape))
+
+
+def _large_digest(plain: Tensor) -> int:
+    """Remembered until it is written to. A sample of the values shows the writes that torch does not count."""
+    once = [min(size, 1) if stride == 0 else size for size, stride in zip(plain.shape, plain.stride(), strict=True)]
+    values = plain.detach().as_strided(once, plain.stride())
+    if values.nbytes < _LARGE or not values.is_contiguous() or values.is_inference():
+        return _values_digest(values)
+    sample = _values_digest(values.view(-1)[:: values.numel() // _SAMPLED | 1])
+    stamp, known = (_torch.tensors.version(plain), values.data_ptr(), sample), _large_digests.get(plain)
+    if known is None or known[0] != stamp:
+        known = _large_digests[plain] = stamp, _values_digest(values)
+    return known[1]
+
+
+def compare(ranks: tuple[int, ...], name: str, fingerprint: int, value: Any = None) -> list[Any]:
+    """Raise on all these ranks unless they give one fingerprint. Returns every rank's `value`, which is JSON."""
+    with Fingerprinted(fingerprint):
+        return comm.group_of(ranks).gather_json(value, name)
+
+
+def require_same_gradient(name: str, ranks: tuple[int, ...], fingerprint: int, site: str, grad: Tensor | None) -> None:
+    """A hook on the plain tensor that `name` gave each of these ranks a copy of."""
+    if len(set(compare(ranks, f"{name}'s backward", fingerprint, grad if grad is None else digest_of(grad)))) > 1:
+        raise CommError(
+            f"{site}: {name_ranks(ranks)} used the result of {name}() differently, and backward would keep one rank's "
+            f"gradient alone. Use it alike on every rank, or call {name}(grad_placements=[ol.Partial()]), so that "
+            "backward adds the ranks' gradients up."
+        )
 
 
 def _dense_parts(tensor: Tensor) -> Sequence[Tensor]:
@@ -88,6 +155,17 @@ def share_unseeded_generator() -> None:
         first_seed, state = job.store.compare_set("unseeded generator", "", offer).decode().split()
         if int(first_seed) != seed:
             torch.set_rng_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+
+
+def is_seeded_by_rank(mesh: Mesh) -> bool:
+    """Whether the program gave the mesh's ranks different seeds, for torch or for NumPy. All of them must ask."""
+    if len(mesh.ranks) == 1 or comm.rank() not in mesh.ranks:
+        return False
+    seed, bits = torch.initial_seed(), np.random.get_bit_generator()
+    # `np.random.seed` drops the sequence that an unseeded generator has.
+    numpy_seed = None if bits.seed_seq else xxhash.xxh3_64_intdigest(np.random.get_state()[1])  # type: ignore
+    everyone = comm.group_of(mesh.ranks).gather_json([seed if seed < _LARGEST_TYPED_SEED else None, numpy_seed])
+    return any(None not in seeds and len(set(seeds)) > 1 for seeds in zip(*everyone, strict=True))
 
 
 def share_random_state(mesh: Mesh, generators: Sequence[torch.Generator] = ()) -> None:

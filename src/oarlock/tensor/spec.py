@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
-from oarlock.layout import Layout
+from oarlock.layout import REPLICATE, Layout
 
 
 class Spec:
@@ -34,6 +34,12 @@ class Spec:
         self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
         self.is_reduced = self.coordinate is not None and not layout.has_partial
         """Whether this rank's shard holds final values."""
+        mesh, job = layout.mesh, set(range(comm.world_size()))
+        spanned = set((mesh.parent or mesh).ranks)
+        self.peers = mesh.ranks if len(job) > 1 and spanned <= job and getattr(mesh, "compares_ranks", True) else ()
+        """The ranks that compare its fingerprints. If there are none, it gets none."""
+        self.leaves_ranks_out = bool(self.peers) and spanned != job
+        self.has_replicas = any(n > 1 and p == REPLICATE for n, p in zip(mesh.shape, layout.placements, strict=True))
         self.template = _torch.tensors.hollow(layout.shape, dtype, device)
 
     def meta(self) -> Tensor:

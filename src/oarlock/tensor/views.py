@@ -65,11 +65,15 @@ def note_write(tensor: DistTensor) -> None:
         tensor._write_counter.writes += 1
 
 
+def record_write(tensor: DistTensor, fingerprint: int) -> None:
+    tensor._own_writes().last = fingerprint
+
+
 def adopt(view: DistTensor, base: DistTensor) -> None:
     """Record that the two alias each other."""
     if base._write_counter is None:
         base._write_counter = WriteCounter()
-    view._write_counter = base._write_counter
+    view._write_counter, view._writes = base._write_counter, base._own_writes()
     view._partial_view = base._partial_view or view._spec.dense_size != base._spec.dense_size
     view._exposed = base._exposed
 

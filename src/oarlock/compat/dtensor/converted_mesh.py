@@ -35,7 +35,7 @@ class TorchMesh(ProcessMesh):
     """
 
     device_mesh: Any
-    shares_generator = False
+    shares_generator = compares_ranks = False
 
     def __eq__(self, other: object) -> bool:
         # Plans are cached by layout, and must not pass between this mesh and an ordinary one of the same ranks.

@@ -20,6 +20,7 @@ from oarlock.static.errors import TraceError
 from oarlock.static.ir import tables
 from oarlock.static.ir.graph import TensorType, add_call, aten, traits, type_of, written
 from oarlock.static.ir.shapes import infer
+from oarlock.static.tracing.dist_calls import DistCalls
 from oarlock.static.tracing.rng import RngTracker
 from oarlock.tensor import DistTensor
 
@@ -44,6 +45,7 @@ class Recorder(_torch.dispatch.DispatchMode):
         self.uses_offsets, self.batches_pushes = False, True
         self.backward_pass: object | None = None
         """Stands for the function's outermost call of backward, while that runs."""
+        self.calls = DistCalls()
         self._on_state = on_state
         self._outer_batch = tables.accumulating()
         self._batch: object | None = None
@@ -61,6 +63,11 @@ class Recorder(_torch.dispatch.DispatchMode):
         error = TraceError(f"{site}: {problem}." + (f"\n    {source}\n" if source else " ") + fix)
         self.error = self.error or error
         raise error from None
+
+    def note_call(self, ranks: tuple[int, ...], fingerprint: int, plains: list[Tensor]) -> None:
+        """Told of each call on DistTensors, since their fingerprints must stay as they are until the program runs."""
+        with _torch.dispatch.unobserved():
+            self.calls.add(ranks, fingerprint, [self.node_of(plain) for plain in plains if not plain.is_meta])
 
     def add_input(self, value: Any, label: str) -> fx.Node:
         with self.graph.inserting_after(next(reversed(self.inputs))) if self.inputs else self.graph.inserting_before():

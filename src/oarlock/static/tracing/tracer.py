@@ -22,6 +22,7 @@ from oarlock.static.tracing.arguments import BY_VALUE, CallArguments, flatten
 from oarlock.static.tracing.backward import Backward, record_backward
 from oarlock.static.tracing.collectives import capturing
 from oarlock.static.tracing.data_reads import DataReads
+from oarlock.static.tracing.dist_calls import DistCalls
 from oarlock.static.tracing.escaped import Escaped, fill_escaped
 from oarlock.static.tracing.executed import ExecutedCode
 from oarlock.static.tracing.guards import Guards, is_hyperparameter, numpy_state
@@ -68,6 +69,7 @@ class Recording:
     conditions: list[tuple[Formula, Any]]
     uses_offsets: bool
     backward: Backward | None
+    calls: DistCalls
     escaped: Escaped = field(default_factory=list)
     """Uninitialised memory that Python still holds, such as an optimizer's new state. The first run fills it."""
     once: str | None = None
@@ -261,8 +263,9 @@ class _Tracer:
             backward = self._backward(items, returned)
         sources = {node: self.sources.get(node) or _fixed(value) for node, value in self.recorder.inputs.items()}
         conditions, offsets = list(self.numbers.conditions.values()), self.recorder.uses_offsets
+        graph, calls = self.recorder.graph, self.recorder.calls
         return Recording(
-            self.recorder.graph, self.guards, sources, returned, structure, gradients, conditions, offsets, backward
+            graph, self.guards, sources, returned, structure, gradients, conditions, offsets, backward, calls
         )
 
     def _backward(self, items: list[Any], returned: list[Returned]) -> Backward | None:

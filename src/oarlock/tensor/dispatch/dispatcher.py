@@ -22,8 +22,9 @@ from oarlock.comm.settings import settings
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.fallback import fallback, run_whole
+from oarlock.tensor.dispatch.fingerprints import fingerprinted
 from oarlock.tensor.dispatch.hooks import PlacementHint, op_adapters, overridden
-from oarlock.tensor.dispatch.op import HANDLERS, Handler, Op
+from oarlock.tensor.dispatch.op import HANDLERS, WITHOUT_FINGERPRINT, Handler, Op
 from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
 from oarlock.tensor.dispatch.reshard_cache import cached_reshard
 from oarlock.tensor.dist_tensor import DistTensor
@@ -226,8 +227,10 @@ def op_for(func: Any) -> Op:
         if op.composite and func.__module__ == "torch.distributed.distributed_c10d":
             named = _refuse_collective
         op.run = HANDLERS.get(func) or named or by_rule(op)
+        computes = op.run is not decompose and op.run not in WITHOUT_FINGERPRINT
         for adapt in op_adapters:
             adapt(op)
+        op.enter = fingerprinted if computes else op.run
         _ops[func] = op
     return op
 
@@ -252,7 +255,7 @@ def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
     if is_dynamo_compiling():
         _refuse_compile()
     op = _ops.get(func) or op_for(func)
-    return op.run(op, args, kwargs or _NO_KEYWORDS)
+    return op.enter(op, args, kwargs or _NO_KEYWORDS)
 
 
 def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -277,7 +280,7 @@ def _method(func: Any) -> Callable[..., Any]:
         if is_dynamo_compiling():
             _refuse_compile()
         op = _ops.get(func) or op_for(func)
-        return op.run(op, args, kwargs)
+        return op.enter(op, args, kwargs)
 
     # By these names, `help` finds the docstring that it inherits from Tensor.
     method.__module__, method.__name__ = DistTensor.__module__, func.__name__

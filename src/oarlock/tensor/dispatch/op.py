@@ -4,11 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock import rules
+from oarlock.comm.signature import digest
 
 Handler = Callable[["Op", tuple, dict[str, Any]], Any]
 
 HANDLERS: dict[Any, Handler] = {}
 """By ATen name, for every native spelling, or by the function itself."""
+WITHOUT_FINGERPRINT: set[Handler] = set()
+"""The handlers that compute no DistTensor, or that run the program's own code."""
 
 
 def callable_of(func: Any) -> Callable[..., Any]:
@@ -17,8 +20,9 @@ def callable_of(func: Any) -> Callable[..., Any]:
 
 
 class Op:
-    __slots__ = ("composite", "func", "ignores_numbers", "inplace", "name", "rule", "run", "schemas", "user_rule")
     run: Handler
+    enter: Handler
+    """What a program's own call goes to: `run`, under a fingerprint if it computes anything."""
 
     def __init__(self, func: Any) -> None:
         operation = rules.describe(func)
@@ -28,6 +32,8 @@ class Op:
         self.user_rule = rules.has_user_rule(func)
         self.ignores_numbers = self.rule is rules.pointwise
         """Whether one plan serves for any number. An optimizer passes new ones at every step."""
+        self.salt = digest(self.name)
+        self.on_lists = self.name.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
 
 
 def handles(*targets: Any) -> Callable[[Handler], Handler]:

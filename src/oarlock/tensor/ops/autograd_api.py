@@ -14,10 +14,12 @@ from oarlock.layout import Layout
 from oarlock.tensor import views
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch.dispatcher import dispatch, op_for
-from oarlock.tensor.dispatch.op import Op, handles
+from oarlock.tensor.dispatch.fingerprints import fingerprint_of, number_results
+from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.operands import common_mesh, placeholder
+from oarlock.tensor.ops.agreement import backward_from
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
@@ -81,7 +83,8 @@ def _backward(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     outputs, grads = _roots(args[0], rest.pop("grad_tensors", None))
     if rest.get("inputs") is not None:
         rest["inputs"] = [shard_of(t) for t in _sequence(rest["inputs"])]
-    torch.autograd.backward(outputs, grads, **rest)
+    with backward_from(_sequence(args[0]), kwargs.get("grad_tensors"), accumulates=True):
+        torch.autograd.backward(outputs, grads, **rest)
 
 
 @handles(torch.autograd.grad)
@@ -90,9 +93,14 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if rest.get("is_grads_batched"):
         raise UnsupportedError("autograd.grad: is_grads_batched does not work on DistTensors. Loop over the batch.")
     outputs, grads = _roots(args[0], rest.pop("grad_outputs", None))
-    found = torch.autograd.grad(outputs, [shard_of(t) for t in inputs], grads, **rest)
-    wrapped = tuple(wrap_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
+    with backward_from(_sequence(args[0]), kwargs.get("grad_outputs"), accumulates=False) as fingerprint:
+        found = torch.autograd.grad(outputs, [shard_of(t) for t in inputs], grads, **rest)
+        wrapped = tuple(wrap_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
+    number_results("grad", wrapped, fingerprint)
     return dict(zip(args[1], wrapped, strict=True)) if isinstance(args[1], dict) else wrapped
+
+
+WITHOUT_FINGERPRINT.update((_backward, _grad))
 
 
 def _get_grad(self: DistTensor) -> DistTensor | None:
@@ -108,7 +116,7 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
         local = self._local.grad = local.to_dense()
     wrapper = self._grad_wrapper = wrap_gradient(local, self._spec)
     if wrapper is not None:
-        wrapper._exposed = True
+        wrapper._exposed, wrapper._made = True, self._made ^ 1
     return wrapper
 
 
@@ -129,10 +137,14 @@ def _set_grad(self: DistTensor, grad: Any) -> None:
         # A resharded gradient may be a slice of the user's, with strides that fused optimizers would misread.
         self._local.grad = torch.empty_like(self._local, dtype=local.dtype).copy_(local)
         self._grad_wrapper = None
+    if not as_it_is and self._spec.peers and not _torch.dispatch.is_recorded():
+        views.record_write(self.grad, fingerprint_of("setting .grad", [grad]))
 
 
 def _get_data(self: DistTensor) -> DistTensor:
-    return dispatch(op_for(_torch.tensors.DATA.__get__), (self,), {})
+    data = dispatch(op_for(_torch.tensors.DATA.__get__), (self,), {})
+    data._made = self._made
+    return data
 
 
 def _set_data(self: DistTensor, value: Any) -> None:
@@ -161,6 +173,7 @@ def _set_data(self: DistTensor, value: Any) -> None:
     if keeps_layout:
         new = spec_for(new.layout, new.dtype, new.device, new.strides, spec.compute_layout)
     updated = wrap(local, new)
+    updated._made = value._made
     views.adopt(updated, value)
     views.rebind(self, updated)
     if store is not None and not changes_layout:

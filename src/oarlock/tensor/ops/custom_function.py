@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, rules
+from oarlock.comm import trail
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.dispatcher import op_for
@@ -31,7 +32,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
             bound.apply_defaults()
             args = bound.args[len(context) :]
-        return op_for(cls).run(op_for(cls), args, {}) if rules.has_user_rule(cls) else _apply_adapted(cls, args)
+        return op_for(cls).enter(op_for(cls), args, {}) if rules.has_user_rule(cls) else _apply_adapted(cls, args)
     result = _torch.autograd.native_apply(cls)(*args, **kwargs)
     if type(result) is tuple and any(type(value) is DistTensor for value in result):
         return tuple(map(_bridge, result))
@@ -80,6 +81,7 @@ class _Context:
 def _with_shard(tensor: DistTensor, local: Any) -> DistTensor:
     """Another wrapper for the same memory. It is kept empty in `ctx`, since autograd must hold the shard itself."""
     alias = wrap(local, tensor._spec)
+    alias._made = tensor._made
     views.adopt(alias, tensor)
     return alias
 
@@ -176,9 +178,16 @@ def _apply_adapted(function: type, args: tuple) -> Any:
             results.append(inner)  # marked dirty
         else:
             results.append(wrap(local, inner._spec))
+            results[-1]._made = _made_by(function, inner, args)
             if inner._link is None and (inner._write_counter is not None or local is not inner._local):
                 views.adopt(results[-1], inner)
     return tuple(results) if isinstance(call.result, tuple) else results[0]
+
+
+def _made_by(function: type, result: DistTensor, args: tuple) -> int:
+    """Backward may use any argument, whether or not forward did."""
+    parents = [half for t in (result, *args) if type(t) is DistTensor for half in (t._made, t._writes.last)]
+    return trail.note(function.__name__, 0, parents)
 
 
 class _Unwrap(torch.autograd.Function):

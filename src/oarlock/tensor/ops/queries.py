@@ -10,7 +10,7 @@ from oarlock._torch.tree import map_tensors
 from oarlock.errors import UnsupportedError
 from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dispatch.fallback import outside_error, run_whole
-from oarlock.tensor.dispatch.op import Op, handles
+from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Op, handles
 from oarlock.tensor.dist_tensor import DistTensor
 
 
@@ -99,3 +99,6 @@ def _set(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
             target.data = source.detach()
         return target
     raise UnsupportedError("set_: a DistTensor cannot share storage with another tensor. Use copy_, or full_tensor().")
+
+
+WITHOUT_FINGERPRINT.update((_of_wrapper, _of_dtype, _of_strides, _of_shard, _read, _numpy, _raw_memory))

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.settings import settings
-from oarlock.comm.signature import Call, LocalError, Mismatch, name_ranks, signature
+from oarlock.comm.signature import Call, LocalError, Mismatch, call_digest, name_ranks, origin, signature
 from oarlock.comm.transport.shm import jit
 from oarlock.comm.transport.shm import protocol as p
 from oarlock.comm.transport.tcp import TcpTransport
@@ -36,12 +36,14 @@ _KINDS = {(getattr(torch, dtype), op): number for number, (dtype, op) in enumera
 _SHORT = 504  # bytes
 _CACHED_CALLS = 256
 _ARGUMENTS = 8 * p.STEP
-_pack_one_row = struct.Struct(f"{8 * (p.TABLE - p.STEP)}s{p.ROW}q").pack_into
 
 
 @functools.lru_cache(maxsize=64)
 def _packer(words: int) -> Any:
     return struct.Struct(f"{p.TABLE - p.STEP + words}q").pack_into
+
+
+_pack_one_row = _packer(p.ROW)
 
 
 def _capacity(members: int) -> int:
@@ -120,7 +122,7 @@ class ShmTransport(TcpTransport):
     def __init__(self, channel: Channel, memory: mmap.mmap) -> None:
         super().__init__(channel)
         self._memory, self._kernel = memory, jit.load()
-        self._seen: dict[tuple[Any, ...], tuple[bytes, int]] = {}
+        self._seen: dict[tuple[Any, ...], tuple[int, int, int, int]] = {}
         members = self._members
         self._in_parts = _IN_PARTS if members > 2 else sys.maxsize
         local_ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE", 0)), members)
@@ -141,7 +143,7 @@ class ShmTransport(TcpTransport):
         if call[1:] == (op, source.dtype, source.shape):
             if len(self._seen) >= _CACHED_CALLS:
                 self._seen.clear()
-            self._seen[call[1:]] = struct.pack("6q", 0, *self._command[p.MODE : p.TABLE]), size
+            self._seen[call[1:]] = mode, call_digest(call), _KINDS[source.dtype, op], size
 
     def all_reduce_again(self, source: Tensor, target: Tensor, op: str) -> bool:
         """Reduce a contiguous tensor if one like it was reduced before, in the fewest steps that Python allows."""
@@ -149,9 +151,10 @@ class ShmTransport(TcpTransport):
         seen = self._seen.get(key)
         if seen is None or not source.is_cpu or source.is_neg() or not (start := source.data_ptr()):
             return False
-        arguments, size = seen
+        mode, digest, kind, size = seen
         end = start if target is source else target.data_ptr()
-        _pack_one_row(self._command, _ARGUMENTS, arguments, start, size, end, size)
+        digest ^= origin.state.fingerprint
+        _pack_one_row(self._command, _ARGUMENTS, 0, mode, digest, 0, kind, 1, start, size, end, size)
         if result := self._kernel(self._command):
             self._keep_waiting(("all_reduce", *key), result)
         return True

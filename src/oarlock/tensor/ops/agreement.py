@@ -1,0 +1,130 @@
+"""Compare fingerprints where replicas can part without any collective: before backward, and before a step."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch, comm
+from oarlock.comm.signature import Fingerprinted, digest, origin
+from oarlock.comm.trail import note
+from oarlock.layout import Mesh
+from oarlock.tensor.dispatch.fingerprints import digest_all, fingerprint_of, scan
+from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.replica_check import checksum_of, compare, is_readable, require_same
+from oarlock.tensor.views import record_write
+
+_STEP = digest("step")
+_NOT_SETTINGS = ("params", "param_names")
+_UNSEEN_WRITE = (
+    "Its to_local() was written to or used differently on each rank. Write alike on all replicas, or take it with "
+    "to_local(grad_placements=[ol.Partial()]), so that backward adds the ranks' gradients up."
+)
+_SUB_MESH = (
+    "The model is on a sub-mesh, so no gradient crosses the mesh's other dimensions. Call ol.shard_layer with the "
+    "whole mesh, and split the batches with ol.shard_dataloader. For separate models, give each a ProcessMesh of its "
+    "own ranks."
+)
+
+
+def _is_compared(value: Any) -> bool:
+    return type(value) is DistTensor and bool(value._spec.peers) and value._spec.coordinate is not None
+
+
+@contextlib.contextmanager
+def backward_from(outputs: list[Any], grads: Any, accumulates: bool) -> Iterator[int]:
+    """Run a backward pass under the fingerprint of its roots, which covers the whole graph below them."""
+    given = list(grads) if isinstance(grads, list | tuple) else [grads] * len(outputs)
+    roots: dict[tuple[int, ...], list[Any]] = {}
+    for output, grad in zip(outputs, given, strict=False):
+        if _is_compared(output):
+            roots.setdefault(output._spec.peers, []).extend((output, grad))
+    if not roots or _torch.dispatch.is_recorded():
+        yield 0
+        return
+    fingerprints = {ranks: fingerprint_of("backward", values) for ranks, values in roots.items()}
+    # The graph may reach other meshes, whose ranks know nothing of these roots.
+    shared = next((found for ranks, found in fingerprints.items() if len(ranks) == comm.world_size()), 0)
+    for ranks, fingerprint in fingerprints.items():
+        if accumulates or fingerprint != shared:
+            compare(ranks, "backward", fingerprint)
+    with Fingerprinted(shared, is_inside=False):
+        yield shared
+
+
+def _before_step(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    if _torch.dispatch.is_recorded():
+        return
+    meshes: dict[tuple[int, ...], tuple[list[Any], list[Any]]] = {}
+    for group in optimizer.param_groups:
+        own = [value for name, value in group.items() if name not in _NOT_SETTINGS]
+        ranks = None
+        for parameter in filter(_is_compared, group["params"]):
+            if parameter._spec.peers != ranks:
+                parameters, settings = meshes.setdefault(ranks := parameter._spec.peers, ([], []))
+                settings += own
+            parameters.append(parameter)
+    for ranks, (parameters, settings) in meshes.items():
+        _compare_step(optimizer, ranks, parameters, settings)
+    # What torch's own optimizers do follows from what was just compared, so their list operations need no scan.
+    kind = getattr(optimizer, "unsharded", type(optimizer))
+    origin.state.is_stepping = bool(meshes) and kind.__module__.startswith("torch.optim.")
+
+
+def _compare_step(optimizer: Any, ranks: tuple[int, ...], parameters: list[Any], settings: list[Any]) -> None:
+    grads = [parameter.grad for parameter in parameters]
+    moments = [value for state in optimizer.state.values() if type(state) is dict for value in state.values()]
+    operands = [t for t in (*parameters, *grads, *moments) if type(t) is DistTensor and t._spec.peers == ranks]
+    parents = [t._made for t in operands] + [t._writes.last for t in operands]
+    numbers: list[Any] = []
+    plains: list[Tensor] = []
+    scan(settings, parents, numbers, plains)
+    fingerprint = note("the optimizer's step", _STEP, parents, numbers, digest_all(plains) if plains else 0)
+    lent = [i for i, parameter in enumerate(parameters) if parameter._writes.is_lent]
+    mesh = parameters[0].process_mesh
+    if unseen := sorted({i for theirs in compare(ranks, "optimizer.step", fingerprint, lent) for i in theirs}):
+        _compare_values(mesh, {i: parameters[i] for i in unseen}, _UNSEEN_WRITE)
+    if mesh.parent is not None and len(mesh.parent.ranks) > len(ranks):
+        _compare_sub_meshes(mesh, parameters, str(numbers))
+    for parameter in parameters:
+        record_write(parameter, fingerprint)
+
+
+def _checksums(parameters: dict[int, Any]) -> dict[str, Any]:
+    tensors = {}
+    for i, parameter in parameters.items():
+        tensors[f"optimizer.step: parameter {i}"] = parameter
+        tensors[f"optimizer.step: the gradient of parameter {i}"] = parameter.grad
+    return {name: t for name, t in tensors.items() if t is not None and is_readable(t._local)}
+
+
+def _compare_values(mesh: Mesh, parameters: dict[int, Any], fix: str) -> None:
+    """For parameters whose shards the program has had in its hands, where dispatch sees nothing."""
+    tensors = _checksums(parameters)
+    for parameter in parameters.values():
+        if parameter._writes.is_lent:
+            parameter._writes.is_lent = False
+    own = {name: checksum_of(t._local) for name, t in tensors.items()}
+    require_same(mesh, own, fix, {name: t._spec.layout for name, t in tensors.items()})
+
+
+def _compare_sub_meshes(mesh: Mesh, parameters: list[Any], settings: str) -> None:
+    """Sub-meshes that started from the same weights hold replicas, and must take the same step."""
+    parent: Any = mesh.parent
+    start = hash(tuple(parameter._made for parameter in parameters))
+    if len(set(comm.group_of(parent.ranks).gather_json(start, "optimizer.step"))) > 1:
+        return
+    # The program may have averaged the gradients by hand, so only their values can tell.
+    tensors = _checksums(dict(enumerate(parameters)))
+    own = {name: checksum_of(t._local) for name, t in tensors.items()} | {"optimizer.step: the settings": settings}
+    require_same(parent, own, _SUB_MESH, {name: t._spec.layout.on_parent() for name, t in tensors.items()})
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
+    origin.state.is_stepping = False
+
+
+_torch.patches.before_every_step(_before_step)
+_torch.patches.after_every_step(_after_step)
