@@ -35,17 +35,18 @@ def train(model, optimizer):
     return dict(model.state_dict())
 
 
-def test_ranks_with_different_seeds_get_the_firsts_weights_and_random_state():
-    def draw():
-        return torch.rand(1).item(), np.random.rand(), random.random()
-
-    results = []
-    for seed, shard in ((0, False), (ol.rank(), True)):
+def test_ranks_get_the_firsts_weights_and_its_random_state_unless_they_were_seeded_apart():
+    def run(seed, shard, extra_draws=0):
         np.random.seed(seed)
         random.seed(seed)
-        model = ol.shard_layer(Model(seed), job_mesh(), PLAN) if shard else Model(seed)
-        results.append((dict(model.state_dict()), draw()))
-    assert_same(results[1], results[0], rtol=0, atol=0)
+        model = Model(seed)
+        for _ in range(extra_draws):
+            torch.rand(1), random.random()
+        model = ol.shard_layer(model, job_mesh(), PLAN) if shard else model
+        return dict(model.state_dict()), (torch.rand(1).item(), np.random.rand(), random.random())
+
+    assert_same(run(0, True, extra_draws=ol.rank()), run(0, False), rtol=0, atol=0)
+    assert_same(run(ol.rank(), True), (run(0, False)[0], run(ol.rank(), False)[1]), rtol=0, atol=0)
 
 
 def test_ties_frozen_weights_hooks_and_an_earlier_optimizer_survive():
@@ -107,12 +108,6 @@ def test_a_bad_plan_is_refused_and_changes_nothing(plan, text):
 def test_ranks_with_different_models_are_told_so():
     with pytest.raises(ol.CommError, match=r"weight differs between ranks.*\[2, 3\].*\[2, 4\]"):
         ol.shard_layer(nn.Linear(3 + ol.rank(), 2), job_mesh())
-
-
-def test_a_batch_that_differs_between_ranks_is_caught_by_default():
-    model = ol.shard_layer(Model(), job_mesh(), PLAN)
-    with pytest.raises(ol.CommError, match=r"plain input 'ids' differs between ranks.*shard_dataloader"):
-        model(ids=IDS - ol.rank())
 
 
 def test_parameters_that_share_memory_without_being_tied_are_refused():

@@ -25,7 +25,8 @@ def checking():
 @pytest.mark.ranks(2, 4)
 def test_operands_that_differ_between_ranks_are_caught():
     mesh, own = job_mesh(), seeded(3, seed=ol.rank())
-    x, unequal = ol.shard_tensor(seeded(4, 3), mesh, {"tp": ol.Shard(0)}), ol.from_local(own, mesh, {})
+    x, unequal = ol.shard_tensor(seeded(4, 3), mesh, {"tp": ol.Shard(0)}), ol.shard_tensor(seeded(3), mesh, {})
+    unequal.to_local().copy_(own)
     mistakes = {
         "add: plain operand 1 differs between ranks.*rank 0.*rank 1.*shard_dataloader": lambda: x + own,
         "kron: plain operand 0 differs": lambda: torch.kron(own, x),

@@ -45,10 +45,9 @@ def test_the_source_is_copied_and_leaves_stay_leaves():
 
 
 @pytest.mark.ranks(2)
-def test_data_that_differs_between_ranks_is_taken_from_the_first_with_a_warning():
-    with pytest.warns(UserWarning, match="rank 0's is used"):
-        x = ol.shard_tensor(seeded(4, seed=ol.rank()), job_mesh(), [ol.Shard(0)])
-    assert_same(x, seeded(4, seed=0))
+def test_data_that_differs_between_ranks_is_refused():
+    with pytest.raises(ol.CommError, match=r"the data differs.*from_local"):
+        ol.shard_tensor(seeded(4, seed=ol.rank()), job_mesh(), [ol.Shard(0)])
     with pytest.raises(ol.CommError, match=r"float64\[4\].* on rank 0, and float64\[5\].* on rank 1"):
         ol.shard_tensor(seeded(4 + ol.rank()), job_mesh(), [ol.Shard(0)])
 

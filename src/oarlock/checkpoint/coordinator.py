@@ -1,16 +1,18 @@
 """Keep the ranks of a save or a load in lockstep: a step that fails on one of them raises on all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from oarlock import comm
 from oarlock._util.signals import refuse_in_handler
 from oarlock.checkpoint.format.index import as_path
 from oarlock.comm.world import current
 from oarlock.errors import CheckpointError, CommError
+from oarlock.tensor.ops.agreement import disagreement
 
 
 class Coordinator:
@@ -44,6 +46,11 @@ class Coordinator:
     def on_first(self, action: Callable[[], Any]) -> Any:
         """Run `action` on the first rank, and broadcast its result."""
         return self.step(action if self.index == 0 else lambda: None)[0]
+
+    def require_agreement(self, tensors: Mapping[str, Tensor]) -> None:
+        """Shards are saved with no collective, which would have shown that the ranks made them differently."""
+        if problem := disagreement(self.group, tensors):
+            raise CheckpointError(f"{self.name}: {problem}")
 
     def require_one_folder(self, path: Any) -> Path:
         """Absolute, since a background save outlives a change of the working directory."""

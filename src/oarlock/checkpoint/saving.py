@@ -59,6 +59,7 @@ def save_state_dict(
     coordinator.step(async_save.wait)
     folder = coordinator.require_one_folder(path)
     coordinator.step(lambda: local.collect(state))
+    coordinator.require_agreement(dict(local.tensors))
     reports = coordinator.step(local.report)
     try:
         plan = SavePlan(reports, coordinator.ranks)
@@ -88,7 +89,7 @@ class _LocalState:
 
     def __init__(self) -> None:
         self._numbers: dict[tuple, int] = {}
-        self._tensors: list[tuple[str, Tensor]] = []
+        self.tensors: list[tuple[str, Tensor]] = []
         self._generation: generation.Settings = {}
         self.shards: dict[int, Tensor] = {}
 
@@ -108,9 +109,9 @@ class _LocalState:
             tensor = shards.normalized(value, name := name_of(keys))
             if shards.is_meta(tensor):
                 raise CheckpointError(f"{name} is on the meta device, and has no values. Call ol.materialize first.")
-            number = self._numbers.setdefault(shards.identity(tensor), len(self._tensors))
-            if number == len(self._tensors):
-                self._tensors.append((name, tensor))
+            number = self._numbers.setdefault(shards.identity(tensor), len(self.tensors))
+            if number == len(self.tensors):
+                self.tensors.append((name, tensor))
             return {"tensor": number}
         if type(value) in (np.ndarray, np.memmap) and values.is_plain(value.dtype):
             data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
@@ -124,8 +125,8 @@ class _LocalState:
     @torch.no_grad()
     def report(self) -> dict[str, Any]:
         # By name, since reducing communicates, and ranks may have filled their dicts in different orders.
-        numbers = sorted(range(len(self._tensors)), key=lambda number: self._tensors[number][0])
-        metadata = {number: self._describe(number, reduced(self._tensors[number][1])) for number in numbers}
+        numbers = sorted(range(len(self.tensors)), key=lambda number: self.tensors[number][0])
+        metadata = {number: self._describe(number, reduced(self.tensors[number][1])) for number in numbers}
         tensors = [metadata[number] for number in sorted(metadata)]
         return {"state": self._state, "tensors": tensors, "generation": self._generation}
 

@@ -17,10 +17,11 @@ from oarlock.parallel.plans.patterns import Patterns, asked_layouts
 from oarlock.parallel.plans.plan import Plan, layouts_of
 from oarlock.parallel.stale_aliases import Aliases
 from oarlock.tensor import DistTensor, is_dist, reshard
+from oarlock.tensor.creation import made_from
 from oarlock.tensor.local import become, wrap_borrowed, wrap_exposed
 from oarlock.tensor.mesh import require_in_job
 from oarlock.tensor.operands import is_dense
-from oarlock.tensor.replica_check import is_seeded_by_rank, require_same, share_random_state
+from oarlock.tensor.replica_check import checksum_of, is_seeded_by_rank, require_same, share_random_state
 from oarlock.tensor.spec import spec_for
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -98,7 +99,8 @@ def _shard_parameters(layouts: dict[Tensor, Layout]) -> None:
             aliases.redirect(parameter)
         else:
             spec = spec_for(layout, data.dtype, data.device, data.stride())
-            become(parameter, (wrap_exposed if spec.is_compact(data) else wrap_borrowed)(data, spec))
+            replica = (wrap_exposed if spec.is_compact(data) else wrap_borrowed)(data, spec)
+            become(parameter, made_from(data, replica))
 
 
 def _keeps_memory(parameter: Tensor, layout: Layout) -> bool:

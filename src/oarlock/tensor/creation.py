@@ -142,6 +142,12 @@ def _own_memory(local: Tensor, original: Tensor, global_strides: tuple[int, ...]
     return torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device).copy_(local)
 
 
+def made_from(plain: Tensor, tensor: DistTensor) -> DistTensor:
+    """Give `tensor` the fingerprint that a `reshard` of the plain value has."""
+    tensor._made = _made_from_plain(plain, tensor._spec)
+    return tensor
+
+
 def _made_from_plain(x: Tensor, spec: Spec) -> int:
     if spec.leaves_ranks_out and not x.is_leaf:
         refuse_lost_gradient("reshard", [x], spec.layout.mesh)

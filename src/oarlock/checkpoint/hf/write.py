@@ -58,6 +58,7 @@ def save_pretrained(model: nn.Module | Mapping[str, Tensor], path: str | os.Path
                 f"{coordinator.name}: ranks {coordinator.ranks[0]} and {rank} disagree about {different[0]}. "
                 "Give all the same model."
             )
+    coordinator.require_agreement(tensors)
     head, order = safetensors_io.header(
         {name: (tensors[name].dtype, tensors[name].shape) for name in sorted(tensors)}, ties
     )

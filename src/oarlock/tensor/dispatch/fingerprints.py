@@ -16,13 +16,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from oarlock import _torch
-from oarlock.comm.signature import digest, origin
+from oarlock import _torch, comm
+from oarlock.comm.signature import digest, origin, site
 from oarlock.comm.trail import MINUS_ONE, note
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.operands import refuse_lost_gradient
-from oarlock.tensor.replica_check import digest_of
+from oarlock.tensor.replica_check import digest_of, require_same_gradient
 from oarlock.tensor.views import record_write
 
 _is_traced = _torch.dispatch.is_traced
@@ -30,6 +30,7 @@ _NAMED = {str, type(None), type(...), torch.dtype, torch.layout, torch.memory_fo
 _NAN = digest("nan")
 _FORM_ONLY = {"to", "cpu", "cuda", "type_as", "view_as", "reshape_as", "expand_as", "resize_as"}
 """These read the values of their first operand alone. The others may name a device, which differs by rank."""
+_OVERWRITES = {"copy", "zero", "fill"}
 _SCALED_BY_BETA = {"addmm", "addmv", "addr", "addbmm", "baddbmm"}
 
 
@@ -83,6 +84,13 @@ def fingerprint_of(name: str, values: Iterable[Any]) -> int:
     return note(name, _named(name), parents, numbers, digest_all(plains) if plains else 0)
 
 
+def note_gradient(grad: Tensor, ranks: tuple[int, ...]) -> None:
+    """A hook or a custom Function gave this gradient, so the rest of the backward pass depends on it too."""
+    state, untouched = origin.state, type(grad) is DistTensor and not (grad._made or grad._writes.last)
+    if state.fingerprint and not (state.is_inside or untouched) and len(ranks) == comm.world_size():
+        state.fingerprint = note("backward", 0, (state.fingerprint, fingerprint_of("a gradient", [grad])))
+
+
 def _values_read(op: Op, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """Leaves out what may be fresh from `torch.empty`, and a plain target, which is each rank's own."""
     if op.name in _FORM_ONLY:
@@ -109,6 +117,8 @@ def fingerprinted(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     operand = scan(args if usual else _values_read(op, args, kwargs), parents, numbers, plains)
     if operand is None or not operand._spec.peers:
         return op.run(op, args, kwargs)
+    if op.inplace and op.name in _OVERWRITES and args and type(args[0]) is DistTensor and not args[0]._partial_view:
+        parents[1] = 0  # earlier writes no longer matter
     if plains and operand._spec.leaves_ranks_out:
         refuse_lost_gradient(op.name, plains, operand._spec.layout.mesh)
     if _is_traced() and (trace := _torch.dispatch.recorder()):
@@ -128,6 +138,10 @@ def fingerprinted(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         for target in _torch.tree.tensors_in([args[:1] if op.inplace else kwargs["out"]]):
             if type(target) is DistTensor:
                 record_write(target, fingerprint)
+            elif target.grad_fn is not None and torch.is_grad_enabled() and operand._spec.coordinate is not None:
+                # Backward may start from this plain tensor, and so pass dispatch by.
+                check = functools.partial(require_same_gradient, op.name, operand._spec.peers, fingerprint, site())
+                _torch.tensors.base_of(target).register_hook(check)
     elif type(result) is DistTensor:
         if not result._made and not (args and result is args[0]):
             result._made = fingerprint

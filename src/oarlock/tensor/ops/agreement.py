@@ -1,7 +1,7 @@
 """Compare fingerprints where replicas can part without any collective: before backward, and before a step."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from oarlock import _torch, comm
 from oarlock.comm.signature import Fingerprinted, digest, origin
-from oarlock.comm.trail import note
+from oarlock.comm.trail import ancestry, explain, note
 from oarlock.layout import Mesh
 from oarlock.tensor.dispatch.fingerprints import digest_all, fingerprint_of, scan
 from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.local import layout_of, peers_of
 from oarlock.tensor.replica_check import checksum_of, compare, is_readable, require_same
 from oarlock.tensor.views import record_write
 
@@ -52,6 +53,22 @@ def backward_from(outputs: list[Any], grads: Any, accumulates: bool) -> Iterator
             compare(ranks, "backward", fingerprint)
     with Fingerprinted(shared, is_inside=False):
         yield shared
+        if origin.state.fingerprint != shared:  # see `note_gradient`
+            compare(next(r for r in roots if len(r) == comm.world_size()), "backward", origin.state.fingerprint)
+
+
+def disagreement(group: comm.Group, tensors: Mapping[str, Tensor]) -> str | None:
+    """Why the shards of one of these do not make up one value, as the same text on every member. All must ask."""
+    split = {name: t for name, t in tensors.items() if _is_compared(t) and not layout_of(t).is_whole}
+    own = {f"{name}, on ranks {list(peers_of(t))},": fingerprint_of("saving", [t]) for name, t in split.items()}
+    everyone = group.gather_json(own)
+    for name in sorted({name for theirs in everyone for name in theirs}):
+        holders = [i for i, theirs in enumerate(everyone) if name in theirs]
+        if len({everyone[i][name] for i in holders}) > 1:
+            trails = group.gather_json(ancestry(own.get(name, 0)))
+            cause = explain([group.ranks[i] for i in holders], [trails[i] for i in holders])
+            return f"{name} has shards that do not make up one value: {cause}"
+    return None
 
 
 def _before_step(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from oarlock.layout import Layout
 from oarlock.tensor import views
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch.dispatcher import dispatch, op_for
-from oarlock.tensor.dispatch.fingerprints import fingerprint_of, number_results
+from oarlock.tensor.dispatch.fingerprints import fingerprint_of, note_gradient, number_results
 from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of, spec_or_none
@@ -45,6 +45,7 @@ def take_gradient(grad: Any, of: Spec | None) -> Any:
         return grad.full_tensor() if isinstance(grad, DistTensor) else grad
     if grad.shape != of.shape:
         raise LayoutError(f"a gradient of shape {list(grad.shape)} was given for a value of shape {list(of.shape)}.")
+    note_gradient(grad, of.peers)
     mesh = of.layout.mesh
     if isinstance(grad, DistTensor):
         common_mesh("a value and its gradient", [wrap(grad._local, of), grad])
