@@ -36,7 +36,7 @@ def test_the_full_value_arrives(program):
 @pytest.mark.parametrize(
     ("program", "text"),
     [
-        (lambda x: setattr(torch.ones(4, 3), "data", x), "incompatible tensor type"),
+        (lambda x: setattr(torch.ones(4, 3), "data", x), "full_tensor"),
         (torch.utils.dlpack.to_dlpack, "Cannot access data pointer"),
         (torch.from_dlpack, "full_tensor"),
         (torch.distributed.all_reduce, "to_local"),
@@ -47,7 +47,7 @@ def test_the_full_value_arrives(program):
         (lambda x: x.set_(torch.ones(3)), "full_tensor"),
         (lambda x: torch.vmap(lambda row: row * x)(seeded(2, 3)), "full_tensor"),
         (lambda x: torch.func.grad(lambda t: (t * x).sum())(seeded(3)), "full_tensor"),
-        (lambda x: x.numpy().fill(0), "read-only"),
+        (lambda x: np.asarray(x).fill(0), "read-only"),
         (lambda x: torch.compile(lambda t: t.sin() + 1, backend="eager")(x), "to_static"),
     ],
 )

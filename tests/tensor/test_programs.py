@@ -1,4 +1,4 @@
-"""Random programs of operations, views, writes and reshards, against one process."""
+"""Random programs of operations, views, strides, hooks, writes and reshards, against one process."""
 
 import os
 import random
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oarlock as ol
-from tests.oracle import check, leaf
+from tests.oracle import check, leaf, seeded
 
 MESHES = {2: [[0, 1], [[1], [0]]], 3: [[2, 0, 1], [[0, 1, 2]]], 4: [[[0, 1], [2, 3]], [[3, 1], [0, 2]], [0, 1, 2, 3]]}
 
@@ -47,12 +47,46 @@ def like(x, y):
     return y * 1 if y.shape == x.shape[x.ndim - y.ndim :] else y.sum()
 
 
+def restrided(rng, x, _=None):
+    order = rng.sample(range(x.ndim), x.ndim)
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
+
+
+def convolved(rng, x, _):
+    images = x.reshape(*[1] * (4 - x.ndim), *x.shape) if x.ndim < 4 else x.flatten(0, -4)
+    images = images.clone(memory_format=rng.choice([torch.channels_last, torch.contiguous_format]))
+    return torch.conv2d(images, seeded(2, images.shape[1], 2, 2) / 2, padding=1)
+
+
+def hooked(rng, x, _):
+    hook = rng.choice([lambda g: g / (1 + g.norm()), lambda g: g.reshape(-1).flip(0).view(g.shape)])
+    if x.requires_grad:
+        x.register_hook(lambda g: g if g is None else hook(g))
+    return x
+
+
+def data_replaced(rng, x, y):
+    """The slice keeps the old memory."""
+    base = x * 1
+    old = sliced(rng, base, y)
+    base.data = torch.empty_like(base).copy_(like(x, y)).detach()
+    return rng.choice([old, base])
+
+
 # No step saves for backward a tensor that a later one could write to.
 STEPS = [
     reshaped,
     reshaped,
     sliced,
     assigned,
+    restrided,
+    restrided,
+    convolved,
+    hooked,
+    hooked,
+    data_replaced,
+    lambda rng, x, y: (x.data.mul_(0.7), x)[1],
+    lambda rng, x, y: (sliced(rng, x.data, y).add_(1), x)[1],
     lambda rng, x, y: x.transpose(some_dim(rng, x), some_dim(rng, x)),
     lambda rng, x, y: x.unsqueeze(some_dim(rng, x)).select(-1, 0),
     lambda rng, x, y: x.chunk(2, some_dim(rng, x))[-1] * 1,
@@ -82,7 +116,7 @@ def run(seed, mesh, *inputs):
             values.append(ol.reshard(x, mesh, placements) if any(map(ol.is_dist, inputs)) else x.clone())
         else:
             values.append(rng.choice(STEPS)(rng, x, y))
-    return values
+    return values, [torch.tensor([s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1]) for t in values]
 
 
 @pytest.mark.ranks(2, 3, 4)
@@ -91,6 +125,7 @@ def test_random_programs(world):
         rng = random.Random(seed)
         mesh = ol.ProcessMesh(rng.choice(MESHES[world]))
         inputs = [leaf(*rng.choices([1, 2, 3, 4, 5, 6], k=rng.randint(1, 3)), seed=i) for i in range(3)]
+        inputs = [restrided(rng, t).detach().requires_grad_() for t in inputs]
         layouts = [some_placements(rng, t.shape, mesh) for t in inputs[:2]] + [None]
         rng.shuffle(order := [0, 1, 2])
         try:

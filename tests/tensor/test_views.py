@@ -68,7 +68,7 @@ def test_shapes_changed_in_place():
 
 
 def test_a_write_that_cannot_reach_its_base_raises():
-    local = seeded(3, 2).T  # not the strides that the global tensor is taken to have
+    local = seeded(2, 6)[:, :3]  # it has gaps, which the global tensor is taken not to have
     flat = ol.from_local(local, job_mesh(), [ol.Shard(0)]).view(-1)
     with pytest.raises(ol.UnsupportedError, match="write would be lost"):
         flat.zero_()

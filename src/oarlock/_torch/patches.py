@@ -58,6 +58,24 @@ def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:
     torch.serialization.add_safe_globals([rebuild])
 
 
+def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `check(target, value)` at `target.data = value`, if either is a meta tensor or a shell that poses as one.
+
+    The setter asks one operator whether the two are compatible. It has no other hook for the value.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, value: Tensor) -> bool:
+        # A call from Python only asks, and arrives with `__torch_function__` switched off.
+        if torch._C._is_torch_function_enabled():
+            check(target, value)
+        with torch._C.DisableTorchFunction():
+            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, value)
+
+    _aten.impl(operator, kernel, "AutogradMeta")
+
+
+_aten = torch.library.Library("aten", "IMPL")
 before_every_step = register_optimizer_step_pre_hook
 """Takes a hook `(optimizer, args, kwargs)` for all optimizers, and returns its handle."""
 after_every_step = register_optimizer_step_post_hook

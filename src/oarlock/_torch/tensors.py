@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._prims_common
 from torch import Tensor
 
 from oarlock._torch.dispatch import unobserved
@@ -44,6 +45,21 @@ def is_view(tensor: Tensor) -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that it is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_slice(tensor: Tensor) -> bool:
+    """Whether it is a view of only a part of its base."""
+    return tensor._base is not None and tensor.numel() < tensor._base.numel()
+
+
+def suggests_channels_last(tensor: Tensor) -> bool:
+    """How kernels choose their result's memory format."""
+    return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
+
+
+def untracked_view(tensor: Tensor) -> Tensor:
+    """The same memory and graph, with a version counter of its own. Autograd does not take it for a view."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
 def hollow(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

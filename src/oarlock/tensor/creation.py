@@ -20,7 +20,7 @@ from oarlock.tensor.operands import is_dense, placeholder, refuse_lost_gradient
 from oarlock.tensor.replica_check import checksum_of, compare, digest_of, is_readable, require_same
 from oarlock.tensor.resharding.cross_mesh import CrossMesh
 from oarlock.tensor.resharding.resharder import resharder
-from oarlock.tensor.spec import Spec, spec_for
+from oarlock.tensor.spec import Spec, contiguous_strides, spec_for
 
 _joins = itertools.count()
 _FROM_LOCAL = "For parts that differ by rank, use ol.from_local."
@@ -204,8 +204,8 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
             raise LayoutError(f"from_local: rank {comm.rank()} is outside {mesh}, and cannot learn the shape. Give it.")
         meta = torch.empty(tuple(shape), dtype=local.dtype, device="meta", requires_grad=local.requires_grad)
         return wrap(meta, spec_for(Layout.parse(mesh, shape, placed), local.dtype, local.device))
-    layout, made = _joined_layout(local, mesh, placed, None if shape is None else list(shape))
-    spec = spec_for(layout, local.dtype, local.device)
+    layout, strides, made = _joined_layout(local, mesh, placed, None if shape is None else list(shape))
+    spec = spec_for(layout, local.dtype, local.device, strides)
     if spec.has_replicas and is_readable(local):
         name, fix = "from_local: the replicated part", "Use Shard or Partial for parts that differ."
         require_same(mesh, {name: checksum_of(local)}, fix, {name: layout})
@@ -221,10 +221,10 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
     return result
 
 
-def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int] | None) -> tuple[Layout, int]:
-    """Decided from what all ranks report, so that all raise the same error. Also the result's fingerprint."""
+def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int] | None) -> tuple[Layout, tuple, int]:
+    """With the strides and the fingerprint. Decided from what all ranks report, so that all raise the same error."""
     kind = f"{local.dtype}, {local.ndim} dimensions, requires_grad={local.requires_grad}, {list(placements)}, {shape=}"
-    reports = comm.group_of(mesh.ranks).gather_json([kind, list(local.shape), next(_joins)])
+    reports = comm.group_of(mesh.ranks).gather_json([kind, list(local.shape), local.stride(), next(_joins)])
     for rank, (theirs, *_) in zip(mesh.ranks, reports, strict=True):
         if theirs != reports[0][0]:
             raise LayoutError(
@@ -245,7 +245,14 @@ def _joined_layout(local: Tensor, mesh: Mesh, placements: tuple, shape: list[int
             f"{list(placements)} of shape {shape} needs {[list(s) for s in expected]}. Split as torch.chunk does, "
             "with equal sizes along the other dimensions."
         )
-    return layout, trail.note("from_local", reports[0][2], ())
+    # The first rank has the fullest shard. A broadcast dimension or one of a single element shows no order.
+    _, sizes, steps, count = reports[0]
+    ordered = [dim for dim in range(local.ndim) if sizes[dim] > 1 and steps[dim]]
+    by_step = iter(sorted(ordered, key=lambda dim: -steps[dim]))
+    order = [next(by_step) if dim in ordered else dim for dim in range(local.ndim)]
+    strides = contiguous_strides(tuple(shape[dim] for dim in order))
+    strides = tuple(strides[order.index(dim)] for dim in range(local.ndim))
+    return layout, strides, trail.note("from_local", count, ())
 
 
 class _PartialShare(torch.autograd.Function):

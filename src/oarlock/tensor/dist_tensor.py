@@ -20,13 +20,14 @@ from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.replica_check import require_same_gradient
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
+from oarlock.tensor.writes import ReadOnlyShard, WriteCounter
 
 if TYPE_CHECKING:
-    from oarlock.tensor.views import Link, WriteCounter
+    from oarlock.tensor.views import Link
 
 _PICKLE_VERSION = 1
 _STATE: tuple[str, ...] = ("_local", "_spec", "_write_counter", "_link", "_partial_view", "_exposed")
-_STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store", "_made", "_writes")
+_STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store", "_is_gradient", "_made", "_writes")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -89,6 +90,8 @@ class DistTensor(Tensor):
     """Whether, in one process, its storage might hold more than its own elements."""
     _exposed = False
     """Whether its shard may be written to without dispatch seeing it, as a user's own tensor or a gradient may."""
+    _is_gradient = False
+    """Whether it is some tensor's `.grad`, whose layout autograd relies on."""
     _grad_wrapper: "DistTensor | None" = None
     _grad_store: Any = None
     """The `grad_buckets.GradStore` that keeps its gradient, if the shard does not."""
@@ -140,8 +143,11 @@ class DistTensor(Tensor):
             raise UnsupportedError(f"to_local: the terms of {self.placements} have no gradient. Use detach() first.")
         if self._spec.has_replicas and self._spec.peers and local.is_leaf:
             self._own_writes().is_lent = True
+        if self._link is None:
+            counter_of(self).lend(local)
         if grad_placements is None:
-            return local if local.is_leaf else self._with_gradient_check("to_local", local, layout)
+            local = local if local.is_leaf else self._with_gradient_check("to_local", local, layout)
+            return local if self._link is None else ReadOnlyShard.of(local)
         asked = Layout.parse(layout.mesh, layout.shape, grad_placements).placements
         used = layout
         for axis, (own, grad) in enumerate(zip(layout.placements, asked, strict=True)):
@@ -151,7 +157,8 @@ class DistTensor(Tensor):
                 raise LayoutError(
                     f"to_local: the gradient of {own} cannot be {grad}. Only Replicate() takes Partial()."
                 )
-        return resharder(layout, used)(local)
+        local = resharder(layout, used)(local)
+        return local if self._link is None else ReadOnlyShard.of(local)
 
     @mesh_may_override
     def full_tensor(self, grad_placements: Placements | None = None) -> Tensor:
@@ -237,13 +244,23 @@ class DistTensor(Tensor):
         return object.__format__(self, format_spec)
 
     def __copy__(self) -> Tensor:
-        return self.detach().requires_grad_(self.requires_grad)
+        copied = self.detach().requires_grad_(self.requires_grad)
+        vars(copied).update(self._attributes())
+        return copied
 
     def __deepcopy__(self, memo: dict) -> "DistTensor":
         local = self._local
-        copied = memo[id(self)] = wrap(copy.deepcopy(local, memo), self._spec)
-        if self._write_counter is not None and self._link is None:
+        # As in torch, the copy of a parameter has memory of its own and no gradient.
+        if isinstance(self, torch.nn.Parameter):
+            copied = memo[id(self)] = wrap(local.detach().clone().requires_grad_(local.requires_grad), self._spec)
+            if self._spec.dense_size is None:
+                copied._spec = self._spec.placed(self._spec.layout)
+        else:
+            copied = memo[id(self)] = wrap(copy.deepcopy(local, memo), self._spec)
             copied._write_counter = copy.deepcopy(self._write_counter, memo)
+            copied._partial_view, copied._exposed = self._partial_view, self._exposed
+            if self._link is not None:
+                self._link.tie_copy(copied, memo)
         copied._made = self._made
         if self._writes is not DistTensor._writes:
             copied._writes = copy.deepcopy(self._writes, memo)
@@ -292,6 +309,12 @@ def wrap(local: Tensor, spec: Spec) -> DistTensor:
     tensor._local = local
     tensor._spec = spec
     return tensor
+
+
+def counter_of(tensor: DistTensor) -> WriteCounter:
+    if tensor._write_counter is None:
+        tensor._write_counter = WriteCounter()
+    return tensor._write_counter
 
 
 def is_dist(value: object) -> bool:

@@ -101,7 +101,8 @@ def reduced(tensor: Any) -> Any:
     """The same value with every partial value reduced, differentiable. A tensor that has none is returned as it is."""
     if not isinstance(tensor, DistTensor) or not (layout := tensor._spec.layout).has_partial:
         return tensor
-    return wrap(resharder(layout, layout.reduced())(tensor._local), tensor._spec.gradient)
+    spec = tensor._spec.gradient
+    return wrap(spec.conformed(resharder(layout, spec.layout)(tensor._local)), spec)
 
 
 def become(tensor: Any, value: Any) -> None:

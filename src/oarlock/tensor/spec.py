@@ -56,7 +56,7 @@ class Spec:
 
     def is_dense(self, shard: Tensor) -> bool:
         """Whether a shard has no gaps, and its dimensions are ordered in memory as the global tensor's are."""
-        return shard.permute(self._memory_order).is_contiguous()
+        return _is_ordered(shard, self._memory_order)
 
     def is_compact(self, shard: Tensor) -> bool:
         """Whether it is dense, and keeps no other memory alive."""
@@ -65,6 +65,10 @@ class Spec:
     def compact_copy(self, shard: Tensor) -> Tensor:
         copy = torch.empty_permuted(shard.shape, self._memory_order, dtype=shard.dtype, device=shard.device)
         return copy.copy_(shard)
+
+    def conformed(self, shard: Tensor) -> Tensor:
+        """The shard, or a differentiable copy if it is not dense as the global tensor is."""
+        return shard if self.dense_size is None or self.is_dense(shard) else self.compact_copy(shard)
 
     @cached_property
     def dense_size(self) -> int | None:
@@ -79,6 +83,15 @@ class Spec:
     @cached_property
     def gradient(self) -> "Spec":
         return self.placed(self.layout.reduced())
+
+
+def _is_ordered(shard: Tensor, order: list[int]) -> bool:
+    reach, shape, strides = 1, shard.shape, shard.stride()
+    for dim in reversed(order):
+        if shape[dim] > 1 and strides[dim] != reach:
+            return 0 in shape
+        reach *= shape[dim]
+    return True
 
 
 _specs: weakref.WeakValueDictionary[tuple, Spec] = weakref.WeakValueDictionary()

@@ -4,65 +4,117 @@ A view that needed no reshard shares its base's shard, and PyTorch does the rest
 with a `Link`: it is taken again when its base has changed, and a write to it is carried back to the base.
 """
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from oarlock import _torch
 from oarlock.errors import UnsupportedError
-from oarlock.tensor.dist_tensor import _STATE, DistTensor, whole_of, wrap
+from oarlock.tensor.dist_tensor import _STATE, DistTensor, counter_of, whole_of, wrap
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec
-
-
-class WriteCounter:
-    """Shared by a tensor and its views. Torch's own version counter misses `.data` and the fused optimizers."""
-
-    writes = 0
 
 
 class Link:
     """Ties a view that is really a copy to its base. `take(base)` takes the view again."""
 
     def __init__(self, base: DistTensor, take: Callable[[Tensor], Tensor], local: Tensor, writable: bool) -> None:
-        # A wrapper of its own, since `t_` or a new `.data` would change the base's under us.
+        # A wrapper and a view of its own, since `t_` or a new `.data` would change the base's under us.
         self.base = wrap(local, base._spec)
         del self.base._local
         vars(self.base).update(vars(base), _reshards=None, _leaf_reshards=None, _grad_wrapper=None, _grad_store=None)
-        self.take, self.local = take, local
+        if base._link is None:
+            with torch.inference_mode(False), torch.enable_grad():
+                self.base._local = base._local.view_as(base._local)
+        self.take, self.local = take, _torch.tensors.untracked_view(local)
         self.writable: bool = writable and (base._link is None or base._link.writable)
-        self.root: DistTensor = self.base if base._link is None else base._link.root
+        self.root: DistTensor = root_of(self.base)
         self.grad_enabled = torch.is_grad_enabled()
-        self.stamp = stamp_of(self.root)
+        watch(self.root, self.local, kept=True)
+        self.stamp = self._stamp()
+
+    def _stamp(self) -> tuple[int, int, bool]:
+        return *stamp_of(self.root), self.root._local.requires_grad
 
     def is_stale(self) -> bool:
-        return self.stamp != stamp_of(self.root)
+        return self.stamp != self._stamp()
 
     def current(self) -> Tensor:
         if self.is_stale():
-            with torch.set_grad_enabled(self.grad_enabled):
-                fresh = self.take(self.base)._local  # type: ignore[attr-defined]
-            if self.local.is_leaf and self.local.requires_grad and not fresh.requires_grad:
-                self.local.data = fresh  # it was made a parameter, and must stay the same leaf
+            local, keeps_graph = self.local, self.local.requires_grad and self.stamp[1:] == self._stamp()[1:]
+            with torch.set_grad_enabled(self.grad_enabled and not keeps_graph):
+                fresh = _torch.tensors.untracked_view(self.take(self.base)._local)  # type: ignore[attr-defined]
+            # A write that autograd did not see leaves the view its hooks, and a parameter must stay the same leaf.
+            if keeps_graph or (local.is_leaf and local.requires_grad and not fresh.requires_grad):
+                local.data = fresh
             else:
-                if self.local.retains_grad and fresh.requires_grad:
+                if local.retains_grad and fresh.requires_grad:
                     fresh.retain_grad()
                 self.local = fresh
-            self.stamp = stamp_of(self.root)
+                watch(self.root, fresh, kept=True)
+            self.stamp = self._stamp()
         return self.local
+
+    def tie_copy(self, copied: DistTensor, memo: dict) -> None:
+        """Make a deep copy of the view a view of the deep copy of its base."""
+        link(copied, copy.deepcopy(self._detached_base(), memo), self.take, self.writable)
+
+    def _detached_base(self) -> DistTensor:
+        if (inner := self.base._link) is None:
+            base = wrap(self.base._local.detach(), self.base._spec)
+        else:
+            base = wrap(inner.current().detach(), self.base._spec)
+            link(base, inner._detached_base(), inner.take, inner.writable)
+        adopt(base, self.base)
+        return base
+
+
+def root_of(tensor: DistTensor) -> DistTensor:
+    """The tensor that really holds the memory of this one."""
+    return tensor if tensor._link is None else tensor._link.root
 
 
 def stamp_of(tensor: DistTensor) -> tuple[int, int]:
     """Changes when the tensor is written to through one of its views, or directly through its shard."""
-    return tensor._write_counter.writes if tensor._write_counter else 0, _torch.tensors.version(tensor._local)
+    return tensor._write_counter.total() if tensor._write_counter else 0, _torch.tensors.version(tensor._local)
 
 
 def note_write(tensor: DistTensor) -> None:
-    if tensor._write_counter is None:
-        tensor._reshards = None
-    else:
-        tensor._write_counter.writes += 1
+    tensor._reshards = None
+    if tensor._write_counter is not None:
+        tensor._write_counter.count()
+
+
+def watch(tensor: DistTensor, copied: Tensor, kept: bool = False) -> None:
+    """Once `tensor` is written to, backward must not use this copy of it. With `kept`, a stamp guards the copy."""
+    counter = counter_of(tensor)
+    if kept and not counter.has_kept_copies:
+        counter.has_kept_copies = True
+        counter.total()
+    if torch.is_grad_enabled():
+        counter.watch(copied)
+
+
+@contextlib.contextmanager
+def explain_expired_copies() -> Iterator[None]:
+    """Around a backward pass: see `watch`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is not RuntimeError or "modified by an inplace operation" not in str(error):
+            raise
+        raise UnsupportedError(
+            "a tensor that backward needs has been modified by an inplace operation since the forward pass. If it was "
+            "resharded, backward has only a copy, so a write through .data counts too. Write to it before it is used, "
+            "or after backward, or write to a clone()."
+        ) from error
+
+
+def has_aliases(tensor: DistTensor) -> bool:
+    return tensor._write_counter is not None and tensor._write_counter.has_aliases
 
 
 def record_write(tensor: DistTensor, fingerprint: int) -> None:
@@ -71,9 +123,9 @@ def record_write(tensor: DistTensor, fingerprint: int) -> None:
 
 def adopt(view: DistTensor, base: DistTensor) -> None:
     """Record that the two alias each other."""
-    if base._write_counter is None:
-        base._write_counter = WriteCounter()
-    view._write_counter, view._writes = base._write_counter, base._own_writes()
+    counter = view._write_counter = base._write_counter or counter_of(base)
+    counter.has_aliases = True
+    view._writes = base._own_writes()
     view._partial_view = base._partial_view or view._spec.dense_size != base._spec.dense_size
     view._exposed = base._exposed
 

@@ -135,7 +135,7 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _NOT_LOOKE
         local_args[slot] = cached_reshard(operands[position], local_args[slot], how)
     result = plan.func(*local_args, **local_kwargs)
 
-    if (spec := plan.fresh) is not None and result.dtype is spec.dtype:
+    if (spec := plan.fresh) is not None and result.dtype is spec.dtype and result.stride() == plan.fresh_strides:
         tensor = _make_wrapper(DistTensor, spec.template)
         tensor._local = result
         tensor._spec = spec

@@ -81,8 +81,10 @@ def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool)
     for key, tensor in distributed.items():
         if _torch.tensors.version(fulls[key]) != versions[key] or any(tensor is target for target in targets):
             _write_back(op, tensor, fulls[key])
-        elif _writes_unseen(op, tensor):
+        elif _writes_unseen(op, tensor, args, kwargs):
             _write_back(op, tensor.data, fulls[key].data)  # type: ignore[arg-type]
+        elif not _torch.tensors.shares_storage(fulls[key], tensor._local):
+            views.watch(tensor, fulls[key])
 
     def distribute(position: int, value: Tensor) -> Tensor:
         if any(value is plain for plain in operands) or value.layout != torch.strided or value.is_quantized:
@@ -167,8 +169,13 @@ def outside_error(name: str, mesh: Mesh) -> UnsupportedError:
     )
 
 
-def _writes_unseen(op: Op, operand: DistTensor) -> bool:
-    """These kernels write to operands without counting a version."""
+def _writes_unseen(op: Op, operand: DistTensor, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """These kernels write to operands without counting a version, as any that is not torch's own may."""
+    for schema in op.schemas:
+        for position, argument in enumerate(() if schema.name.startswith("aten::") else schema.arguments):
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
+            if argument.is_write and any(operand is t for t in tensors_in([given])):
+                return True
     return op.name.startswith(("_fused_", "_amp_")) or (
         operand.ndim == 1 and ("batch_norm" in op.name or op.name == "instance_norm")
     )
@@ -178,7 +185,7 @@ def _write_back(op: Op, tensor: DistTensor, full: Tensor) -> None:
     spec = tensor._spec
     in_place = tensor._link is None and full is tensor._local
     if full.shape != spec.shape or (in_place and full.stride() != spec.strides):
-        if tensor._write_counter is not None and not in_place:
+        if views.has_aliases(tensor) and not in_place:
             raise UnsupportedError(f"{op.name}: cannot resize a DistTensor that has views. Resize a clone() of it.")
         layout = Layout.replicated(spec.layout.mesh, full.shape)
         resized = wrap(full, spec_for(layout, spec.dtype, spec.device, full.stride()))

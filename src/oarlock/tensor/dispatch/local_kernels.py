@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, rules
-from oarlock._torch.tree import replace_tensors, tensors_in
+from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock.layout import REPLICATE, SUM, Layout, Placement, Shard
 from oarlock.rules.losses import MEAN, NONE
 from oarlock.tensor.resharding.resharder import resharder
 
 Kernel = Callable[..., Any]
+_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass
@@ -84,6 +85,8 @@ class Site:
 
 def build_kernel(site: Site) -> Kernel | None:
     """What to call in place of the operation, with the same arguments."""
+    if site.kernel == "wide_terms":
+        return _wide_terms(site)
     if site.kernel is None or (kernel := _BUILDERS[site.kernel](site)) is None:
         return None
     if len(site.call.operands) == 1 and site.call.args and site.call.args[0] is site.call.operands[0]:
@@ -142,6 +145,32 @@ def _wide_total(site: Site) -> Kernel | None:
     count = math.prod(call.x.shape[dim] for dim in dims) if call.name == "mean" else 1
     add, keepdim = torch.nansum if call.name == "nansum" else torch.sum, call.get("keepdim", False)
     return lambda x: (site.add_up(add(x.to(dtype), dims, keepdim, dtype=torch.float32), axes) / count).to(dtype)
+
+
+def _wide_terms(site: Site) -> Kernel | None:
+    """A product's terms can overflow float16 where their sum does not, so they are made and added in float32."""
+    result = site.choice.outputs[0]
+    axes = [axis for axis in site.axes(set(site.choice.factors) - {None}) if result.placements[axis] == SUM]
+    if not axes or not isinstance(site.result, Tensor) or site.result.dtype not in _AUTOCAST_DTYPES:
+        return None
+    total = result
+    for axis in axes:
+        total = total.with_placement(axis, REPLICATE)
+    as_term = resharder(total, result)
+
+    func, is_half = site.func, site.result.dtype is torch.float16
+
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        if not is_half or _torch.dispatch.any_autocast():
+            # Only autocast knows whether it lowers this operation.
+            term = func(*args, **kwargs)
+            if term.dtype is not torch.float16:
+                return term
+        args, kwargs = map_tensors(lambda t: t.half().float() if t.is_floating_point() else t, (args, kwargs))
+        with _torch.dispatch.no_autocast():
+            return as_term(site.add_up(func(*args, **kwargs), axes).half())
+
+    return call
 
 
 def _weigh_mean(site: Site) -> Kernel | None:

@@ -5,6 +5,7 @@ A plan is worked out once, from what every rank knows.
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from oarlock.tensor.dispatch.hooks import PlacementHint, plan_rewriters
 from oarlock.tensor.dispatch.local_kernels import Site, build_kernel
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dispatch.reshard_cache import cached_reshard
+from oarlock.tensor.dispatch.strides import with_real_strides
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.resharding.resharder import Resharder, resharder
@@ -63,6 +65,7 @@ class OpPlan:
         self._single = isinstance(site.result, Tensor) and self._reductions == [None] and not op.inplace
         self.fresh: Spec | None = None
         """Once a first run has confirmed it: the spec of the only result, if that is no view."""
+        self.fresh_strides: tuple[int, ...] = ()
         self.view: Spec | None = None
         """Likewise, if it is a view of the first operand that needs no reshard."""
 
@@ -99,8 +102,8 @@ class OpPlan:
         if summed is local:
             return
         in_graph = local.requires_grad and (local.is_leaf or local.retains_grad or not torch.is_grad_enabled())
-        if target._write_counter is None and not in_graph:
-            views.rebind(target, wrap(summed, spec.placed(spec.layout.reduced())))
+        if not views.has_aliases(target) and not in_graph:
+            views.rebind(target, wrap(spec.gradient.conformed(summed), spec.gradient))
         else:
             local.copy_(resharder(spec.layout.reduced(), spec.layout)(summed))
 
@@ -108,6 +111,9 @@ class OpPlan:
         tensors = []
         for position, local in enumerate([result] if isinstance(result, Tensor) else tensors_in([result])):
             spec, total, viewed = self._confirm(position, local), self._reductions[position], self._bases[position]
+            if viewed is None and not self.outside:
+                # Views are planned by the global strides, so a shard must lie in memory as they say.
+                local = spec.conformed(local)
             tensor = wrap(local if total is None else total(local), spec)
             if viewed is not None and isinstance(base := operands[viewed], DistTensor):
                 views.adopt(tensor, base)
@@ -118,7 +124,7 @@ class OpPlan:
                     views.link(tensor, base, retake(self.op, args, kwargs, others, position), writable=copied)
             tensors.append(tensor)
         if self._single and self._bases == [None]:
-            self.fresh = spec
+            self.fresh, self.fresh_strides = spec, local.stride()
         elif self._single and self._bases == [0] and not self._copies and isinstance(operands[0], DistTensor):
             self.view = spec
         return tensors[0] if isinstance(result, Tensor) else replace_tensors(result, tensors)
@@ -197,13 +203,18 @@ def read_call(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) 
             return lambda _: NotImplemented
         if not op.inplace and (same := [i for i, meta in enumerate(metas) if meta is result]):
             return lambda operands: operands[same[0]]
+        result = with_real_strides(call, result)
         call.outputs = tensors_in([result])
         if not call.outputs or metas[0].shape != shape or op.rule is None:
             return None
+        if op.user_rule and any(schema.is_mutable for schema in op.schemas):
+            return None  # it might write to a resharded copy
         try:
             factors = op.rule(call)
         except rules.Unbound:
             return None
+    if factors and factors.summed and not (factors.kernel or op.user_rule or op.inplace) and len(operands) > 1:
+        factors = replace(factors, kernel="wide_terms")
     return None if factors is None else Reading(call, result, factors)
 
 

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from oarlock import _torch
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.resharding.resharder import Resharder
-from oarlock.tensor.views import stamp_of
+from oarlock.tensor.views import stamp_of, watch
 
 _fanned_plain = WeakIdKeyDictionary()
 _priorities = itertools.count()
@@ -34,10 +34,10 @@ def cached_reshard(operand: Tensor, local: Tensor, how: Resharder) -> Tensor:
         kept = operand._leaf_reshards and operand._leaf_reshards.get(how.key)
         return kept[2] if kept and kept[0] == local.data_ptr() else _reshard_leaf(operand, local, how)
     if local.is_leaf and (local.requires_grad or isinstance(operand, torch.nn.Parameter)):
-        return how(local)  # a gathered parameter is too large to keep
+        return _watched(operand, local, how)  # a gathered parameter is too large to keep
     if type(operand) is DistTensor:
         if operand._exposed and not tracked:
-            return how(local)
+            return _watched(operand, local, how)
         stamp: tuple = stamp_of(operand)
         if operand._reshards is None:
             operand._reshards = {}
@@ -51,11 +51,25 @@ def cached_reshard(operand: Tensor, local: Tensor, how: Resharder) -> Tensor:
     key = (how.key, tracked, torch.is_inference_mode_enabled())
     entry = cache.get(key)
     if entry is None or entry[0] != stamp or entry[1] != _torch.tensors.version(entry[2]):
-        result = how(local)
+        result = _watched(operand, local, how, kept=True)
         if result is local:
             return result
         entry = cache[key] = (stamp, _torch.tensors.version(result), result)
     return entry[2]
+
+
+def _watched(operand: Tensor, local: Tensor, how: Resharder, kept: bool = False) -> Tensor:
+    result = how(local)
+    if how.steps and type(operand) is DistTensor and not _torch.tensors.shares_storage(result, local):
+        watch(operand, result, kept)
+    return result
+
+
+def follow_data(tensor: DistTensor, data: Tensor) -> None:
+    """Before `.data` is assigned. Autograd may have saved an alias of the shard, where one process saves the tensor."""
+    for *_, alias in (*(tensor._leaf_reshards or {}).values(), *(tensor._reshards or {}).values()):
+        if _torch.tensors.shares_storage(alias, tensor._local) and alias.shape == data.shape:
+            alias.data = data
 
 
 def _reshard_leaf(parameter: DistTensor, local: Tensor, how: Resharder) -> Tensor:

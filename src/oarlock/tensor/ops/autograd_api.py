@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,20 +11,19 @@ from oarlock import _torch
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout
 from oarlock.tensor import views
-from oarlock.tensor.creation import reshard_to
-from oarlock.tensor.dispatch.dispatcher import dispatch, op_for
 from oarlock.tensor.dispatch.fingerprints import fingerprint_of, note_gradient, number_results
 from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.ops.agreement import backward_from
+from oarlock.tensor.ops.assignment import refuse_copy_of_slice, tie_to_copy
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
 
-def wrap_gradient(local: Tensor | None, of: Spec | None) -> Any:
+def wrap_gradient(local: Tensor | None, of: Spec | None, as_it_lies: bool = False) -> Any:
     """The gradient that autograd holds for a value, as the user sees it. `of` is None for a plain value."""
     if local is None or of is None:
         return local
@@ -34,7 +32,9 @@ def wrap_gradient(local: Tensor | None, of: Spec | None) -> Any:
         local = local.to_dense()
     if local.dtype is not spec.dtype:
         spec = spec_for(spec.layout, local.dtype, spec.device, spec.strides)
-    return wrap(resharder(of.layout.dual(), spec.layout)(local) if of.layout.has_partial else local, spec)
+    local = resharder(of.layout.dual(), spec.layout)(local) if of.layout.has_partial else local
+    # Autograd's own may be broadcast or transposed, and `contiguous()` would then not copy it.
+    return wrap(local if as_it_lies else spec.conformed(local), spec)
 
 
 def take_gradient(grad: Any, of: Spec | None) -> Any:
@@ -84,7 +84,7 @@ def _backward(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     outputs, grads = _roots(args[0], rest.pop("grad_tensors", None))
     if rest.get("inputs") is not None:
         rest["inputs"] = [shard_of(t) for t in _sequence(rest["inputs"])]
-    with backward_from(_sequence(args[0]), kwargs.get("grad_tensors"), accumulates=True):
+    with backward_from(_sequence(args[0]), kwargs.get("grad_tensors"), accumulates=True), views.explain_expired_copies():
         torch.autograd.backward(outputs, grads, **rest)
 
 
@@ -95,7 +95,8 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         raise UnsupportedError("autograd.grad: is_grads_batched does not work on DistTensors. Loop over the batch.")
     outputs, grads = _roots(args[0], rest.pop("grad_outputs", None))
     with backward_from(_sequence(args[0]), kwargs.get("grad_outputs"), accumulates=False) as fingerprint:
-        found = torch.autograd.grad(outputs, [shard_of(t) for t in inputs], grads, **rest)
+        with views.explain_expired_copies():
+            found = torch.autograd.grad(outputs, [shard_of(t) for t in inputs], grads, **rest)
         wrapped = tuple(wrap_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
     number_results("grad", wrapped, fingerprint)
     return dict(zip(args[1], wrapped, strict=True)) if isinstance(args[1], dict) else wrapped
@@ -109,15 +110,18 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
         grad_buckets.flush(self._local)
     if (store := self._grad_store) is not None:
         store(self._local)  # a static program sets `.grad` without running hooks
+        if store.grad is not None:
+            store.grad._is_gradient = True
         return store.grad
     local, wrapper = self._local.grad, self._grad_wrapper
     if wrapper is not None and wrapper._local is local:
         return wrapper
     if local is not None and local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
         local = self._local.grad = local.to_dense()
-    wrapper = self._grad_wrapper = wrap_gradient(local, self._spec)
+    wrapper = self._grad_wrapper = wrap_gradient(local, self._spec, as_it_lies=True)
     if wrapper is not None:
-        wrapper._exposed, wrapper._made = True, self._made ^ 1
+        wrapper._exposed = wrapper._is_gradient = True
+        wrapper._made = self._made ^ 1
     return wrapper
 
 
@@ -130,57 +134,22 @@ def _set_grad(self: DistTensor, grad: Any) -> None:
         return
     local = take_gradient(grad, self._spec if store is None else store.spec)
     as_it_is = isinstance(grad, DistTensor) and local is grad._local and grad._link is None
+    if not as_it_is and (local is not grad or store is not None):
+        refuse_copy_of_slice("grad", self, grad)
     if store is not None:
         store.grad = grad if as_it_is else wrap(store.spec.compact_copy(local), store.spec)
     elif as_it_is:
         self._local.grad, self._grad_wrapper = local, grad
+        grad._exposed = grad._is_gradient = True
+    elif local is grad:
+        self._local.grad, self._grad_wrapper = local, None
     else:
         # A resharded gradient may be a slice of the user's, with strides that fused optimizers would misread.
         self._local.grad = torch.empty_like(self._local, dtype=local.dtype).copy_(local)
         self._grad_wrapper = None
+        tie_to_copy(grad, self.grad)  # type: ignore[arg-type]
     if not as_it_is and self._spec.peers and not _torch.dispatch.is_recorded():
         views.record_write(self.grad, fingerprint_of("setting .grad", [grad]))
-
-
-def _get_data(self: DistTensor) -> DistTensor:
-    data = dispatch(op_for(_torch.tensors.DATA.__get__), (self,), {})
-    data._made = self._made
-    return data
-
-
-def _set_data(self: DistTensor, value: Any) -> None:
-    """A plain value takes this tensor's placements, and a distributed one brings its own.
-
-    A tensor with a compute layout keeps both its layouts.
-    """
-    spec, store = self._spec, self._grad_store
-    keeps_layout = spec.compute_layout is not None and value.shape == spec.shape
-    if not isinstance(value, DistTensor):
-        layout = Layout.parse(spec.layout.mesh, value.shape, spec.layout.placements)
-        value = reshard_to(value.detach(), replace(layout, order=spec.layout.order))
-    elif keeps_layout and value._spec.layout != spec.layout:
-        value = reshard_to(value.detach(), spec.layout)
-    local, grad = self._local, self.grad if self.is_leaf else None
-    changes_layout = value._spec.layout != spec.layout
-    if value._link is not None:
-        value = value.clone()
-    if store is not None:
-        store.detach(self)
-    if local.is_meta == value._local.is_meta:
-        local.data = value._local
-    else:  # `to_empty`: torch cannot give a meta tensor real data
-        local = value._local.detach().requires_grad_(local.requires_grad)
-    new = value._spec
-    if keeps_layout:
-        new = spec_for(new.layout, new.dtype, new.device, new.strides, spec.compute_layout)
-    updated = wrap(local, new)
-    updated._made = value._made
-    views.adopt(updated, value)
-    views.rebind(self, updated)
-    if store is not None and not changes_layout:
-        store.attach(self)
-    if changes_layout and grad is not None:
-        self.grad = grad if grad.shape == self.shape else None
 
 
 def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
@@ -200,7 +169,11 @@ def _register_hook(self: DistTensor, hook: Callable[[Tensor], Tensor | None]) ->
 
     def call(grad: Tensor) -> Any:
         spec = first if (tensor := wrapper()) is None else tensor._spec
-        return take_gradient(hook(wrap_gradient(grad, spec)), spec)
+        given = wrap_gradient(grad, spec)
+        stamp = None if given is None else views.stamp_of(given)
+        result = hook(given)
+        # It may have been given a copy, and have written to that.
+        return take_gradient(given if result is None and stamp and stamp != views.stamp_of(given) else result, spec)
 
     return self._local.register_hook(call)
 
@@ -219,7 +192,6 @@ def _register_post_accumulate_grad_hook(self: DistTensor, hook: Callable[[Tensor
 for _name, _member in {
     "grad": property(_get_grad, _set_grad, lambda self: _set_grad(self, None)),
     "_grad": property(_get_grad, _set_grad),
-    "data": property(_get_data, _set_data),
     "requires_grad": property(lambda self: self._local.requires_grad, _set_requires_grad),
     "requires_grad_": _set_requires_grad,
     "detach_": _detach_,

@@ -179,8 +179,10 @@ def _apply_adapted(function: type, args: tuple) -> Any:
         else:
             results.append(wrap(local, inner._spec))
             results[-1]._made = _made_by(function, inner, args)
-            if inner._link is None and (inner._write_counter is not None or local is not inner._local):
+            if views.has_aliases(inner) or local is not inner._local:
                 views.adopt(results[-1], inner)
+            if inner._link is not None:
+                views.link(results[-1], inner, _retaker(function, local.requires_grad), not local.requires_grad)
     return tuple(results) if isinstance(call.result, tuple) else results[0]
 
 
@@ -188,6 +190,19 @@ def _made_by(function: type, result: DistTensor, args: tuple) -> int:
     """Backward may use any argument, whether or not forward did."""
     parents = [half for t in (result, *args) if type(t) is DistTensor for half in (t._made, t._writes.last)]
     return trail.note(function.__name__, 0, parents)
+
+
+def _retaker(function: type, tracked: bool) -> Callable[[Tensor], Tensor]:
+    """Refreshes a Function's result that is a view of a linked view. Its backward cannot be attached again."""
+
+    def take(base: Tensor) -> Tensor:
+        if tracked and torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{function.__name__} returned a view, whose base has been changed in place. Have it return a clone()."
+            )
+        return base.view_as(base)
+
+    return take
 
 
 class _Unwrap(torch.autograd.Function):

@@ -12,6 +12,7 @@ from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dispatch.fallback import outside_error, run_whole
 from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Op, handles
 from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.ops.arrays import tie
 
 
 @handles(
@@ -62,9 +63,7 @@ def _read(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 @handles("numpy")
 def _numpy(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    array = _read(op, args, kwargs)
-    array.flags.writeable = False  # a write would reach a gathered copy, or one replica alone
-    return array
+    return tie(_read(op, args, kwargs), args[0])
 
 
 @handles("equal allclose")
