@@ -149,7 +149,7 @@ def test_backward_uses_the_data_that_a_replicated_weight_has_by_then():
     check(program, [leaf(4, 3), leaf(3)], [ROWS, WHOLE])
 
 
-@pytest.mark.parametrize("use", [lambda h: h.cumprod(0), lambda h: h[1:3].sin(), lambda h: torch.renorm(h, 2, 0, 1)])
+@pytest.mark.parametrize("use", [lambda h: h.cumprod(0), lambda h: h[1:3].sin(), lambda h: torch.kron(h, h)])
 @pytest.mark.parametrize("write", [lambda h: h.data.zero_(), lambda h: setattr(h, "data", h.data * 2)])
 @pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
 def test_backward_never_uses_an_outdated_copy(use, write):

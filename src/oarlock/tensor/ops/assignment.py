@@ -129,7 +129,7 @@ def _new_leaf(old: Tensor, data: Tensor) -> Tensor:
         )
 
     leaf = data.data.requires_grad_()
-    _torch.autograd.hand_over_hooks(old, leaf)
+    _torch.autograd.give_hooks(leaf, _torch.autograd.take_hooks(old))
     old.register_hook(refuse)
     return leaf
 
