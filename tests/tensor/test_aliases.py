@@ -149,7 +149,9 @@ def test_backward_uses_the_data_that_a_replicated_weight_has_by_then():
     check(program, [leaf(4, 3), leaf(3)], [ROWS, WHOLE])
 
 
-@pytest.mark.parametrize("use", [lambda h: h.cumprod(0), lambda h: h[1:3].sin(), lambda h: torch.kron(h, h)])
+@pytest.mark.parametrize(
+    "use", [lambda h: h.cumprod(0), lambda h: h[1:3].sin(), lambda h: torch.dist(h, seeded(4, 3, seed=1))]
+)
 @pytest.mark.parametrize("write", [lambda h: h.data.zero_(), lambda h: setattr(h, "data", h.data * 2)])
 @pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
 def test_backward_never_uses_an_outdated_copy(use, write):
@@ -164,7 +166,7 @@ def test_backward_refuses_a_leaf_that_was_placed_anew():
     w = placed(leaf(4, 4))
     loss = (w * 2).sum()
     w.data = placed(seeded(4, 4), COLUMNS)
-    with pytest.raises(ol.UnsupportedError, match="other placements"):
+    with pytest.raises(ol.UnsupportedError, match="Run forward again"):
         loss.backward()
     (w * 2).sum().backward()
     assert_same(w.grad, torch.full_like(seeded(4, 4), 2))

@@ -18,7 +18,7 @@ from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch.dispatcher import dispatch, op_for
 from oarlock.tensor.dispatch.reshard_cache import follow_data
 from oarlock.tensor.dist_tensor import DistTensor, counter_of, wrap
-from oarlock.tensor.local import wrap_exposed
+from oarlock.tensor.local import retire_leaf, wrap_exposed
 from oarlock.tensor.spec import spec_for
 
 
@@ -102,7 +102,9 @@ def _set_data(self: DistTensor, value: Any) -> None:
     if local.is_meta != value._local.is_meta:  # `to_empty`: torch cannot give a meta tensor real data
         local = value._local.detach().requires_grad_(local.requires_grad)
     elif changes_layout and new.shape == spec.shape and local.requires_grad:
-        local = _new_leaf(local, value._local)
+        # A graph that is still alive would give the old leaf a gradient in its old layout.
+        old, local = local, value._local.data.requires_grad_()
+        _torch.autograd.give_hooks(local, retire_leaf(old, local))
     else:
         follow_data(self, value._local)
         local.data = value._local
@@ -117,21 +119,6 @@ def _set_data(self: DistTensor, value: Any) -> None:
         store.attach(self)
     if changes_layout and grad is not None:
         self.grad = grad if grad.shape == self.shape else None
-
-
-def _new_leaf(old: Tensor, data: Tensor) -> Tensor:
-    """A graph that is still alive would give the old leaf a gradient in its old layout."""
-
-    def refuse(grad: Tensor) -> None:
-        raise UnsupportedError(
-            "backward reached a tensor whose .data was given other placements after the forward pass. "
-            "Assign ol.reshard(value, x.process_mesh, x.placements), or run the forward pass again."
-        )
-
-    leaf = data.data.requires_grad_()
-    _torch.autograd.give_hooks(leaf, _torch.autograd.take_hooks(old))
-    old.register_hook(refuse)
-    return leaf
 
 
 def _refuse_plain_target(target: Tensor, value: Tensor) -> None:
