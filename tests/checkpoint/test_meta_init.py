@@ -84,7 +84,7 @@ def test_first_values_do_not_depend_on_the_mesh(world):
 @pytest.mark.parametrize("init", ["normal_", "kaiming_uniform_", "xavier_normal_", "trunc_normal_"])
 def test_initialisers_hold_no_whole_tensor(world, init):
     class Largest(TorchDispatchMode):
-        size = 0
+        size, per_rank = 0, True
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})

@@ -1,9 +1,11 @@
 """Hooks, `.grad`, higher derivatives, custom Functions and checkpointing."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import oarlock as ol
 from oarlock.tensor.resharding import grad_buckets
@@ -63,6 +65,26 @@ def test_forward_mode():
             dual = forward_ad.make_dual(x, torch.ones_like(x))
             return forward_ad.unpack_dual((dual @ weight).softmax(0)).tangent
 
+    sweep(program, leaf(3, 4), leaf(4, 2), fallback=True)
+
+
+def test_a_functions_own_jvp():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_forward(x, weight)
+            return x @ weight
+
+        @staticmethod
+        def jvp(ctx, first, second):
+            x, weight = ctx.saved_tensors
+            return (first @ weight + x @ second).cumsum(0)
+
+    def program(x, weight):
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(t, t.cos()) for t in (x, weight)]
+            return forward_ad.unpack_dual(Product.apply(*duals))
+
     sweep(program, seeded(3, 4), seeded(4, 2), fallback=True)
 
 
@@ -89,6 +111,103 @@ def test_a_backward_that_raises_owes_nothing_to_the_next():
     weight.grad = None
     (x * weight).sum().backward()
     assert_same(weight.grad, seeded(4, 3).sum(0))
+
+
+@pytest.mark.parametrize("placed", [None, R])
+def test_gradients_that_were_finished_outlast_an_exception(placed):
+    def fail(grad):
+        raise KeyError("stop")
+
+    def program(x, weight):
+        hidden = x * 1
+        hidden.register_hook(fail)
+        with pytest.raises(KeyError):
+            (hidden * weight).sum().backward()
+
+    check(program, [leaf(4, 3), leaf(3)], [S0, placed])
+
+
+@pytest.mark.parametrize("placed", [None, R])
+def test_a_hook_replaces_a_later_layers_gradient(placed):
+    def program(x, weight):
+        hidden = x * 2
+        hidden.register_hook(lambda _: setattr(weight, "grad", torch.ones_like(weight)))
+        return hidden @ weight
+
+    check(program, [leaf(3, 4), leaf(4, 2)], [S0, placed])
+
+
+def test_the_accumulator_of_a_plain_operand_gets_its_whole_gradient():
+    def program(x, weight):
+        nodes.append(torch.autograd.graph.get_gradient_edge(weight).node)
+        nodes[-1].register_prehook(lambda grads: (grads[0].cumsum(0),))
+        return x @ weight
+
+    nodes = []
+    check(program, [leaf(3, 4), leaf(4, 2)], [S0, None])
+
+
+@pytest.mark.parametrize("placed", [None, R, S0, [ol.Shard(1)]])
+def test_gradients_have_their_grad_dtype(placed):
+    def program(x, weight):
+        (x @ weight).sum().backward()
+        weight.grad, weight.grad_dtype = None, torch.float64
+        (x @ weight).square().sum().backward()
+        return x @ weight
+
+    check(
+        program,
+        [seeded(5, 4, dtype=torch.int64).float(), leaf(4, 2, dtype=torch.float32)],
+        [S0, placed],
+        atol=1e-3,
+        rtol=1e-5,
+    )
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_grad_dtype_under_zero(stage):
+    def gradients(mesh):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(4, 6), seeded(5, 4, dtype=torch.int64).float()
+        if mesh:
+            ol.shard_optimizer(torch.optim.SGD(ol.shard_layer(model, mesh).parameters()), stage=stage, dim=0)
+            x = ol.shard_tensor(x, mesh, S0)
+        for parameter in model.parameters():
+            parameter.grad_dtype = torch.float64
+        for _ in range(2):
+            model(x).sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_same(gradients(job_mesh()), gradients(None))
+
+
+def test_the_graph_can_be_read_and_hands_out_no_shards():
+    x = ol.shard_tensor(leaf(4, 3), job_mesh(), S0)
+    y = x.sin()
+    assert y.grad_fn is y.grad_fn and y.grad_fn.name() == type(y.grad_fn).__name__ == "SinBackward0"
+    layer, edge = torch.nn.Tanh(), torch.autograd.graph.get_gradient_edge(y)
+    layer.register_backward_hook(print)
+    for use in (
+        lambda: y.grad_fn.register_hook(print),
+        lambda: y.grad_fn.next_functions[0][0].register_prehook(print),
+        lambda: y.grad_fn._saved_self,
+        lambda: layer(y),
+        lambda: torch.autograd.grad(y.sum(), edge),
+        lambda: torch.autograd.grad(edge, x, torch.ones(4, 3)),
+        lambda: y.sum().backward(inputs=[edge]),
+    ):
+        with pytest.raises(ol.UnsupportedError, match="this rank's part"):
+            use()
+
+
+def test_a_hook_on_several_gradients():
+    def program(x, weight):
+        hidden, seen = x * 2, []
+        torch.autograd.graph.register_multi_grad_hook([hidden, weight], seen.extend)
+        (hidden @ weight).square().sum().backward()
+        return seen
+
+    check(program, [leaf(3, 4), leaf(4, 2)], [S0, R])
 
 
 def test_backward_of_a_non_scalar_raises_though_each_shard_is_one_number():
@@ -145,6 +264,32 @@ def test_custom_functions():
         return order, second, tripled
 
     sweep(program, leaf(3, 4), leaf(4))
+
+
+def test_a_function_writes_to_a_partial_value():
+    class Clamp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x.clamp_(min=0))
+            return x
+
+    check(lambda x: Clamp.apply(x.sum(0)), [seeded(4, 3)], [S0])
+
+
+def test_selective_checkpointing_that_keeps_every_result():
+    def policy(ctx, op, *args, **kwargs):
+        return CheckpointPolicy.PREFER_RECOMPUTE if op.is_view or op._schema.is_mutable else CheckpointPolicy.MUST_SAVE
+
+    def program(x, table):
+        def loss(hidden):
+            ids = torch.tensor([4, 0, 2])
+            mixed = (hidden.softmax(0) + torch.nn.functional.embedding(ids, table)).roll(1, 0).tanh()
+            return torch.nn.functional.cross_entropy(mixed @ table.T, ids) + torch.linalg.svdvals(mixed).sum()
+
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(loss, x.sin(), use_reentrant=False, context_fn=contexts)
+
+    sweep(program, leaf(3, 4), leaf(5, 4), fallback=True)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -87,7 +87,7 @@ def test_replicas_agree_and_shards_differ_even_with_different_seeds():
 @pytest.mark.ranks(4)
 def test_a_rank_touches_no_more_than_its_shard():
     class Largest(TorchDispatchMode):
-        elements = 0
+        elements, per_rank = 0, True
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))

@@ -16,6 +16,9 @@ OpOverloadPacket = torch._ops.OpOverloadPacket
 no_dispatch = _C.DisableTorchFunctionSubclass
 no_function_modes = _C.DisableTorchFunction
 is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+in_jit_trace: Callable[[], bool] = _C._is_tracing
+has_function_modes: Callable[[], bool] = _C._is_torch_function_mode_enabled
 parse_to: Callable[..., tuple] = _C._nn._parse_to
 safe_softmax = torch._safe_softmax
 """Gives zeros, not NaN, for a row that is masked throughout."""
@@ -33,6 +36,31 @@ any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 def is_withheld(tensor: Tensor) -> bool:
     """Whether a trace is under way, and has yet to give this tensor its value."""
     return any(hasattr(mode, "withholds") and mode.withholds(tensor) for mode in dispatch_modes())
+
+
+def is_make_fx(mode: Any) -> bool:
+    return getattr(mode, "_mode_key", None) == _C._TorchDispatchModeKey.PROXY
+
+
+def is_stock_mode(mode: Any) -> bool:
+    """Whether torch or oarlock made this mode, or the one that it derives from."""
+    kinds = [kind for kind in type(mode).__mro__ if kind not in (DispatchMode, torch.overrides.TorchFunctionMode)]
+    return any(kind.__module__.partition(".")[0] in ("torch", "oarlock") for kind in kinds)
+
+
+def has_users_function_mode() -> bool:
+    return has_function_modes() and not all(map(is_stock_mode, torch.overrides._get_current_function_mode_stack()))
+
+
+@contextlib.contextmanager
+def outside_selective_checkpoint() -> Iterator[None]:
+    """Selective checkpointing keeps operations' results by their count, and skips them in its second pass."""
+    top = torch.utils._python_dispatch._get_current_dispatch_mode()
+    if not any(kind.__module__ == "torch.utils.checkpoint" for kind in type(top).__mro__):
+        yield
+        return
+    with torch.utils._python_dispatch._pop_mode_temporarily(), outside_selective_checkpoint():
+        yield
 
 
 def schemas(func: Any) -> list[Any]:

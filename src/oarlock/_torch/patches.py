@@ -1,6 +1,7 @@
 """Every change that oarlock makes to torch for the whole process, but for `backends` and `empty_buffers`."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -51,6 +52,46 @@ def before_backward_to_inputs(hook: Callable[[Any, Any], None]) -> None:
         return native(outputs, *args, **kwargs)
 
     module._engine_run_backward = run_backward
+
+
+Wrap = Callable[..., Callable[..., Any]]
+_TRANSFORMS = [
+    ("vmap", "torch._functorch.apis", "vmap_impl"),
+    ("torch.func.grad", "torch._functorch.eager_transforms", "grad_and_value_impl"),
+    ("torch.func.vjp", "torch._functorch.eager_transforms", "_vjp_with_argnums"),
+    ("torch.func.jvp", "torch._functorch.eager_transforms", "_jvp_with_argnums"),
+    ("torch.cond", "torch._higher_order_ops.utils", "_hop_compile_and_call"),
+]
+"""The functions that the public ones look up at each call, so that one imported earlier is caught too."""
+
+
+def _replace(owner: Any, name: str, wrap: Wrap) -> None:
+    original = getattr(owner, name)
+    wrapper = wrap(original)
+    wrapper.__doc__ = original.__doc__
+    setattr(owner, name, wrapper)
+
+
+def intercept_transforms(wrap: Wrap) -> None:
+    """Run `wrap(name, function)` in place of each function that takes a transform's operands."""
+    for label, module, name in _TRANSFORMS:
+        _replace(importlib.import_module(module), name, functools.partial(wrap, label))
+
+
+def intercept_scripts(wrap: Wrap) -> None:
+    """Run `wrap(call)` when a TorchScript function or method is called."""
+    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        _replace(kind, "__call__", wrap)
+
+
+def intercept_gradcheck(wrap: Wrap) -> None:
+    """Run `wrap(check)` for `gradcheck` and `gradgradcheck`. Its first argument, `func`, is the function to check."""
+    _replace(importlib.import_module("torch.autograd.gradcheck"), "_gradcheck_helper", wrap)
+
+
+def accept_node_stand_ins(real_node: Callable[[Any], Any]) -> None:
+    """Let `register_multi_grad_hook` ask the engine about a `grad_fn` that only stands for a node."""
+    _replace(torch._C, "_will_engine_execute_node", lambda ask: lambda node: ask(real_node(node)))
 
 
 def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:

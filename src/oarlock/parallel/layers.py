@@ -113,6 +113,12 @@ def _keeps_memory(parameter: Tensor, layout: Layout) -> bool:
 
 
 def _require_plain_parameters(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and (module is model or list(module.parameters())):
+            raise UnsupportedError(
+                f"shard_layer: {name or 'the model'} is a TorchScript module, which keeps its parameters out of our "
+                "reach. Shard the module as it was before torch.jit.script or torch.jit.trace."
+            )
     for name, parameter in model.named_parameters():
         kind = type(parameter)
         if nn.parameter.is_lazy(parameter):

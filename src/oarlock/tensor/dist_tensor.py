@@ -136,6 +136,7 @@ class DistTensor(Tensor):
         The gradient of a replicated tensor is taken to be the same on every rank. If each rank uses its copy
         differently, say so with `Partial()` in `grad_placements`, and backward adds the ranks' gradients up.
         """
+        refuse_if_traced("to_local")
         layout, local = self._spec.layout, self._local
         if self._spec.coordinate is None:
             return _torch.autograd.native_apply(_EmptyShard)(local, self.device)
@@ -167,6 +168,7 @@ class DistTensor(Tensor):
         A rank outside the mesh has no value to return, and gets this placeholder back. `grad_placements` is as in
         `to_local`.
         """
+        refuse_if_traced("full_tensor")
         layout = self._spec.layout
         if self._spec.coordinate is None:
             return self
@@ -324,6 +326,19 @@ def is_dist(value: object) -> bool:
     False
     """
     return isinstance(value, DistTensor)
+
+
+def refuse_if_traced(name: str) -> None:
+    """These follow plain tensors alone, and would take a shard for a constant."""
+    if _torch.dispatch.in_jit_trace():
+        raise UnsupportedError(
+            f"{name}: torch.jit.trace cannot follow a DistTensor. Use ol.to_static, or trace with its full_tensor()."
+        )
+    if _torch.dispatch.in_transform():
+        raise UnsupportedError(
+            f"{name}: a DistTensor cannot be used inside vmap or a torch.func transform. Pass it as an argument of the "
+            "outermost transformed function, or call full_tensor() on it outside."
+        )
 
 
 def whole_of(layout: Layout) -> Layout:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock import _torch, comm
+from oarlock import comm
 from oarlock._torch.tree import tensors_in
-from oarlock.errors import MeshError, UnsupportedError
+from oarlock.errors import MeshError
 from oarlock.layout import Mesh
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.replica_check import checksum_of, require_same
@@ -32,14 +32,6 @@ def common_mesh(name: str, operands: Sequence[Tensor]) -> Mesh:
 
 def _summary(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
-def refuse_transformed(name: str, plain: Tensor) -> None:
-    if _torch.dispatch.is_transformed(plain):
-        raise UnsupportedError(
-            f"{name}: a DistTensor cannot be mixed with a tensor that vmap or torch.func is transforming. "
-            "Call full_tensor() on it outside the transformed function."
-        )
 
 
 def refuse_lost_gradient(name: str, plains: Sequence[Tensor], mesh: Mesh) -> None:

@@ -21,6 +21,8 @@ lets_go_at_once = pytest.mark.skipif(ON_GLOO, reason="Gloo packs small pieces, a
 class Allocations(TorchDispatchMode):
     """Follows the memory that operations return, until it is freed."""
 
+    per_rank = True
+
     def __init__(self):
         super().__init__()
         self.sizes, self.peak = {}, 0

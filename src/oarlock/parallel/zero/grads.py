@@ -15,6 +15,7 @@ from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.local import layout_of, set_grad_store, shard_of, spec_of, wrap_exposed
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
+from oarlock.tensor.spec import spec_for
 
 
 class ShardedGradient(grad_buckets.GradStore):
@@ -53,6 +54,8 @@ class ShardedGradient(grad_buckets.GradStore):
 
     def add(self, piece: Tensor, shared: bool = False) -> None:
         if (grad := self.grad) is None:
+            if piece.dtype is not self.spec.dtype:  # the parameter has a `grad_dtype`
+                self.spec = spec_for(self.layout, piece.dtype, self.spec.device, self.spec.strides)
             if shared or not self.spec.is_compact(piece):
                 piece = self.spec.compact_copy(piece)
             self._grad = wrap_exposed(piece, self.spec)

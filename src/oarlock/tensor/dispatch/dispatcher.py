@@ -24,12 +24,13 @@ from oarlock.tensor import views
 from oarlock.tensor.dispatch.fallback import fallback, run_whole
 from oarlock.tensor.dispatch.fingerprints import fingerprinted
 from oarlock.tensor.dispatch.hooks import PlacementHint, op_adapters, overridden
+from oarlock.tensor.dispatch.modes import refuse_lost_gradient, refuse_observers
 from oarlock.tensor.dispatch.op import HANDLERS, WITHOUT_FINGERPRINT, Handler, Op
 from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
 from oarlock.tensor.dispatch.reshard_cache import cached_reshard
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.interop import is_dtensor, with_dist_tensors
-from oarlock.tensor.operands import check_agreement, refuse_transformed
+from oarlock.tensor.operands import check_agreement
 
 MAX_PLANS = 4096
 """A plan is a pure function of its key, so ranks need not agree on which they still hold."""
@@ -37,6 +38,8 @@ MAX_PLANS = 4096
 _plans: dict[tuple, Any] = {}
 _ops: dict[Any, Op] = {}
 _make_wrapper, _shares_storage = _torch.tensors.make_subclass, _torch.tensors.shares_storage
+_dispatch_modes, _function_modes = _torch.dispatch.is_traced, _torch.dispatch.has_function_modes
+_in_transform, _in_jit_trace = _torch.dispatch.in_transform, _torch.dispatch.in_jit_trace
 _BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _NO_KEYWORDS: dict[str, Any] = {}
 _UNPLANNED, _NOT_LOOKED_UP = object(), object()
@@ -65,7 +68,6 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
             raise _Opaque
         if kind is not Tensor and is_dtensor(value):
             raise _Opaque
-        refuse_transformed(op.name, value)
         key.append((value.shape, value.stride(), value.dtype))
         operands.append(value)
     elif isinstance(value, list | tuple):
@@ -255,6 +257,8 @@ def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
     if is_dynamo_compiling():
         _refuse_compile()
     op = _ops.get(func) or op_for(func)
+    if _dispatch_modes() or _in_transform() or _in_jit_trace():
+        refuse_observers(op.name)
     return op.enter(op, args, kwargs or _NO_KEYWORDS)
 
 
@@ -263,6 +267,7 @@ def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
     op = op_for(func)
     if op.name == "set":
         return op.run(op, args, {})
+    refuse_lost_gradient(op.name, tensors_in((args, kwargs)))
     with _torch.dispatch.above_autograd():
         result = run_whole(op, args, kwargs or {}, plain_results=True)
         if not func.is_view:
@@ -279,7 +284,11 @@ def _method(func: Any) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             _refuse_compile()
+        if _function_modes() and _torch.dispatch.has_users_function_mode():
+            return func(*args, **kwargs)
         op = _ops.get(func) or op_for(func)
+        if _dispatch_modes() or _in_transform() or _in_jit_trace():
+            refuse_observers(op.name)
         return op.enter(op, args, kwargs)
 
     # By these names, `help` finds the docstring that it inherits from Tensor.

@@ -20,7 +20,6 @@ from oarlock.tensor.operands import (
     check_agreement,
     common_mesh,
     placeholder,
-    refuse_transformed,
 )
 from oarlock.tensor.replica_check import checksum_of, default_generator, require_same
 from oarlock.tensor.spec import spec_for
@@ -63,14 +62,13 @@ def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool)
     mesh = common_mesh(op.name, operands)
     targets = tensors_in([args[:1] if op.inplace else None, kwargs.get("out")])
     for operand in operands:
-        if not isinstance(operand, DistTensor):
-            refuse_transformed(op.name, operand)
-        elif any(operand is target for target in targets):
+        if isinstance(operand, DistTensor) and any(operand is target for target in targets):
             views.require_writable(op.name, operand)
     if comm.checking():
         check_agreement(op.name, args, kwargs)
     device = next(iter(distributed.values())).device
-    fulls = {key: _whole_value(tensor) for key, tensor in distributed.items()}
+    with _torch.dispatch.outside_selective_checkpoint():
+        fulls = {key: _whole_value(tensor) for key, tensor in distributed.items()}
     versions = {key: _torch.tensors.version(full) for key, full in fulls.items()}
     inputs = [fulls.get(id(t), t) for t in operands]
     if comm.rank() in mesh.ranks:

@@ -99,6 +99,14 @@ def _unaliased(result: Tensor, x: Tensor) -> Tensor:
     return result.clone() if _torch.tensors.shares_storage(result, x) else result
 
 
+def _writable(result: Tensor) -> Tensor:
+    """Selective checkpointing may have kept this result, for which it must stay as it is."""
+    if not _torch.autograd.is_checkpointing() or not _torch.dispatch.is_traced():
+        return result
+    with _torch.dispatch.outside_selective_checkpoint():
+        return result.clone()
+
+
 def _reshape(site: Site) -> Kernel:
     shape = site.out_shape
     return (lambda x: x.reshape(shape)) if site.is_view else (lambda x: _unaliased(x.reshape(shape), x))
@@ -223,7 +231,8 @@ def _embedding(site: Site) -> Kernel | None:
 
     def kernel(*locals_: Tensor) -> Tensor:
         rows = positions(locals_[second])
-        return torch.embedding(locals_[first], rows.clamp(min=0), padding).masked_fill_(rows.unsqueeze(-1) < 0, 0)
+        found = _writable(torch.embedding(locals_[first], rows.clamp(min=0), padding))
+        return found.masked_fill_(rows.unsqueeze(-1) < 0, 0)
 
     return kernel
 
@@ -278,7 +287,7 @@ def _over_split_classes(site: Site, axes: list[int]) -> Kernel:
         # A shard that is all -inf must add nothing, not NaN.
         peak = logits.detach().amax(dim, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
         picked = logits.gather(dim, column.clamp(min=0).unsqueeze(dim)).squeeze(dim).where(column >= 0, 0)
-        terms = [peak.squeeze(dim), (logits - peak).exp_().sum(dim), picked]
+        terms = [peak.squeeze(dim), _writable(logits - peak).exp_().sum(dim), picked]
         if smoothing:
             scale = 1 if weight is None else weight[own].view(-1, *[1] * (logits.ndim - dim - 1))
             terms.append((logits * scale).sum(dim))

@@ -29,12 +29,15 @@ def cached_reshard(operand: Tensor, local: Tensor, how: Resharder) -> Tensor:
         and how.keeps_memory
         and type(operand) is DistTensor
         and local.is_leaf
+        and local.grad_dtype is local.dtype
         and not _torch.dispatch.is_traced()
     ):
         kept = operand._leaf_reshards and operand._leaf_reshards.get(how.key)
         return kept[2] if kept and kept[0] == local.data_ptr() else _reshard_leaf(operand, local, how)
     if local.is_leaf and (local.requires_grad or isinstance(operand, torch.nn.Parameter)):
-        return _watched(operand, local, how)  # a gathered parameter is too large to keep
+        # A gathered parameter is too large to keep. The view keeps a plain leaf out of the gradient buckets, since
+        # nothing would tell us when its `.grad` is read.
+        return _watched(operand, local.view_as(local) if tracked and operand is local else local, how)
     if type(operand) is DistTensor:
         if operand._exposed and not tracked:
             return _watched(operand, local, how)

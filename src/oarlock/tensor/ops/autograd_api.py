@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from oarlock import _torch
 from oarlock.errors import LayoutError, UnsupportedError
@@ -18,6 +19,7 @@ from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.ops.agreement import backward_from
 from oarlock.tensor.ops.assignment import refuse_copy_of_slice, tie_to_copy
+from oarlock.tensor.ops.graph_nodes import ShardNode
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
@@ -59,9 +61,17 @@ def take_gradient(grad: Any, of: Spec | None) -> Any:
 
 
 def _sequence(value: Any) -> list[Any]:
-    return (
-        list(value.values()) if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else [value]
-    )
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list | tuple) and not isinstance(value, GradientEdge) else [value]
+
+
+def _shards(values: list[Any]) -> list[Any]:
+    if any(isinstance(value, GradientEdge) and isinstance(value.node, ShardNode) for value in values):
+        raise UnsupportedError(
+            "autograd: the GradientEdge of a DistTensor has only this rank's part of the gradient. Pass the tensor."
+        )
+    return [shard_of(value) for value in values]
 
 
 def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
@@ -75,7 +85,7 @@ def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
             if output.shape.numel() != 1 or output.dtype.is_complex:
                 raise RuntimeError("grad can be implicitly created only for real scalar outputs")
             grads[i] = torch.ones(output.shape, dtype=output.dtype, device=output.device)
-    return [shard_of(t) for t in outputs], [take_gradient(g, spec_or_none(t)) for g, t in zip(grads, outputs)]  # noqa: B905
+    return _shards(outputs), [take_gradient(g, spec_or_none(t)) for g, t in zip(grads, outputs)]  # noqa: B905
 
 
 @handles(torch.autograd.backward)
@@ -83,7 +93,7 @@ def _backward(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     rest = dict(kwargs)
     outputs, grads = _roots(args[0], rest.pop("grad_tensors", None))
     if rest.get("inputs") is not None:
-        rest["inputs"] = [shard_of(t) for t in _sequence(rest["inputs"])]
+        rest["inputs"] = _shards(_sequence(rest["inputs"]))
     with backward_from(_sequence(args[0]), kwargs.get("grad_tensors"), accumulates=True), views.explain_expired_copies():
         torch.autograd.backward(outputs, grads, **rest)
 
@@ -96,7 +106,7 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     outputs, grads = _roots(args[0], rest.pop("grad_outputs", None))
     with backward_from(_sequence(args[0]), kwargs.get("grad_outputs"), accumulates=False) as fingerprint:
         with views.explain_expired_copies():
-            found = torch.autograd.grad(outputs, [shard_of(t) for t in inputs], grads, **rest)
+            found = torch.autograd.grad(outputs, _shards(inputs), grads, **rest)
         wrapped = tuple(wrap_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
     number_results("grad", wrapped, fingerprint)
     return dict(zip(args[1], wrapped, strict=True)) if isinstance(args[1], dict) else wrapped
@@ -105,9 +115,13 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 WITHOUT_FINGERPRINT.update((_backward, _grad))
 
 
-def _get_grad(self: DistTensor) -> DistTensor | None:
-    if _torch.autograd.backward_id() >= 0:
+def _settle(self: DistTensor) -> None:
+    if grad_buckets.unfinished or _torch.autograd.backward_id() >= 0:
         grad_buckets.flush(self._local)
+
+
+def _get_grad(self: DistTensor) -> DistTensor | None:
+    _settle(self)
     if (store := self._grad_store) is not None:
         store(self._local)  # a static program sets `.grad` without running hooks
         if store.grad is not None:
@@ -126,6 +140,7 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
 
 
 def _set_grad(self: DistTensor, grad: Any) -> None:
+    _settle(self)
     store = self._grad_store
     if store is not None:
         self._local.grad = store.grad = None
@@ -155,6 +170,10 @@ def _set_grad(self: DistTensor, grad: Any) -> None:
 def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
     self._local.requires_grad_(requires_grad)
     return self
+
+
+def _set_grad_dtype(self: DistTensor, dtype: torch.dtype | None) -> None:
+    self._local.grad_dtype = dtype  # type: ignore[attr-defined]
 
 
 def _detach_(self: DistTensor) -> DistTensor:
@@ -192,6 +211,7 @@ def _register_post_accumulate_grad_hook(self: DistTensor, hook: Callable[[Tensor
 for _name, _member in {
     "grad": property(_get_grad, _set_grad, lambda self: _set_grad(self, None)),
     "_grad": property(_get_grad, _set_grad),
+    "grad_dtype": property(lambda self: self._local.grad_dtype, _set_grad_dtype),
     "requires_grad": property(lambda self: self._local.requires_grad, _set_requires_grad),
     "requires_grad_": _set_requires_grad,
     "detach_": _detach_,

@@ -16,6 +16,7 @@ from oarlock import _torch, rules
 from oarlock.comm import trail
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
+from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch.dispatcher import op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of, spec_or_none
@@ -42,8 +43,8 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 class _Context:
     """The user's `ctx`: the adapter's own, except that tensors go in and come out as DistTensors."""
 
-    def __init__(self, ctx: Any) -> None:
-        vars(self)["_ctx"] = ctx
+    def __init__(self, ctx: Any, in_jvp: bool = False) -> None:
+        vars(self).update(_ctx=ctx, _in_jvp=in_jvp)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ctx, name)
@@ -60,12 +61,17 @@ class _Context:
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
-        pairs = zip(self._ctx.saved_tensors, self._ctx.oarlock_saved, strict=True)
+        shells = self._ctx.oarlock_saved_for_jvp if self._in_jvp else self._ctx.oarlock_saved
+        pairs = zip(self._ctx.saved_tensors, shells, strict=True)
         return tuple(local if saved is None else _with_shard(saved, local) for local, saved in pairs)
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self._ctx.oarlock_saved = [_with_shard(t, None) if isinstance(t, DistTensor) else None for t in tensors]
+        self._ctx.oarlock_saved = _shells(tensors)
         self._ctx.save_for_backward(*map(shard_of, tensors))
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        self._ctx.oarlock_saved_for_jvp = _shells(tensors)
+        self._ctx.save_for_forward(*map(shard_of, tensors))
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
         self._ctx.mark_non_differentiable(*map(shard_of, tensors))
@@ -86,6 +92,17 @@ def _with_shard(tensor: DistTensor, local: Any) -> DistTensor:
     return alias
 
 
+def _shells(tensors: Sequence[Any]) -> list[DistTensor | None]:
+    return [_with_shard(t, None) if isinstance(t, DistTensor) else None for t in tensors]
+
+
+def _take_tangent(tangent: Any, of: Spec | None) -> Any:
+    """Unlike a gradient, a tangent is laid out as its value is."""
+    if of is None or tangent is None:
+        return take_gradient(tangent, None)
+    return reshard_to(tangent, of.layout)._local
+
+
 def _tuple(value: Any) -> tuple:
     return value if isinstance(value, tuple) else (value,)
 
@@ -96,7 +113,7 @@ def _make_adapter(function: Any) -> Any:
     def forward(ctx: Any, *locals_and_call: Any) -> tuple:
         call, function = locals_and_call[-1], user()
         assert function is not None
-        ctx.oarlock_saved, ctx.oarlock_function = [], function
+        ctx.oarlock_saved, ctx.oarlock_saved_for_jvp, ctx.oarlock_function = [], [], function
         ctx.oarlock_inputs = [spec_or_none(value) for value in call.args]
         ctx.oarlock_edges = [spec_or_none(value) for value in call.args if isinstance(value, Tensor)]
         if _torch.autograd.has_setup_context(function):
@@ -121,7 +138,13 @@ def _make_adapter(function: Any) -> Any:
         )
         return (*_unwrapped(given, ctx.oarlock_inputs), None)
 
-    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    def jvp(ctx: Any, *tangents: Any) -> tuple:
+        pairs = zip(tangents[:-1], ctx.oarlock_inputs, strict=True)
+        wrapped = [tangent if tangent is None or spec is None else wrap(tangent, spec) for tangent, spec in pairs]
+        found = _tuple(ctx.oarlock_function.jvp(_Context(ctx, in_jvp=True), *wrapped))
+        return tuple(map(_take_tangent, found, ctx.oarlock_outputs))
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     adapter = type(function.__name__, (torch.autograd.Function,), members)
     # Modules' backward hooks find the node by this name and hang themselves on it.
     node = _torch.autograd.node_class(adapter)
@@ -169,6 +192,9 @@ _adapters: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
 def _apply_adapted(function: type, args: tuple) -> Any:
     adapter = _adapters.get(function) or _adapters.setdefault(function, _make_adapter(function))
     call = _Arguments(args)
+    for value in args:
+        if isinstance(value, DistTensor) and value._spec.layout.has_partial and value._write_counter is None:
+            views.adopt(value, value)  # autograd holds its shard too, so a write must not give it another
     locals_ = _torch.autograd.native_apply(adapter)(*map(shard_of, args), call)
     results = []
     for inner, local in zip(_tuple(call.result), locals_, strict=True):

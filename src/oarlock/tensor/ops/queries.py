@@ -38,8 +38,8 @@ def _of_strides(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 @handles(
-    """is_leaf grad_fn retains_grad retain_grad output_nr is_conj is_neg is_inference is_pinned
-    grad_dtype record_stream""",
+    """is_leaf retains_grad retain_grad output_nr is_conj is_neg is_inference is_pinned
+    record_stream""",
     _torch.tensors.PRIVATE_AUTOGRAD_STATE,
     Tensor.is_shared,
 )

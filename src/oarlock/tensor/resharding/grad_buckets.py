@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
+from oarlock.comm import world
 from oarlock.layout import Layout
 from oarlock.tensor.resharding.steps import Cut
 
@@ -29,6 +30,10 @@ class GradStore:
 
 def store_of(leaf: Tensor) -> GradStore | None:
     return next((hook for hook in _torch.autograd.gradient_hooks(leaf) if isinstance(hook, GradStore)), None)
+
+
+def _like(leaf: Tensor, grad: Tensor) -> Tensor:
+    return torch.empty_like(leaf, dtype=grad.dtype).copy_(grad)
 
 
 @dataclass
@@ -57,20 +62,27 @@ class _Scatter:
             if store := store_of(leaf):
                 store.add(piece.view(cut.shape), shared=True)
             elif leaf.grad is None:
-                leaf.grad = torch.empty_like(leaf).copy_(piece.view(cut.shape))
+                leaf.grad = _like(leaf, piece.view(cut.shape))
             else:
                 leaf.grad.add_(piece.view(cut.shape))
 
 
 class _Backward:
-    """The buckets of one backward pass. Only its final callback holds it, so a pass that raises drops them."""
+    """The buckets of one backward pass. If the pass raises, they wait until one of their gradients is touched."""
 
     def __init__(self) -> None:
         self.open: dict[tuple, _Bucket] = {}
         self.started: list[tuple[Any, Tensor, list[Tensor]]] = []
         self.scatters: dict[tuple, _Scatter] = {}
+        self.leaf_ids: set[int] = set()
+
+    def _note(self, leaf: Tensor) -> None:
+        self.leaf_ids.add(id(leaf))
+        if not _torch.dispatch.is_recorded():  # a trace that fails leaves nothing behind
+            unfinished[self] = None
 
     def scatter(self, leaf: Tensor, grad: Tensor, cut: Cut) -> None:
+        self._note(leaf)
         key = (cut.group, grad.dtype, grad.is_cpu)
         bucket = self.scatters.setdefault(key, _Scatter())
         bucket.entries.append((leaf, grad, cut))
@@ -80,6 +92,7 @@ class _Backward:
 
     def add(self, leaf: Tensor, grad: Tensor, group: comm.Group, elements: int) -> None:
         """`elements` is that of the largest shard, so that all ranks close their buckets at the same parameter."""
+        self._note(leaf)
         dtype = grad.dtype
         key = (group, dtype, grad.is_cpu)
         bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(group))
@@ -98,13 +111,10 @@ class _Backward:
         flat = _torch.tensors.flatten(grads) if len(grads) > 1 else grads[0].flatten().clone()
         self.started.append((bucket.group.all_reduce_(flat, async_op=overlap), flat, bucket.leaves))
 
-    def holds(self, leaf: Tensor) -> bool:
-        lists = [bucket.leaves for bucket in self.open.values()] + [leaves for _, _, leaves in self.started]
-        lists += [[entry[0] for entry in bucket.entries] for bucket in self.scatters.values()]
-        return any(other is leaf for leaves in lists for other in leaves)
-
     @torch.no_grad()
     def finish(self) -> None:
+        unfinished.pop(self, None)
+        self.leaf_ids.clear()
         for key in list(self.scatters):
             self.scatters.pop(key).run()
         for bucket in self.open.values():
@@ -118,11 +128,14 @@ class _Backward:
                     leaf.grad.add_(total)
                 else:
                     # Fused optimizers assume that a gradient has its parameter's strides.
-                    leaf.grad = total.data if leaf.is_contiguous() else torch.empty_like(leaf).copy_(total)
+                    leaf.grad = total.data if leaf.is_contiguous() else _like(leaf, total)
         self.open, self.started = {}, []
 
 
 _running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+unfinished: dict[_Backward, None] = {}
+"""The passes that owe gradients, oldest first."""
+world.on_change.append(unfinished.clear)
 
 
 def can_wait(leaf: Tensor, node: Any) -> bool:
@@ -140,7 +153,7 @@ def running() -> _Backward:
 
 
 def flush(leaf: Tensor) -> None:
-    """A hook wants this gradient before backward has ended."""
-    for backward in list(_running.values()):
-        if backward.holds(leaf):
+    """This gradient is about to be read or replaced, by a hook or after a backward pass that raised."""
+    for backward in list(dict.fromkeys([*unfinished, *_running.values()])):
+        if id(leaf) in backward.leaf_ids:
             backward.finish()

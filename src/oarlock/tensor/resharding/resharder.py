@@ -45,6 +45,9 @@ class Resharder:
         return self.run(local)
 
     def run(self, local: Tensor) -> Tensor:
+        if _torch.dispatch.is_traced():
+            with _torch.dispatch.outside_selective_checkpoint():
+                return functools.reduce(lambda value, action: action(value), self._actions, local)
         for action in self._actions:
             local = action(local)
         return local
@@ -79,6 +82,8 @@ class _Reshard(torch.autograd.Function):
             return None, None
         resharder, grad = ctx.resharder, grad.to_dense() if grad.is_sparse else grad
         leaf = ctx.leaf
+        if leaf is not None and leaf.grad_dtype not in (grad.dtype, None):
+            grad = grad.to(leaf.grad_dtype)
         if (
             leaf is not None
             and grad_buckets.can_wait(leaf, ctx.next_functions[0][0])
@@ -92,7 +97,7 @@ class _Reshard(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return ctx.resharder.run(tangent).clone()
+        return ctx.resharder(tangent).clone()
 
 
 def _defer_gradient(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
