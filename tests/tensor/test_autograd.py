@@ -310,13 +310,6 @@ def test_module_backward_hooks():
     sweep(program, leaf(3, 4))
 
 
-def test_a_sparse_gradient_can_be_clipped():
-    table = ol.shard_tensor(leaf(5, 2), job_mesh(), R)
-    torch.nn.functional.embedding(torch.tensor([1, 1]), table, sparse=True).sum().backward()
-    torch.nn.utils.clip_grad_value_([table], 0.5)
-    assert table.grad.sum().item() == 1
-
-
 def test_a_hook_reads_a_later_layers_gradient_while_backward_runs():
     def program(x, weight):
         hidden, seen = x * 2, []

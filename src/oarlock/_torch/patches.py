@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -92,6 +93,21 @@ def intercept_gradcheck(wrap: Wrap) -> None:
 def accept_node_stand_ins(real_node: Callable[[Any], Any]) -> None:
     """Let `register_multi_grad_hook` ask the engine about a `grad_fn` that only stands for a node."""
     _replace(torch._C, "_will_engine_execute_node", lambda ask: lambda node: ask(real_node(node)))
+
+
+def intercept_encoder(encode: Callable[..., Tensor | None]) -> None:
+    """Offer each call of `nn.TransformerEncoder` to `encode(module, src, mask, padding)`, which may pass with None."""
+    original: Any = torch.nn.TransformerEncoder.forward
+
+    def forward(self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None) -> Any:
+        output = encode(self, src, mask, src_key_padding_mask)
+        return original(self, src, mask, src_key_padding_mask, is_causal) if output is None else output
+
+    # TorchScript compiles the source of the wrapped function, but looks its names up in the wrapper's globals.
+    wrapper = types.FunctionType(
+        forward.__code__, original.__globals__, None, forward.__defaults__, forward.__closure__
+    )
+    setattr(torch.nn.TransformerEncoder, "forward", functools.wraps(original)(wrapper))  # noqa: B010
 
 
 def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:

@@ -8,6 +8,7 @@ from oarlock.tensor.ops import (  # noqa: F401
     autograd_api,
     custom_function,
     decompositions,
+    encoder,
     foreach,
     optimizers,
     queries,

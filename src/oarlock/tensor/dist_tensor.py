@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 _PICKLE_VERSION = 1
 _STATE: tuple[str, ...] = ("_local", "_spec", "_write_counter", "_link", "_partial_view", "_exposed")
-_STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store", "_is_gradient", "_made", "_writes")
+_STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store", "_sparse_grad", "_is_gradient")
+_STATE += ("_made", "_writes")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -93,6 +94,8 @@ class DistTensor(Tensor):
     _is_gradient = False
     """Whether it is some tensor's `.grad`, whose layout autograd relies on."""
     _grad_wrapper: "DistTensor | None" = None
+    _sparse_grad: Tensor | None = None
+    """See `resharding.sparse_grads`."""
     _grad_store: Any = None
     """The `grad_buckets.GradStore` that keeps its gradient, if the shard does not."""
 

@@ -120,13 +120,13 @@ def become(tensor: Any, value: Any) -> None:
         tensor._grad_store.detach(tensor)
     hooks = [None, None] if is_dtensor(tensor) else retire_leaf(shard_of(tensor), shard_of(value))
     if is_sharded:
+        if is_parameter:
+            _torch.tensors.mark_parameter(value)
         value.grad = grad
     _torch.tensors.swap_contents(tensor, value)
     if is_sharded:
         attributes = tensor._attributes() if was_sharded else vars(tensor)
         tensor.__class__, tensor.__dict__ = DistTensor, {**attributes, **vars(value)}
-        if is_parameter:
-            _torch.tensors.mark_parameter(tensor)
         if not was_sharded and any(hooks):
             _show_hooks_whole_gradients(tensor, hooks)
     elif is_dtensor(tensor):

@@ -26,8 +26,8 @@ def require_shardable(optimizer: Any, stage: Any, dim: Any) -> None:
         raise MeshError(f"shard_optimizer: dim is {dim!r}. Give the name of one mesh dimension, such as 'dp'.")
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise UnsupportedError(
-            "shard_optimizer: SparseAdam needs sparse gradients, and a DistTensor's are dense. "
-            "Use Adam, or a table from oarlock.sparse."
+            "shard_optimizer: SparseAdam needs sparse gradients, and a sharded step's are dense. "
+            "Leave it unsharded, or use a table from oarlock.sparse."
         )
     if isinstance(optimizer, torch.optim.Muon):
         raise UnsupportedError(

@@ -11,9 +11,11 @@ from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
 from oarlock.parallel.zero.checks import require_groups, require_shardable
+from oarlock.parallel.zero.custom_step import GuardedStep, is_custom
 from oarlock.parallel.zero.splitting import split_gradient, split_parameters, split_spec, split_state
 from oarlock.parallel.zero.step import ShardedStep
 from oarlock.tensor import DistTensor
+from oarlock.tensor.local import write_counter
 from oarlock.tensor.spec import Spec
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -112,11 +114,12 @@ class ShardedOptimizer(Optimizer):
     def _split_state(self) -> None:
         for parameter, split in self._splits():
             if parameter in self.state:
-                self.state[parameter] = split_state(self.state[parameter], split.shape, split.layout)
+                state, counter = self.state[parameter], write_counter(parameter)
+                self.state[parameter] = split_state(state, split.shape, split.layout, counter)
 
     def _step(self, update: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         _torch.optim.note_step(self)
-        sharded = ShardedStep()
+        sharded = GuardedStep(self) if is_custom(self.unsharded) else ShardedStep()
 
         def outside(closure: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
             """The model runs on whole parameters, and leaves new gradients to take parts of."""

@@ -15,7 +15,7 @@ from oarlock.tensor import DistTensor, views
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dist_tensor import wrap
-from oarlock.tensor.local import grad_store, layout_of, retire_leaf, shard_of, spec_of
+from oarlock.tensor.local import grad_store, layout_of, retire_leaf, shard_of, spec_of, write_counter
 from oarlock.tensor.spec import Spec, spec_for
 
 _UNEVENNESS = 1.05
@@ -84,10 +84,15 @@ def _take_gradient(parameter: DistTensor) -> Tensor | None:
     return grad
 
 
-def split_state(state: Any, shape: tuple[int, ...], layout: Layout) -> Any:
-    """One parameter's state, with each tensor of its shape in `layout`. Those that are in it already are not copied."""
+def split_state(state: Any, shape: tuple[int, ...], layout: Layout, counter: Any = None) -> Any:
+    """One parameter's state, with each tensor of its shape in `layout`.
+
+    Those that are in it already are not copied, nor are aliases of the parameter, whose write counter is `counter`.
+    """
 
     def place(value: Tensor) -> Tensor:
+        if counter is not None and isinstance(value, DistTensor) and write_counter(value) is counter:
+            return value
         # A plain scalar is as likely to be a count of steps as a scalar parameter's moment, and serves as either.
         if value.shape == shape and (shape or isinstance(value, DistTensor)):
             placed = isinstance(value, DistTensor) and layout_of(value) == layout

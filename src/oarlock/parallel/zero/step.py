@@ -46,15 +46,19 @@ class _Shard:
             self.piece.copy_(local)
 
 
-class _SwappedParameter:
+class SwappedParameter:
     def __init__(self, parameter: DistTensor, split: Spec) -> None:
         self.parameter, layout = parameter, layout_of(parameter)
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
         grad: Any = parameter.grad
         self.value, self.gradient = _Shard(shard_of(parameter), layout, split), None
         if grad is not None and layout_of(grad) == layout:
             self.gradient, self.whole_gradient = _Shard(shard_of(grad), layout, split), grad
             grad = self.gradient.wrapped()
         self.value.local.requires_grad_(parameter.requires_grad)
+        if (grad_dtype := shard_of(parameter).grad_dtype) is not parameter.dtype:
+            self.value.local.grad_dtype = grad_dtype
         self.own = self.value.wrapped()
         views.exchange(parameter, self.own)
         parameter.grad = grad
@@ -82,13 +86,13 @@ class _SwappedParameter:
 
 class ShardedStep:
     def __init__(self) -> None:
-        self._swapped: list[_SwappedParameter] = []
+        self._swapped: list[SwappedParameter] = []
 
     @torch.no_grad()
     def start(self, splits: Iterable[tuple[DistTensor, Spec]]) -> None:
         for parameter, split in splits:
             if split is not spec_of(parameter):
-                self._swapped.append(_SwappedParameter(parameter, split))
+                self._swapped.append(SwappedParameter(parameter, split))
 
     @torch.no_grad()
     def end(self, stepped: bool, gather: bool = True) -> None:

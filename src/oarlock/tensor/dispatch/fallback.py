@@ -22,6 +22,7 @@ from oarlock.tensor.operands import (
     placeholder,
 )
 from oarlock.tensor.replica_check import checksum_of, default_generator, require_same
+from oarlock.tensor.resharding import sparse_grads
 from oarlock.tensor.spec import spec_for
 
 _warned: set[str] = set()
@@ -69,6 +70,9 @@ def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool)
     device = next(iter(distributed.values())).device
     with _torch.dispatch.outside_selective_checkpoint():
         fulls = {key: _whole_value(tensor) for key, tensor in distributed.items()}
+    if op.name in ("embedding", "embedding_bag"):
+        for key, tensor in distributed.items():
+            sparse_grads.divert(tensor, fulls[key])
     versions = {key: _torch.tensors.version(full) for key, full in fulls.items()}
     inputs = [fulls.get(id(t), t) for t in operands]
     if comm.rank() in mesh.ranks:

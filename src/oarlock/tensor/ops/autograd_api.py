@@ -20,7 +20,7 @@ from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.ops.agreement import backward_from
 from oarlock.tensor.ops.assignment import refuse_copy_of_slice, tie_to_copy
 from oarlock.tensor.ops.graph_nodes import ShardNode
-from oarlock.tensor.resharding import grad_buckets
+from oarlock.tensor.resharding import grad_buckets, sparse_grads
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
@@ -31,6 +31,8 @@ def wrap_gradient(local: Tensor | None, of: Spec | None, as_it_lies: bool = Fals
         return local
     spec = of.gradient
     if local.is_sparse:
+        if of.layout.is_whole:
+            return local
         local = local.to_dense()
     if local.dtype is not spec.dtype:
         spec = spec_for(spec.layout, local.dtype, spec.device, spec.strides)
@@ -47,6 +49,8 @@ def take_gradient(grad: Any, of: Spec | None) -> Any:
         return grad.full_tensor() if isinstance(grad, DistTensor) else grad
     if grad.shape != of.shape:
         raise LayoutError(f"a gradient of shape {list(grad.shape)} was given for a value of shape {list(of.shape)}.")
+    if grad.is_sparse and not of.layout.is_whole:
+        grad = grad.to_dense()
     note_gradient(grad, of.peers)
     mesh = of.layout.mesh
     if isinstance(grad, DistTensor):
@@ -120,7 +124,7 @@ def _settle(self: DistTensor) -> None:
         grad_buckets.flush(self._local)
 
 
-def _get_grad(self: DistTensor) -> DistTensor | None:
+def _get_grad(self: DistTensor) -> Tensor | None:
     _settle(self)
     if (store := self._grad_store) is not None:
         store(self._local)  # a static program sets `.grad` without running hooks
@@ -128,9 +132,17 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
             store.grad._is_gradient = True
         return store.grad
     local, wrapper = self._local.grad, self._grad_wrapper
+    if (sparse := self._sparse_grad) is not None:
+        if local is None:
+            return sparse
+        self._sparse_grad = None
+        local.add_(take_gradient(sparse, self._spec))
     if wrapper is not None and wrapper._local is local:
         return wrapper
-    if local is not None and local.is_sparse:  # a dense copy would not carry writes, such as clipping, back
+    if local is not None and local.is_sparse:
+        if self._spec.layout.is_whole:
+            return local
+        # A dense copy would not carry writes, such as clipping, back.
         local = self._local.grad = local.to_dense()
     wrapper = self._grad_wrapper = wrap_gradient(local, self._spec, as_it_lies=True)
     if wrapper is not None:
@@ -141,9 +153,15 @@ def _get_grad(self: DistTensor) -> DistTensor | None:
 
 def _set_grad(self: DistTensor, grad: Any) -> None:
     _settle(self)
-    store = self._grad_store
+    store, self._sparse_grad = self._grad_store, None
     if store is not None:
         self._local.grad = store.grad = None
+    elif isinstance(grad, Tensor) and grad.is_sparse and grad.shape == self.shape:
+        if self._spec.layout.is_whole:
+            self._local.grad, self._grad_wrapper = grad, None
+            return
+        if sparse_grads.can_keep(self):
+            self._sparse_grad, grad = grad, None
     if grad is None:
         self._local.grad = self._grad_wrapper = None
         return

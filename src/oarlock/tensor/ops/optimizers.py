@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from oarlock import _torch
+from oarlock.errors import UnsupportedError
 from oarlock.tensor.dist_tensor import DistTensor
 
 _KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
@@ -32,7 +33,18 @@ def _is_known(optimizer: Any) -> bool:
     return getattr(optimizer, "unsharded", type(optimizer)) in _KNOWN
 
 
+def _require_sparse_gradients(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        if any(isinstance(p, DistTensor) and isinstance(p.grad, DistTensor) for p in group["params"]):
+            raise UnsupportedError(
+                "SparseAdam: a parameter's gradient is dense. It is sparse if it comes from lookups with sparse=True "
+                "alone, and the parameter, if it is split, has no hook and no sharded optimizer. Otherwise use Adam."
+            )
+
+
 def _before(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        _require_sparse_gradients(optimizer)
     if _is_known(optimizer):
         for group in filter(_gains, optimizer.param_groups):
             group["foreach"] = True

@@ -36,6 +36,13 @@ def _like(leaf: Tensor, grad: Tensor) -> Tensor:
     return torch.empty_like(leaf, dtype=grad.dtype).copy_(grad)
 
 
+def _accumulate(leaf: Any, dense: Tensor) -> None:
+    if leaf.grad.is_sparse:
+        leaf.grad = _like(leaf, dense).add_(leaf.grad)
+    else:
+        leaf.grad.add_(dense)
+
+
 @dataclass
 class _Bucket:
     group: comm.Group
@@ -64,7 +71,7 @@ class _Scatter:
             elif leaf.grad is None:
                 leaf.grad = _like(leaf, piece.view(cut.shape))
             else:
-                leaf.grad.add_(piece.view(cut.shape))
+                _accumulate(leaf, piece.view(cut.shape))
 
 
 class _Backward:
@@ -125,7 +132,7 @@ class _Backward:
             for leaf, total in zip(leaves, _torch.tensors.unflatten(flat, leaves), strict=True):
                 total = total if total.numel() else total.view(leaf.shape)  # an empty piece loses its shape
                 if leaf.grad is not None:
-                    leaf.grad.add_(total)
+                    _accumulate(leaf, total)
                 else:
                     # Fused optimizers assume that a gradient has its parameter's strides.
                     leaf.grad = total.data if leaf.is_contiguous() else _like(leaf, total)
