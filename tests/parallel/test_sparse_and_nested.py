@@ -10,10 +10,7 @@ from torch import nn, optim
 import oarlock as ol
 from tests.oracle import assert_same, job_mesh, seeded
 
-pytestmark = [
-    pytest.mark.ranks(2),
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::oarlock.FallbackWarning"),
-]
+pytestmark = pytest.mark.ranks(2)
 IDS = torch.tensor([[[0, 6], [1, 1], [3, 0]], [[3, 2], [2, 5], [5, 5]], [[0, 0], [6, 4], [1, 2]]])
 PLACEMENTS = [ol.Replicate(), ol.Shard(0), ol.Shard(1)]
 OPTIMIZERS = [optim.SparseAdam, optim.Adagrad, lambda parameters, lr: optim.SGD(parameters, lr, momentum=0.5)]
@@ -99,13 +96,8 @@ def test_an_encoder_at_inference_fills_padding_as_one_process_does(sharded):
         ol.shard_layer(model, job_mesh(), {"*linear1.weight": [ol.Shard(0)]})
     x, last = seeded(3, 5, 4), torch.arange(5) >= torch.tensor([[4], [1], [3]])
     as_floats = torch.zeros(3, 5).double().masked_fill(last, -torch.inf)
-    for padding, grad, check in [
-        (last, 0, 1),
-        (as_floats, 0, 1),
-        (last, 1, 1),
-        (last.flip(1), 0, 1),
-        (last.roll(-1, 0), 0, 0),
-    ]:
+    holed = last.index_fill(1, torch.tensor(2), True)
+    for padding, grad, check in [(last, 0, 1), (as_floats, 0, 1), (last, 1, 1), (holed, 0, 1), (holed, 0, 0)]:
         model.mask_check = plain.mask_check = bool(check)
         with torch.set_grad_enabled(bool(grad)):
             got = model(rows(x, sharded != "model"), None, rows(padding, sharded == "both"))

@@ -10,6 +10,7 @@ import torch
 import torch.autograd.function
 import torch.utils._foreach_utils
 from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.optim.optimizer import (
     _foreach_supported_types,
     register_optimizer_step_post_hook,
@@ -108,6 +109,16 @@ def intercept_encoder(encode: Callable[..., Tensor | None]) -> None:
         forward.__code__, original.__globals__, None, forward.__defaults__, forward.__closure__
     )
     setattr(torch.nn.TransformerEncoder, "forward", functools.wraps(original)(wrapper))  # noqa: B010
+
+
+def outrank_jagged(cls: type[Tensor]) -> None:
+    """Have jagged tensors leave a call to this subclass. They would pass it on below autograd, with no gradient."""
+    original: Any = vars(NestedTensor)["__torch_function__"].__func__
+
+    def torch_function(own: type, func: Any, kinds: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        return NotImplemented if cls in kinds else original(own, func, kinds, args, kwargs)
+
+    setattr(NestedTensor, "__torch_function__", classmethod(torch_function))  # noqa: B010
 
 
 def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:

@@ -368,3 +368,4 @@ def _unpickle(version: int, *fields: Any) -> DistTensor:
 
 _torch.patches.allow_in_weights_only_load(_unpickle)
 _torch.patches.allow_foreach(DistTensor)
+_torch.patches.outrank_jagged(DistTensor)

@@ -1,6 +1,6 @@
 """Optimizers of a user's own that keep aliases of their parameters, or run autograd."""
 
-import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -49,11 +49,11 @@ def test_an_optimizer_reads_its_own_earlier_view_after_an_update():
     compare(program, 1)
 
 
-def test_an_ordinary_step_splits_its_state_and_searches_no_heap(monkeypatch):
+def test_an_ordinary_step_splits_its_state_and_searches_no_heap():
     model = shard(Net())
     optimizer = ol.shard_optimizer(EachParameter(model, with_momentum))
-    monkeypatch.setattr(gc, "get_objects", None)
-    train(model, optimizer)
+    with mock.patch("gc.get_objects", side_effect=AssertionError):
+        train(model, optimizer)
     assert held_bytes([optimizer.state[model.up.weight]["sum"]]) == model.up.weight.nbytes // 2
 
 

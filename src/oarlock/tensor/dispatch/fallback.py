@@ -19,6 +19,7 @@ from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.operands import (
     check_agreement,
     common_mesh,
+    is_dense,
     placeholder,
 )
 from oarlock.tensor.replica_check import checksum_of, default_generator, require_same
@@ -89,7 +90,7 @@ def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool)
             views.watch(tensor, fulls[key])
 
     def distribute(position: int, value: Tensor) -> Tensor:
-        if any(value is plain for plain in operands) or value.layout != torch.strided or value.is_quantized:
+        if any(value is plain for plain in operands) or not is_dense(value):
             return value
         if (same := next((distributed[key] for key, full in fulls.items() if full is value), None)) is not None:
             return value if plain_results and not targets else same

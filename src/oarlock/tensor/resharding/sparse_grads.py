@@ -1,7 +1,7 @@
 """The sparse gradient of a split parameter, as from `nn.Embedding(sparse=True)`.
 
 Like any sparse tensor it is plain and whole on every rank. Autograd allows a shard's `.grad` only the shard's shape, so
-it is kept beside the shard. Cutting it into dense shards would forget which rows were looked up, as SparseAdam must know.
+it is kept beside the shard. Dense shards of it would forget which rows were looked up, as SparseAdam must know.
 """
 
 import weakref
