@@ -126,3 +126,57 @@ def test_ddp_averages_in_an_autograd_context_however_it_was_made():
         rpc.shutdown()
 
     succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_a_checkpoint_holds_tables_that_are_sharded_as_torchrec_does(tmp_path):
+    def run(rank):
+        from torch.distributed._shard import sharded_tensor
+        from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardMetadata
+
+        full = torch.arange(24.0).view(4, 6)
+        plans = [
+            [(1, (0, 0), (4, 6))],
+            [(1, (0, 0), (1, 6)), (0, (1, 0), (3, 6))],
+            [(0, (0, 0), (4, 1)), (1, (0, 1), (4, 2)), (0, (0, 3), (4, 3))],
+        ]
+
+        def table(plan):
+            shards = [ShardMetadata(list(at), list(size), f"rank:{owner}/cpu") for owner, at, size in plan]
+            return sharded_tensor.zeros(EnumerableShardingSpec(shards), 4, 6)
+
+        def pairs(table):
+            for shard in table.local_shards():
+                (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+                yield shard.tensor, full[row : row + rows, column : column + columns]
+
+        compat.init_process_group("gloo")
+        saved = [table(plan) for plan in plans]
+        for own, expected in (pair for each in saved for pair in pairs(each)):
+            own.copy_(expected)
+        compat.checkpoint.save({"tables": saved} | ({"owned": saved[0]} if rank else {}), checkpoint_id=tmp_path)
+        state = {"tables": [table(plan) for plan in plans[1:] + plans[:1]], "owned": torch.zeros(4, 6)}
+        compat.checkpoint.load(state, checkpoint_id=tmp_path)
+        assert all(torch.equal(*pair) for each in state["tables"] for pair in pairs(each))
+        assert torch.equal(state["owned"], full)
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_a_total_of_global_values_cannot_be_summed_over_the_ranks_again():
+    def run(rank):
+        dist.init_process_group("gloo")
+        weight = torch.ones(4, requires_grad=True)
+        rows = ol.shard_tensor(torch.arange(4.0), ol.init_mesh(x=2), [ol.Shard(0)])
+        total, counts, loss = torch.zeros(()), torch.zeros(2), weight.sum()
+        for _ in range(2):
+            total.add_(rows.sum())
+            counts[1] += rows.sum()
+            loss += (rows * weight).sum()
+        loss.backward()
+        assert (total.item(), counts.tolist(), loss.item()) == (12, [0, 12], 16)
+        assert weight.grad.tolist() == [1, 3, 5, 7]
+        for value in (total, counts, total.clone() + 1):
+            with pytest.raises(ol.UnsupportedError, match="sync_on_compute=False"):
+                dist.all_gather([torch.empty(value.shape) for _ in range(2)], value)
+
+    succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")

@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 
 import pytest
 import torch
@@ -92,22 +91,77 @@ def test_a_split_pair_of_layers_runs_on_oarlock_with_one_sum_each_way(two):
     two.run(run)
 
 
-def test_a_part_that_is_not_what_it_seems_gives_a_warning(two):
+def test_a_partial_value_is_read_whole_or_refused(two):
+    def run():
+        mesh, full = compat.init_device_mesh("cpu", (2,), mesh_dim_names=("x",)), torch.arange(1.0, 7.0)
+        for library in (compat, theirs):
+            rows = library.distribute_tensor(full, mesh, [compat.Shard(0)])
+            for reduce in (torch.mean, torch.max, torch.min, torch.norm, torch.prod):
+                assert reduce(rows).item() == float(reduce(rows)) == pytest.approx(reduce(full).item())
+            for read in (lambda x: x.item(), float, int, bool):
+                with pytest.raises(ol.UnsupportedError, match="full_tensor"):
+                    read(rows.sum())
+            assert rows.sum().full_tensor().item() == 21
+
+    two.run(run)
+
+
+def test_an_averaged_loss_and_its_gradient_are_one_processs(two):
+    def run():
+        mesh = compat.init_device_mesh("cpu", (2,))
+        elementwise = F.mse_loss, F.l1_loss, F.huber_loss, F.soft_margin_loss, F.binary_cross_entropy
+        for size in (4, 5):
+            torch.manual_seed(0)
+            x, y, labels = torch.rand(size, 3), torch.rand(size, 3), torch.tensor([-100, 0, 1, 2, 1][:size])
+            cases = [(loss, y) for loss in (*elementwise, lambda a, b: (a * b).mean())]
+            for loss, target in [*cases, (F.cross_entropy, labels), (F.nll_loss, labels)]:
+                plain = x.clone().requires_grad_()
+                rows, targets = (compat.distribute_tensor(t, mesh, [compat.Shard(0)]) for t in (plain, target))
+                found, expected = loss(rows, targets), loss(plain, target)
+                compat.all_reduce(by_hand := found.to_local().detach().clone())
+                assert (found.item(), by_hand.item() / 2) == pytest.approx((expected.item(),) * 2, rel=1e-5), loss
+                found.backward()
+                expected.backward()
+                assert_close(rows.grad.full_tensor(), plain.grad)
+
+    two.run(run)
+
+
+def test_a_gradient_that_dtensor_leaves_partial_has_no_part_to_sum_by_hand(two):
     def run():
         mesh = compat.init_device_mesh("cpu", (2,))
         rows = compat.distribute_tensor(torch.ones(4, 2), mesh, [compat.Shard(0)]).requires_grad_()
-        weight = compat.ones(2, device_mesh=mesh, requires_grad=True)
-        total = (rows * weight).sum()
-        total.backward()
-        with pytest.warns(UserWarning, match="this rank's partial value"):
-            assert total.item() == 4
-        with pytest.warns(UserWarning, match="gradient summed over the ranks"):
-            assert weight.grad.to_local().tolist() == [4, 4]
-        uneven = compat.distribute_tensor(torch.tensor([0.0, 0.0, 2.0]), mesh, [compat.Shard(0)])
-        with pytest.warns(UserWarning, match="not the mean of the whole, and its gradient may be too large"):
-            assert F.mse_loss(uneven, uneven * 0).full_tensor() == 2
-        with warnings.catch_warnings(action="error"):
-            assert weight.grad.full_tensor().tolist() == [4, 4] and rows.grad.to_local().shape == (2, 2)
+        for use in (lambda w: rows * w, lambda w: rows @ w[None].t(), lambda w: (rows * 1).mul_(w.abs())):
+            weight, hooked = compat.ones(2, device_mesh=mesh, requires_grad=True), []
+            weight.register_hook(hooked.append)
+            use(weight).square().sum().backward()
+            grad, (returned,) = weight.grad, torch.autograd.grad(use(weight).square().sum(), weight)
+            for partial in (grad, grad.data, grad.clone(), grad.view(1, 2) / 2, returned, hooked[0]):
+                assert partial.placements == (compat.Partial(),)
+                with pytest.raises(ol.UnsupportedError, match="count it twice"):
+                    partial.to_local()
+            whole = grad.full_tensor()
+            assert_close(grad.abs().to_local(), whole)
+            weight.grad = grad.redistribute(mesh, [compat.Replicate()])
+            assert_close(weight.grad.to_local(), whole)
+            assert rows.grad.to_local().shape == (2, 2)
+
+    two.run(run)
+
+
+def test_the_gradients_of_split_layers_have_parts_where_dtensors_are_complete(two):
+    def run():
+        from torch.distributed.tensor import parallel
+
+        mesh, found = compat.init_device_mesh("cpu", (2,)), []
+        for library in (compat, parallel):
+            torch.manual_seed(0)
+            model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+            styles = library.ColwiseParallel, library.RowwiseParallel
+            library.parallelize_module(model, mesh, {str(i): styles[i % 2]() for i in range(4)})
+            model(torch.ones(3, 4, requires_grad=True)).square().sum().backward()
+            found.append([p.grad.to_local() for p in model.parameters()])
+        assert_close(*found)
 
     two.run(run)
 

@@ -43,6 +43,14 @@ def before_ddp_forward(hook: Callable[[Any], None]) -> None:
     kind._pre_forward = pre_forward
 
 
+def intercept_dtensor_method(name: str, replace_self: Callable[[Any], Tensor]) -> None:
+    """Have this method of PyTorch's DTensor, which takes no arguments, run on `replace_self(tensor)`."""
+    from torch.distributed.tensor import DTensor
+
+    native = getattr(DTensor, name)
+    setattr(DTensor, name, lambda self: native(replace_self(self)))
+
+
 def before_backward_to_inputs(hook: Callable[[Any, Any], None]) -> None:
     """Call `hook(outputs, inputs)` before `autograd.grad`, and before a `backward` that names its inputs."""
     module: Any = torch.autograd

@@ -108,3 +108,8 @@ def memory_id(tensor: Tensor) -> int:
 
 def generator_id(generator: Any) -> int:
     return generator._cdata
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base

@@ -132,6 +132,7 @@ class _LocalState:
 
     def _describe(self, number: int, tensor: Tensor) -> dict[str, Any]:
         mesh = sorted(layout_of(tensor).mesh.ranks) if isinstance(tensor, DistTensor) else [rank()]
+        mesh = tensor.ranks if isinstance(tensor, shards.Part) else mesh
         metadata = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), "mesh": mesh}
         if (part := shards.local_shard(tensor)) is None:
             return {**metadata, "checksums": []}

@@ -16,7 +16,7 @@ from oarlock import _torch, comm
 from oarlock.checkpoint import loading, saving
 from oarlock.checkpoint.format import index
 from oarlock.compat import flat_state
-from oarlock.compat.sharded_tensor import as_dist_tensor
+from oarlock.compat.sharded_tensor import as_part, write_back
 from oarlock.errors import CheckpointError, UnsupportedError
 
 __all__ = [
@@ -239,9 +239,7 @@ def _save(state: Any, checkpoint_id: Any, writer: Any, planner: Any, group: Any,
     folder = _folder("save", checkpoint_id, writer, planner)
     if writer is not None and not writer.overwrite and index.exists(folder):
         raise CheckpointError(f"save: {folder} holds a checkpoint, and the writer has overwrite=False.")
-    state = _torch.tree.map_leaves(
-        lambda v: v.getvalue() if isinstance(v, io.BytesIO) else as_dist_tensor(v), _plain(state)
-    )
+    state = _torch.tree.map_leaves(lambda v: v.getvalue() if isinstance(v, io.BytesIO) else as_part(v), _plain(state))
     with warnings.catch_warnings(record=True) as caught:
         future = saving.save_state_dict(state, folder, background=background, group=group)
     for warning in caught:
@@ -341,12 +339,13 @@ def load(
         slots = [slot for slot in slots if slot[0] in saved]
     # Tensors are filled in place, and any other leaf is replaced.
     leaves: Any = {
-        name: as_dist_tensor(held[key]) if isinstance(held[key], torch.Tensor) else None for name, held, key in slots
+        name: as_part(held[key]) if isinstance(held[key], torch.Tensor) else None for name, held, key in slots
     }
     if leaves:  # oarlock would fill an empty dict with everything
         loading.load(leaves, folder, _group(process_group, no_dist), any_rank=True, view=flat_state.flattened)
     for name, holder, key in slots:
         if _torch.dtensor.is_sharded_tensor(holder[key]):
+            write_back(holder[key], leaves[name])
             continue
         is_stream = isinstance(holder[key], io.BytesIO) and isinstance(leaves[name], bytes)
         holder[key] = io.BytesIO(leaves[name]) if is_stream else leaves[name]

@@ -21,7 +21,10 @@ rows, columns, copies = (distribute_tensor(full.clone(), mesh, [p]) for p in (Sh
 
 print(rows, nn.Parameter(rows), rows.sum(), isinstance(rows, DTensor), rows.device_mesh)
 if rank == 0:  # none of these communicates
-    print(rows.sum().item(), rows.mean().item(), rows.norm().item(), rows.prod().item(), (columns @ columns.t()).shape)
+    print(
+        [x.to_local().item() for x in (rows.sum(), rows.mean(), rows.norm(), rows.prod())],
+        (columns @ columns.t()).shape,
+    )
 show("sources", [distribute_tensor(own, mesh, [Shard(-1)], src_data_rank=source) for source in (0, 1, None)])
 show("parts", [DTensor.from_local(own, mesh, [p]) for p in (Shard(1), Partial(), Partial("max"), Partial("avg"))])
 show("checked", DTensor.from_local(own.clone(), mesh, [Replicate()], run_check=True))
@@ -29,7 +32,7 @@ show("uneven", DTensor.from_local(torch.ones(2 - rank), mesh, [Shard(0)], shape=
 with mesh:
     show("factories", dtensor.ones(3, 2, placements=[Shard(0)]), dtensor.full((3,), 7), dtensor.zeros(1))
 show("moves", [(columns @ columns.t()).redistribute(mesh, [p]) for p in (Shard(0), Shard(1), Replicate())])
-show("loss", F.cross_entropy(rows, distribute_tensor(torch.tensor([0, 1, 1, 0]), mesh, [Shard(0)])))
+show("loss", F.cross_entropy(rows, distribute_tensor(torch.tensor([0, 1, 1, 0]), mesh, [Shard(0)])).full_tensor())
 show("bias", F.linear(columns, columns, distribute_tensor(torch.ones(4), mesh)))
 show("a norm's terms", rows.norm(), rows / rows.norm())
 show("in place", DTensor.from_local(own.clone(), mesh, [Partial()]).add_(copies), rows.clone().add_(columns))

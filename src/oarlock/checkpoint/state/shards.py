@@ -19,6 +19,20 @@ class LocalShard(NamedTuple):
     region: Region
 
 
+class Part(Tensor):
+    """Stands for a tensor that no layout describes. It has the global shape, and its data is in `own`."""
+
+    own: LocalShard | None
+    ranks: list[int]
+    """Those among which it is sharded."""
+
+    @staticmethod
+    def of(own: LocalShard | None, shape: Any, dtype: torch.dtype, ranks: list[int]) -> "Part":
+        part = torch.empty((), dtype=dtype, device="cpu").expand(shape).as_subclass(Part)
+        part.own, part.ranks = own, sorted(ranks)
+        return part
+
+
 def is_dense(tensor: Tensor) -> bool:
     if isinstance(tensor, DistTensor) or is_dtensor(tensor):
         return True
@@ -31,7 +45,7 @@ def normalized(tensor: Tensor, name: str) -> Tensor:
     """A plain tensor or a DistTensor on the same memory, outside the graph."""
     if is_dtensor(tensor):
         return from_dtensor(tensor.detach())
-    if isinstance(tensor, DistTensor):
+    if isinstance(tensor, DistTensor | Part):
         return tensor
     if torch.nn.parameter.is_lazy(tensor):
         raise CheckpointError(f"{name} has no shape yet. Run the model once first.")
@@ -42,6 +56,8 @@ def normalized(tensor: Tensor, name: str) -> Tensor:
 
 def local_shard(tensor: Tensor) -> LocalShard | None:
     """Of a result of `normalized`. None on a rank outside its mesh."""
+    if isinstance(tensor, Part):
+        return tensor.own
     if not isinstance(tensor, DistTensor):
         return LocalShard(tensor, regions.whole(tensor.shape))
     if (coordinate := spec_of(tensor).coordinate) is None:
@@ -51,7 +67,7 @@ def local_shard(tensor: Tensor) -> LocalShard | None:
 
 def identity(tensor: Tensor) -> tuple:
     """Equal for tied tensors, such as a parameter and its entries in `state_dict()`. Meta tensors have one too."""
-    if not is_dense(tensor):
+    if isinstance(tensor, Part) or not is_dense(tensor):
         return (id(tensor),)
     tensor = from_dtensor(tensor.detach()) if is_dtensor(tensor) else tensor
     local, layout = tensor, None

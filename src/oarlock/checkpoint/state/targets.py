@@ -28,6 +28,8 @@ class _Target:
     """What is stored under the other names of a tied tensor."""
 
     def region(self) -> regions.Region | None:
+        if isinstance(self.tensor, shards.Part):
+            return self.tensor.own and self.tensor.own.region
         if not isinstance(self.tensor, DistTensor):
             return regions.whole(self.tensor.shape)
         spec = spec_of(self.tensor)
@@ -123,6 +125,8 @@ def _is_direct(tensor: Tensor) -> bool:
 
 
 def _require_writable(tensor: Tensor, name: str) -> None:
+    if isinstance(tensor, shards.Part):
+        return
     strides = strides_of(tensor)
     if any(stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape, strict=True)) and tensor.numel():
         raise CheckpointError(f"{name} is expanded, so its elements share memory. Load into its contiguous() copy.")

@@ -1,17 +1,16 @@
 """The mesh on which a DistTensor behaves as a DTensor: its placements, `to_local`, `redistribute` and printing."""
 
 import functools
-import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import Partial
 
 from oarlock import _torch
-from oarlock._util.callsite import user_stacklevel
 from oarlock.comm import world
+from oarlock.compat.dtensor import partial_values
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
@@ -23,8 +22,6 @@ from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 
 _placements = functools.lru_cache(maxsize=1024)(torch_placements)
-_partial_grad_leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-"""By id, the shards of leaves whose gradient DTensor would leave Partial."""
 _DEFAULTS = vars(DistTensor)
 
 
@@ -84,46 +81,48 @@ class TorchMesh(ProcessMesh):
         return tensor.detach().to_dtensor().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
 
     def tensor_placements(self, tensor: DistTensor) -> tuple:
-        return _placements(layout_of(tensor))
+        own = _placements(layout_of(tensor))
+        if axes := partial_values.axes_of(tensor):  # a program that looks will then reduce it as it did before
+            return tuple(Partial() if axis in axes else placement for axis, placement in enumerate(own))
+        return own
 
     def tensor_repr(self, tensor: DistTensor, *, tensor_contents: Any = None) -> str:
         local = shard_of(tensor).detach() if spec_of(tensor).coordinate else tensor.to_local().detach()
-        return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={tensor.placements})"
+        placements = _placements(layout_of(tensor))
+        return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={placements})"
 
-    def note_partial_grad(self, tensor: Tensor) -> None:
-        if type(tensor) is DistTensor and (local := shard_of(tensor)).is_leaf and local.requires_grad:
-            _partial_grad_leaves[id(local)] = local
+    def tensor_get_grad(self, tensor: DistTensor) -> Any:
+        grad = _DEFAULTS["grad"].fget.__wrapped__(tensor)
+        # One that the program assigned is not exposed, and keeps the mark that it has.
+        return partial_values.gradient_marker(tensor)(grad) if grad is not None and is_exposed(grad) else grad
+
+    def tensor_get_data(self, tensor: DistTensor) -> DistTensor:
+        return partial_values.mark(_DEFAULTS["data"].fget.__wrapped__(tensor), partial_values.axes_of(tensor))
+
+    def tensor_register_hook(self, tensor: DistTensor, hook: Any) -> Any:
+        marked = partial_values.gradient_marker(tensor)
+        return _DEFAULTS["register_hook"].__wrapped__(tensor, lambda grad: hook(marked(grad)))
 
     def local_of(self, tensor: DistTensor, grad_placements: Sequence[Any] | None, whole: bool = False) -> Tensor:
         spec, local = spec_of(tensor), shard_of(tensor)
-        if is_exposed(tensor) and not whole and not local.requires_grad and _is_summed_gradient(local):
-            warnings.warn(
-                "to_local gives this gradient summed over the ranks, where DTensor gives one rank's partial value. "
-                "Do not add the ranks' parts up again.",
-                stacklevel=user_stacklevel(),
-            )
+        partial_values.require_unmarked(tensor)
         if not (local.requires_grad and torch.is_grad_enabled()):
             return local.detach() if local.requires_grad else local
         grad = None if grad_placements is None else spec.placed(read_layout(self, spec.shape, grad_placements))
-        if grad is not None and grad.layout.has_partial:
-            self.note_partial_grad(tensor)
+        if grad_placements is not None and not whole:
+            axes = frozenset(axis for axis, placement in enumerate(grad_placements) if placement.is_partial())
+            partial_values.note_gradient(tensor, axes)
         return _torch.autograd.native_apply(_ToTorchTensor)(local, spec, grad, whole)
 
     def redistribute(self, tensor: DistTensor, placements: Sequence[Any]) -> DistTensor:
         spec, reshard = _resharder_to(spec_of(tensor), tuple(placements))
         local = reshard(shard_of(tensor))
         if not reshard.steps:  # a view, as DTensor's is
-            result = wrap(local.view_as(local), spec_of(tensor))
+            result = wrap(partial_values.reduces_gradient(local.view_as(local)), spec_of(tensor))
             views.adopt(result, tensor)
             return result
-        return wrap(local.clone() if _torch.tensors.shares_storage(local, shard_of(tensor)) else local, spec)
-
-
-def _is_summed_gradient(local: Tensor) -> bool:
-    return any(
-        leaf.grad is not None and _torch.tensors.shares_storage(leaf.grad, local)
-        for leaf in _partial_grad_leaves.values()
-    )
+        local = local.clone() if _torch.tensors.shares_storage(local, shard_of(tensor)) else local
+        return wrap(partial_values.reduces_gradient(local), spec)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """PyTorch's device meshes, made on the "oarlock" backend, and which kind of tensor a converted call puts on one."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch.distributed import device_mesh
 
 from oarlock import _torch
 from oarlock.comm import world
+from oarlock.compat.dtensor import reads
 from oarlock.compat.groups import init_process_group
 from oarlock.tensor.mesh import grid_of, is_ascending
 
@@ -24,7 +26,21 @@ def _start() -> None:
 def _adopt(mesh: device_mesh.DeviceMesh) -> device_mesh.DeviceMesh:
     if is_ascending(mesh.mesh) and os.environ.get("OARLOCK_KEEP_DTENSOR") != "1":
         _converted.setdefault(mesh, None)
+        _intercept_reads()
     return mesh
+
+
+@functools.cache
+def _intercept_reads() -> None:
+    """A norm's partial value stays a DTensor, as does all that `fully_shard` makes."""
+
+    def readable(name: str, tensor: Any) -> Any:
+        is_partial = any(placement.is_partial() for placement in tensor.placements)
+        is_converted = is_partial and _torch.dtensor.root_mesh(tensor.device_mesh) in _converted
+        return reads.whole_value(name, tensor) if is_converted else tensor
+
+    for name in reads.NAMES:
+        _torch.patches.intercept_dtensor_method(name, functools.partial(readable, name))
 
 
 def _without_backends(backend_override: Any) -> Any:

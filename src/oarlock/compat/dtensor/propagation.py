@@ -6,7 +6,7 @@ placements differ. No reshard gives the same partial values, so if oarlock's wou
 
 import copy
 import threading
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from oarlock import _torch
 from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
-from oarlock._util.callsite import user_stacklevel
 from oarlock.comm import world
+from oarlock.compat.dtensor import partial_values, reads
 from oarlock.compat.dtensor.converted_mesh import TorchMesh
-from oarlock.compat.dtensor.meta_dtensor import Propagation, propagate
+from oarlock.compat.dtensor.meta_dtensor import partial_gradients, partial_results, propagate
 from oarlock.errors import LayoutError
 from oarlock.layout import Layout
 from oarlock.tensor import views
@@ -32,7 +32,6 @@ from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import spec_for
 
 _BY_VALUE = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
-_READS = {"item", "is_nonzero", "__bool__", "__int__", "__float__", "__complex__", "__index__"}
 _RANDOM = {*random.NAMES, "random", "poisson", "rrelu", "alpha_dropout", "feature_alpha_dropout"}
 
 
@@ -42,7 +41,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_cache: dict[tuple, Propagation] = {}
+_cache: dict[tuple, Any] = {}
 world.on_change.append(_cache.clear)
 
 
@@ -70,9 +69,15 @@ def _extend_key(op: Op, values: Any, key: list, operands: list) -> None:
 
 
 def _adapt(op: Op) -> None:
-    if op.run is dispatcher.decompose or op.func in (torch.autograd.backward, torch.autograd.grad):
+    if op.run is dispatcher.decompose or op.func is torch.autograd.backward:
         return  # these make calls on the program's behalf
     own = copy.copy(op)
+
+    def run_grad(_: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+        grads = own.run(own, args, kwargs)
+        for tensor, grad in zip(_torch.tree.leaves(args[1]), _torch.tree.leaves(grads), strict=True):
+            partial_values.gradient_marker(tensor)(grad)
+        return grads
 
     def run(_: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         if _thread.is_inside:
@@ -87,11 +92,11 @@ def _adapt(op: Op) -> None:
             return _mixed(op, mesh, operands, args, kwargs)
         _thread.is_inside = True
         try:
-            return _run_as_dtensor_would(own, mesh, tuple(key), operands, args, kwargs)
+            return _run_and_mark(own, mesh, tuple(key), operands, args, kwargs)
         finally:
             _thread.is_inside = False
 
-    op.run = run
+    op.run = run_grad if op.func is torch.autograd.grad else run
 
 
 def start() -> None:
@@ -101,25 +106,39 @@ def start() -> None:
         dispatcher.forget_plans()
 
 
+def _cached(key: tuple, compute: Callable[..., Any], *call: Any) -> Any:
+    if (found := _cache.get((compute, key))) is None:
+        if len(_cache) >= dispatcher.MAX_PLANS:
+            del _cache[next(iter(_cache))]
+        found = _cache[compute, key] = compute(*call)
+    return found
+
+
+def _run_and_mark(op: Op, mesh: Any, key: tuple, operands: list[Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    call = op, mesh, operands, args, kwargs
+    if len(operands) > 1 and torch.is_grad_enabled() and any(t.requires_grad for t in operands):
+        for tensor, axes in zip(operands, _cached(key, partial_gradients, *call), strict=True):
+            partial_values.note_gradient(tensor, axes)
+    result = _run_as_dtensor_would(op, mesh, key, operands, args, kwargs)
+    if not op.inplace and any(marks := tuple(map(partial_values.axes_of, operands))) and tensors_in([result]):
+        for tensor, axes in zip(tensors_in([result]), _cached((key, marks), partial_results, *call), strict=False):
+            if type(tensor) is DistTensor and spec_of(tensor).is_reduced:
+                partial_values.mark(tensor, axes)
+    return result
+
+
 def _run_as_dtensor_would(
     op: Op, mesh: Any, key: tuple, operands: list[Any], args: tuple, kwargs: dict[str, Any]
 ) -> Any:
     first = operands[0]
     is_partial = type(first) is DistTensor and not spec_of(first).is_reduced
-    if op.name in _READS and is_partial:
-        message = f"{op.name} reads this rank's partial value, as DTensor does. Use full_tensor() first."
-        warnings.warn(message, stacklevel=user_stacklevel())
-        return op.func(shard_of(first))
+    if op.name in reads.NAMES and is_partial:
+        return op.func(reads.whole_value(op.name, first))
     if op.name in _RANDOM and len(operands) == 1 and first.is_cpu and not is_partial:
         return _random_per_rank(op, first, args, kwargs)
     if "out" in kwargs or (op.inplace and (not is_partial or first.requires_grad)):
         return op.run(op, args, kwargs)
-    if (propagated := _cache.get(key)) is None:
-        if len(_cache) >= dispatcher.MAX_PLANS:
-            del _cache[next(iter(_cache))]
-        propagated = _cache[key] = propagate(op, mesh, operands, args, kwargs)
-    for position in propagated.partial_grads:
-        mesh.note_partial_grad(operands[position])
+    propagated = _cached(key, propagate, op, mesh, operands, args, kwargs)
     if propagated.runs_on_dtensor:
         return _run_on_dtensor(op, mesh, args, kwargs)
     if propagated.bias_shares:

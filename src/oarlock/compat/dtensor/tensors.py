@@ -11,6 +11,7 @@ from torch import Tensor
 from oarlock import comm
 from oarlock.comm import world
 from oarlock.compat.dtensor.device_mesh import given_or_current, tensor_mesh_for
+from oarlock.compat.dtensor.partial_values import reduces_gradient
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import REPLICATE, SUM, Layout, Mesh
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
@@ -81,7 +82,7 @@ class DTensor(metaclass=_EitherKind):
         if run_check:
             local = _check_and_broadcast(local, spec)
         # A view, so that `requires_grad_` on the result leaves the argument alone.
-        return wrap_exposed(local.view_as(local), spec)
+        return wrap_exposed(reduces_gradient(local.view_as(local)), spec)
 
     @staticmethod
     def to_local(tensor: Any, *, grad_placements: Placements = None) -> Tensor:

@@ -21,6 +21,7 @@ from oarlock.comm import world
 from oarlock.comm.settings import settings
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
+from oarlock.tensor.dispatch import totals
 from oarlock.tensor.dispatch.fallback import fallback, run_whole
 from oarlock.tensor.dispatch.fingerprints import fingerprinted
 from oarlock.tensor.dispatch.hooks import PlacementHint, op_adapters, overridden
@@ -184,7 +185,10 @@ def _without_plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
             return dispatch(op, args, {**kwargs, name: number.item()})
     # A plain tensor is whole, so writing into one needs the whole value: no rule could do better.
     into_plain = op.inplace and args and not isinstance(args[0], DistTensor)
-    return (run_whole if into_plain else fallback)(op, args, kwargs)
+    result = (run_whole if into_plain else fallback)(op, args, kwargs)
+    if into_plain and op.name in totals.ACCUMULATIONS:
+        totals.protect(args[0], tensors_in((args, kwargs)))
+    return result
 
 
 def _into_out(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -212,7 +216,8 @@ def decompose(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _refuse_collective(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     raise UnsupportedError(
         f"torch.distributed.{op.name} works on each rank's own tensor, and a DistTensor is one value for all. "
-        "Pass x.to_local(), or use ol.reshard. A reduction such as a loss is global already."
+        "Pass x.to_local(), or use ol.reshard. A reduction such as a loss is global already, and so is a total of "
+        "those: give a torchmetrics metric sync_on_compute=False."
     )
 
 

@@ -17,7 +17,7 @@ from oarlock.tensor import views
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch.dispatcher import dispatch, op_for
 from oarlock.tensor.dispatch.reshard_cache import follow_data
-from oarlock.tensor.dist_tensor import DistTensor, counter_of, wrap
+from oarlock.tensor.dist_tensor import DistTensor, counter_of, mesh_may_override, wrap
 from oarlock.tensor.local import retire_leaf, wrap_exposed
 from oarlock.tensor.spec import spec_for
 
@@ -53,6 +53,7 @@ def tie_to_copy(value: Tensor, copy: DistTensor) -> None:
         views.link(value, copy, lambda t: reshard_to(t.detach(), layout) if isinstance(t, DistTensor) else t.detach())
 
 
+@mesh_may_override
 def _get_data(self: DistTensor) -> DistTensor:
     data = dispatch(op_for(_torch.tensors.DATA.__get__), (self,), {})
     data._made = self._made

@@ -14,7 +14,7 @@ from oarlock.layout import Layout
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.fingerprints import fingerprint_of, note_gradient, number_results
 from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Op, handles
-from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.dist_tensor import DistTensor, mesh_may_override, wrap
 from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.ops.agreement import backward_from
@@ -124,6 +124,7 @@ def _settle(self: DistTensor) -> None:
         grad_buckets.flush(self._local)
 
 
+@mesh_may_override
 def _get_grad(self: DistTensor) -> Tensor | None:
     _settle(self)
     if (store := self._grad_store) is not None:
@@ -200,6 +201,7 @@ def _detach_(self: DistTensor) -> DistTensor:
     return self
 
 
+@mesh_may_override
 def _register_hook(self: DistTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
     # A leaf keeps its hooks when it is placed anew.
     wrapper, first = weakref.ref(self) if self._local.is_leaf else lambda: None, self._spec

@@ -1,0 +1,33 @@
+"""A plain total that a DistTensor is added to holds a global value, which must not be summed over the ranks again.
+
+Libraries such as torchmetrics do that whenever torch has a process group. So while it has one, the total becomes a
+replicated DistTensor, which torch's collectives refuse.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock import _torch
+from oarlock.layout import Layout
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.spec import spec_for
+
+ACCUMULATIONS = {"add", "sub", "addcmul", "addcdiv", "addmm", "addmv", "addr", "index_add", "scatter_add"}
+
+
+def protect(total: Any, operands: list[Tensor]) -> None:
+    """The object itself changes class, since `total.add_(x)` rebinds no name. Its memory and graph stay."""
+    mesh = next((t._spec.layout.mesh for t in operands if isinstance(t, DistTensor)), None)
+    if mesh is None or len(mesh.ranks) == 1 or not dist.is_initialized():
+        return
+    if type(total) is not Tensor or total.layout is not torch.strided or (total.is_leaf and total.requires_grad):
+        return
+    protect(_torch.tensors.base_of(total), operands)  # as in `totals[i] += x`
+    spec = spec_for(Layout.replicated(mesh, total.shape), total.dtype, total.device, total.stride())
+    local: Any = wrap(total, spec)
+    _torch.tensors.swap_contents(total, local)
+    local.__class__, local.__dict__, total.__class__ = Tensor, {}, DistTensor
+    total._local, total._spec, total._exposed = local, spec, True
