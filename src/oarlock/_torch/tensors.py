@@ -42,11 +42,6 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that it is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
 def is_slice(tensor: Tensor) -> bool:
     """Whether it is a view of only a part of its base."""
     return tensor._base is not None and tensor.numel() < tensor._base.numel()

@@ -98,7 +98,10 @@ def _backward(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     outputs, grads = _roots(args[0], rest.pop("grad_tensors", None))
     if rest.get("inputs") is not None:
         rest["inputs"] = _shards(_sequence(rest["inputs"]))
-    with backward_from(_sequence(args[0]), kwargs.get("grad_tensors"), accumulates=True), views.explain_expired_copies():
+    with (
+        backward_from(_sequence(args[0]), kwargs.get("grad_tensors"), accumulates=True),
+        views.explain_expired_copies(),
+    ):
         torch.autograd.backward(outputs, grads, **rest)
 
 
