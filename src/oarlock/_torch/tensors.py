@@ -105,6 +105,6 @@ def generator_id(generator: Any) -> int:
     return generator._cdata
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
-    return tensor._base
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base

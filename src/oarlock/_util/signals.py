@@ -4,7 +4,7 @@ A handler runs between any two lines: in the middle of a step or of a collective
 Searching the stack for one would cost more than a small collective does, so `watch` wraps the handlers instead.
 """
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import functools
 import inspect
 import threading

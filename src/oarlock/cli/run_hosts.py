@@ -23,7 +23,8 @@ def serve(host: str, port: int, fix: str) -> dist.TCPStore:
         listener = net.listen(net.resolve(host), port)
     except (OSError, OverflowError, UnicodeError) as error:
         raise UsageError(f"cannot listen on port {port} of {host} ({error}). {fix}") from None
-    return net.serve_store(*listener.getsockname()[:2], listener)
+    address, bound = listener.getsockname()[:2]
+    return net.serve_store(address, bound, listener)
 
 
 def challenge(store: dist.Store, hosts: int) -> str:
@@ -80,7 +81,7 @@ def _seek_admission(store: dist.Store, host: int, hosts: int, timeout: float) ->
     nonce, expected = read(secret.LAUNCHERS_ENTRY, "challenge", "`oarlock run` on the first host")
     if expected != hosts:
         raise CommError(f"--nnodes is {hosts} here, and {expected} on the first host. Give every host the same.")
-    store.append(_ANSWERS, f"\n{key.sign(f'answer {nonce}', [host, own])}\n")
+    store.append(_ANSWERS, f"\n{key.sign(f'answer {nonce}', [host, own])}\n")  # type: ignore[attr-defined]
     admitted, seed = read(_ADMITTED, f"admitted {nonce}", "the first host to admit all the others")
     if own not in admitted:
         raise CommError(f"another host has --node-rank {host} in this job. Give each its own.")
@@ -92,6 +93,6 @@ def _place(store: dist.Store) -> str:
     return f", which listens on {store.host}:{store.port}," if isinstance(store, dist.TCPStore) else ""
 
 
-def connect(master: str, port: int, host: int, timeout: float) -> dist.Store:
+def connect(master: str, port: int, host: int, timeout: float) -> dist.TCPStore:
     net.await_port(f"host {host}", "the first host", master, port, "--master-addr and --master-port", timeout)
     return net.connect_store(master, port, timeout)

@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from oarlock._torch import tree
 from oarlock.errors import LayoutError, MeshError
-from oarlock.layout import REPLICATE, Mesh, Shard
+from oarlock.layout import REPLICATE, Mesh, Placement, Shard
 from oarlock.tensor import DistTensor, reshard
 from oarlock.tensor.local import layout_of
 from oarlock.tensor.mesh import require_in_job
@@ -93,7 +93,7 @@ class ShardedLoader:
         mesh = self._mesh
         # What an inner loader has split over the mesh's other dimensions stays split.
         on_mesh = isinstance(tensor, DistTensor) and tensor.process_mesh.same_grid(mesh)
-        placements = list(layout_of(tensor).placements) if on_mesh else [REPLICATE] * mesh.ndim
+        placements: list[Placement] = list(layout_of(tensor).placements) if on_mesh else [REPLICATE] * mesh.ndim
         placements[self._axis] = Shard(0) if tensor.ndim else REPLICATE
         return reshard(tensor, mesh, placements)
 

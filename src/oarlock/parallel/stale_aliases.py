@@ -31,7 +31,7 @@ class StaleView(Tensor):
             "Run forward again."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "StaleView()"
 
 

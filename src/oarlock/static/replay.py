@@ -20,7 +20,7 @@ from oarlock.static.tracing.arguments import CallArguments, argument_keys, const
 from oarlock.static.tracing.backward import CompiledFunction, must_not_change, split
 from oarlock.static.tracing.escaped import tensor_on
 from oarlock.static.tracing.tracer import Recording, Returned
-from oarlock.tensor import DistTensor, is_dist, views
+from oarlock.tensor import DistTensor, views
 from oarlock.tensor.dispatch.fingerprints import number_results
 from oarlock.tensor.dist_tensor import wrap
 from oarlock.tensor.local import peers_of, shard_of
@@ -148,7 +148,8 @@ class Trace:
     def run(self, call: CallArguments, values: list[Any]) -> Any:
         recording, places = self.recording, self._places
         self.program.state[:] = values[len(call.shards) :]
-        changed = [t for t in (*self._changed_state, *(call.tensors[i] for i in self._changed_arguments)) if is_dist(t)]
+        written = (*self._changed_state, *(call.tensors[i] for i in self._changed_arguments))
+        changed = [tensor for tensor in written if isinstance(tensor, DistTensor)]
         fingerprints, shared = self._fingerprints.of(call, bool(changed or recording.gradients))
         with Fingerprinted(shared):
             results = self._run(values)

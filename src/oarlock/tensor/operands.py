@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oarlock import comm
 from oarlock._torch.tree import tensors_in
-from oarlock.errors import MeshError
+from oarlock.errors import MeshError, UnsupportedError
 from oarlock.layout import Mesh
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.replica_check import checksum_of, require_same

@@ -161,7 +161,7 @@ def is_seeded_by_rank(mesh: Mesh) -> bool:
     """Whether the program gave the mesh's ranks different seeds, for torch or for NumPy. All of them must ask."""
     if len(mesh.ranks) == 1 or comm.rank() not in mesh.ranks:
         return False
-    seed, bits = torch.initial_seed(), np.random.get_bit_generator()
+    seed, bits = torch.initial_seed(), np.random.get_bit_generator()  # type: ignore[attr-defined]
     # `np.random.seed` drops the sequence that an unseeded generator has.
     numpy_seed = None if bits.seed_seq else xxhash.xxh3_64_intdigest(np.random.get_state()[1])  # type: ignore
     everyone = comm.group_of(mesh.ranks).gather_json([seed if seed < _LARGEST_TYPED_SEED else None, numpy_seed])

@@ -30,7 +30,7 @@ def mark(tensor: Any, axes: Axes) -> Any:
     return tensor
 
 
-def _notes(local: Tensor) -> dict[str, Any]:
+def _notes(local: Any) -> dict[str, Any]:
     return vars(local) if local.grad_fn is None else local.grad_fn.metadata
 
 
@@ -60,7 +60,7 @@ def note_gradient(tensor: Any, axes: Axes) -> None:
 def reduces_gradient(local: Tensor) -> Tensor:
     """Note that DTensor's backward reduces the gradient of this result, as for `from_local` and `redistribute`."""
     if local.grad_fn is not None:
-        local.grad_fn.metadata[_BOUNDARY] = True
+        _notes(local)[_BOUNDARY] = True
     return local
 
 

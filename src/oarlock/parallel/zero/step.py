@@ -17,13 +17,14 @@ from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.resharding.steps import Cut
 from oarlock.tensor.spec import Spec
+from oarlock.tensor.writes import WriteCounter
 
 
 class _Shard:
     """This rank's part of a tensor, on the tensor's own memory where it can be."""
 
     def __init__(self, whole: Tensor, layout: Layout, split: Spec) -> None:
-        self.whole, self.split, self.counter = whole.detach(), split, views.WriteCounter()
+        self.whole, self.split, self.counter = whole.detach(), split, WriteCounter()
         self.cut, self.local = None, self.whole
         if split.coordinate is not None:
             self.cut = Cut(find_route(layout, split.layout).steps[0], split.coordinate)

@@ -90,7 +90,7 @@ def _digest(value: Any) -> Any:
         return id(value)
     hasher = xxhash.xxh3_64()
     try:
-        _Hasher(types.SimpleNamespace(write=hasher.update), 5).dump(value)  # type: ignore[arg-type]
+        _Hasher(types.SimpleNamespace(write=hasher.update), 5).dump(value)
     except Exception:
         return None
     return hasher.digest()

@@ -41,7 +41,7 @@ def _attention(call: rules.Call, out: Tensor) -> Order:
 
 
 def _order_of(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
 
 
 def _as_addition(call: rules.Call, out: Tensor) -> Order:

@@ -25,9 +25,10 @@ def protect(total: Any, operands: list[Tensor]) -> None:
         return
     if type(total) is not Tensor or total.layout is not torch.strided or (total.is_leaf and total.requires_grad):
         return
-    protect(_torch.tensors.base_of(total), operands)  # as in `totals[i] += x`
+    if _torch.tensors.is_view(total):  # as in `totals[i] += x`
+        protect(_torch.tensors.base_of(total), operands)
     spec = spec_for(Layout.replicated(mesh, total.shape), total.dtype, total.device, total.stride())
     local: Any = wrap(total, spec)
     _torch.tensors.swap_contents(total, local)
     local.__class__, local.__dict__, total.__class__ = Tensor, {}, DistTensor
-    total._local, total._spec, total._exposed = local, spec, True
+    vars(total).update(_local=local, _spec=spec, _exposed=True)

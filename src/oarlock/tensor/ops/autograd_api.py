@@ -186,7 +186,7 @@ def _set_grad(self: DistTensor, grad: Any) -> None:
         self._grad_wrapper = None
         tie_to_copy(grad, self.grad)  # type: ignore[arg-type]
     if not as_it_is and self._spec.peers and not _torch.dispatch.is_recorded():
-        views.record_write(self.grad, fingerprint_of("setting .grad", [grad]))
+        views.record_write(self.grad, fingerprint_of("setting .grad", [grad]))  # type: ignore[arg-type]
 
 
 def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
@@ -195,7 +195,7 @@ def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
 
 
 def _set_grad_dtype(self: DistTensor, dtype: torch.dtype | None) -> None:
-    self._local.grad_dtype = dtype  # type: ignore[attr-defined]
+    self._local.grad_dtype = dtype
 
 
 def _detach_(self: DistTensor) -> DistTensor:

@@ -58,5 +58,5 @@ def real_node(node: Any) -> Any:
     return node._node if isinstance(node, ShardNode) else node
 
 
-DistTensor.grad_fn = property(lambda self: _stand_in(self._local.grad_fn))  # type: ignore[assignment, misc]
+DistTensor.grad_fn = property(lambda self: _stand_in(self._local.grad_fn))  # type: ignore[assignment]
 _torch.patches.accept_node_stand_ins(real_node)

@@ -92,8 +92,8 @@ def _raw_memory(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _set(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Only as `torch.nn.utils.parametrize` calls it, where it does what assigning to `.data` does."""
     target, source = args if len(args) == 2 and not kwargs else (None, None)
-    is_assignment = isinstance(target, DistTensor) and isinstance(source, Tensor) and not torch.is_grad_enabled()
-    if is_assignment and target.is_leaf and source.dtype is target.dtype:
+    is_leaf = isinstance(target, DistTensor) and target.is_leaf and not torch.is_grad_enabled()
+    if is_leaf and target is not None and isinstance(source, Tensor) and source.dtype is target.dtype:
         if source is not target:
             target.data = source.detach()
         return target
