@@ -24,7 +24,7 @@ import torch
 from torch import nn
 
 import oarlock as ol
-from oarlock.static.tracing import guards
+from oarlock.static.tracing.guards import reachable
 
 X = torch.ones(2)
 
@@ -198,7 +198,7 @@ def test_a_method_that_is_replaced_in_a_librarys_class_is_followed(monkeypatch):
 
 
 def test_an_array_too_large_to_hash_means_a_trace_at_each_call(monkeypatch):
-    monkeypatch.setattr(guards, "MAX_HASHED_BYTES", 100)
+    monkeypatch.setattr(reachable, "MAX_HASHED_BYTES", 100)
     read, write = large_array()
     static = ol.to_static(lambda x: x * read())
     for new in (2, 3):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.comm.signature import Call
+from oarlock.comm.pairing.signature import Call
 from oarlock.comm.transport.base import Transport
 from oarlock.comm.transport.staging import (
     blank,

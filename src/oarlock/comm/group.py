@@ -18,13 +18,14 @@ import torch
 from torch import Tensor
 
 from oarlock._util.signals import handlers, refuse_in_handler, watch
-from oarlock.comm import declarations, signature, trail
+from oarlock.comm import declarations
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.control.job import Job
 from oarlock.comm.declarations import Kind, Request
 from oarlock.comm.intercept import active_interceptor, call_unobserved, interceptors
+from oarlock.comm.pairing import signature, trail
+from oarlock.comm.pairing.signature import Call, LocalError, Mismatch
 from oarlock.comm.recording import active, note_collective
-from oarlock.comm.signature import Call, LocalError, Mismatch
 from oarlock.comm.transport.base import CHECKSUM_MASK, Transport
 from oarlock.comm.transport.selection import connect
 from oarlock.comm.transport.staging import PLAIN, blank, check_reduction, write

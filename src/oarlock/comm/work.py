@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from oarlock._util.waits import to_seconds
-from oarlock.comm import signature
+from oarlock.comm.pairing import signature
 from oarlock.errors import CommError
 
 _IDLE = 5.0  # seconds for which a thread waits for more work

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from oarlock import _torch, comm
-from oarlock.comm.signature import Fingerprinted
+from oarlock.comm.pairing.signature import Fingerprinted
 from oarlock.static.backends.python import Runner
 from oarlock.static.errors import TraceError
 from oarlock.static.fingerprints import ReplayFingerprints

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from oarlock import _torch, comm
 from oarlock._util import observers
-from oarlock.comm import trail
-from oarlock.comm.signature import Fingerprinted
+from oarlock.comm.pairing import trail
+from oarlock.comm.pairing.signature import Fingerprinted
 from oarlock.errors import LayoutError
 from oarlock.layout import DistAttr, Layout, Mesh, Partial, Placements, Shard
 from oarlock.layout.layout import read_placements

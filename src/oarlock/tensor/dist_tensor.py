@@ -1,7 +1,7 @@
 """The DistTensor class: a wrapper subclass with the global shape and no data, around this rank's shard.
 
 The shard is a plain tensor that carries the autograd graph. The modules above this one add the methods that need them:
-`creation`, `interop`, `dispatch.dispatcher` and `ops.autograd_api`.
+`creation`, `interop`, `dispatch.dispatcher` and `autograd.gradients`.
 """
 
 import copy
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
-from oarlock.comm import signature, trail
+from oarlock.comm.pairing import signature, trail
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import FANNED, SUM, DistAttr, Layout, Mesh, Partial, Placement, Placements, Replicate, Shard
 from oarlock.tensor.mesh import ProcessMesh

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock import _torch, comm
-from oarlock.comm.signature import Fingerprinted, digest, name_ranks
+from oarlock.comm.pairing.signature import Fingerprinted, digest, name_ranks
 from oarlock.comm.world import current
 from oarlock.errors import CommError
 from oarlock.layout import Layout, Mesh, Replicate

@@ -4,7 +4,7 @@ from typing import Any
 
 from oarlock.comm.control.job import Job
 from oarlock.comm.control.watchdog import Wait
-from oarlock.comm.signature import Call
+from oarlock.comm.pairing.signature import Call
 
 
 class Channel:

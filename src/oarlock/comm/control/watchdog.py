@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from oarlock.comm import signature
 from oarlock.comm.control.job import EXITED, Job
+from oarlock.comm.pairing import signature
 from oarlock.comm.settings import settings
 from oarlock.errors import CommError
 

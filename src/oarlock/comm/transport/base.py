@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oarlock.comm.control.channel import Channel
-from oarlock.comm.signature import Call, Mismatch, signature
+from oarlock.comm.pairing.signature import Call, Mismatch, signature
 from oarlock.comm.transport.staging import blank, write
 
 CHECKSUM_MASK = (1 << 63) - 1

@@ -20,8 +20,8 @@ from oarlock import _torch
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.control.job import EXITED
 from oarlock.comm.control.watchdog import GRACE, POLL, Wait
+from oarlock.comm.pairing.signature import Call, name_ranks
 from oarlock.comm.settings import settings
-from oarlock.comm.signature import Call, name_ranks
 from oarlock.comm.transport.base import COMBINE
 from oarlock.comm.transport.staging import as_bytes
 from oarlock.comm.transport.tcp import TcpTransport

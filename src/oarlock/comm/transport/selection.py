@@ -1,8 +1,8 @@
 """Choose the transport of a group's collectives. Every member must come to the same choice."""
 
 from oarlock.comm.control.channel import Channel
+from oarlock.comm.pairing.signature import Call, LocalError
 from oarlock.comm.settings import settings
-from oarlock.comm.signature import Call, LocalError
 from oarlock.comm.transport.base import Transport
 from oarlock.comm.transport.c10d import C10dTransport
 from oarlock.comm.transport.shm import transport as shm

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch
-from oarlock.comm.signature import LocalError
+from oarlock.comm.pairing.signature import LocalError
 from oarlock.errors import CommError
 
 PLAIN = (Tensor, torch.nn.Parameter)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.comm import signature
 from oarlock.comm.control.channel import Channel
-from oarlock.comm.signature import Call
+from oarlock.comm.pairing import signature
+from oarlock.comm.pairing.signature import Call
 from oarlock.comm.transport.base import Transport
 from oarlock.comm.transport.staging import as_bytes, dense, write
 from oarlock.comm.work import Work, WorkQueue

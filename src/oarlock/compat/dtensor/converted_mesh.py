@@ -13,11 +13,11 @@ from oarlock.comm import world
 from oarlock.compat.dtensor import partial_values
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.tensor import views
+from oarlock.tensor.autograd.gradients import take_gradient
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
 from oarlock.tensor.interop import read_layout, torch_placements
 from oarlock.tensor.local import is_exposed, layout_of, shard_of, spec_of
 from oarlock.tensor.mesh import ProcessMesh
-from oarlock.tensor.ops.autograd_api import take_gradient
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 

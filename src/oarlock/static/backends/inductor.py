@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from oarlock import _torch
-from oarlock.comm.signature import digest
+from oarlock.comm.pairing.signature import digest
 from oarlock.static.backends.python import Runner, direct_call, guarded, interpret
 from oarlock.static.ir.graph import (
     ARITHMETIC,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oarlock import _torch
 from oarlock.layout import Mesh, Partial, Replicate, Shard
-from oarlock.static.tracing.guards import VALUES, metadata
+from oarlock.static.tracing.guards.reachable import VALUES, metadata
 from oarlock.tensor import DistTensor
 from oarlock.tensor.local import is_linked, shard_of, spec_of
 from oarlock.tensor.ops import random

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from oarlock import _torch
-from oarlock.comm import signature
+from oarlock.comm.pairing import signature
 from oarlock.static.errors import TraceError
 from oarlock.static.ir import tables
 from oarlock.static.ir.graph import TensorType, add_call, aten, traits, type_of, written

@@ -24,8 +24,8 @@ from oarlock.static.tracing.collectives import capturing
 from oarlock.static.tracing.data_reads import DataReads
 from oarlock.static.tracing.dist_calls import DistCalls
 from oarlock.static.tracing.escaped import Escaped, fill_escaped
-from oarlock.static.tracing.executed import ExecutedCode
-from oarlock.static.tracing.guards import Guards, is_hyperparameter, numpy_state
+from oarlock.static.tracing.guards.executed import ExecutedCode
+from oarlock.static.tracing.guards.reachable import Guards, is_hyperparameter, numpy_state
 from oarlock.static.tracing.recorder import Recorder
 from oarlock.static.tracing.scalars import Formula, Scalars, SymbolicFloat
 from oarlock.tensor import DistTensor

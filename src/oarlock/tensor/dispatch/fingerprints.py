@@ -17,8 +17,8 @@ import xxhash
 from torch import Tensor
 
 from oarlock import _torch, comm
-from oarlock.comm.signature import digest, origin, site
-from oarlock.comm.trail import MINUS_ONE, note
+from oarlock.comm.pairing.signature import digest, origin, site
+from oarlock.comm.pairing.trail import MINUS_ONE, note
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.operands import refuse_lost_gradient

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock import rules
-from oarlock.comm.signature import digest
+from oarlock.comm.pairing.signature import digest
 
 Handler = Callable[["Op", tuple, dict[str, Any]], Any]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
-from oarlock.comm.signature import Fingerprinted, digest, origin
-from oarlock.comm.trail import ancestry, explain, note
+from oarlock.comm.pairing.signature import Fingerprinted, digest, origin
+from oarlock.comm.pairing.trail import ancestry, explain, note
 from oarlock.layout import Mesh
 from oarlock.tensor.dispatch.fingerprints import digest_all, fingerprint_of, scan
 from oarlock.tensor.dist_tensor import DistTensor

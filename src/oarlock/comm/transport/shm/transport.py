@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from oarlock.comm.control.channel import Channel
+from oarlock.comm.pairing.signature import Call, LocalError, Mismatch, call_digest, name_ranks, origin, signature
 from oarlock.comm.settings import settings
-from oarlock.comm.signature import Call, LocalError, Mismatch, call_digest, name_ranks, origin, signature
 from oarlock.comm.transport.shm import jit
 from oarlock.comm.transport.shm import protocol as p
 from oarlock.comm.transport.tcp import TcpTransport

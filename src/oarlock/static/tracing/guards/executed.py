@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from oarlock import _torch
-from oarlock.static.tracing.bytecode import OPAQUE_PACKAGES, imports_of, is_users_code
-from oarlock.static.tracing.guards import Globals, Guards
+from oarlock.static.tracing.guards.bytecode import OPAQUE_PACKAGES, imports_of, is_users_code
+from oarlock.static.tracing.guards.reachable import Globals, Guards
 
 _CLOCKS = "time monotonic perf_counter process_time thread_time clock_gettime"
 _VOLATILE = [

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, rules
-from oarlock.comm import trail
+from oarlock.comm.pairing import trail
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
+from oarlock.tensor.autograd.gradients import take_gradient, wrap_gradient
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch.dispatcher import op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of, spec_or_none
-from oarlock.tensor.ops.autograd_api import take_gradient, wrap_gradient
 from oarlock.tensor.spec import Spec
 
 Specs = Sequence[Spec | None]

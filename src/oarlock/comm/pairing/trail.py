@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oarlock._util.callsite import is_users
-from oarlock.comm.signature import name_ranks
+from oarlock.comm.pairing.signature import name_ranks
 
 LENGTH = 8192
 MINUS_ONE = -1.0000000000000002

@@ -32,7 +32,7 @@ import xxhash
 from torch import Tensor, nn
 
 from oarlock import _torch
-from oarlock.static.tracing.bytecode import OPAQUE_PACKAGES, imports_of, is_users, is_users_code, names_of
+from oarlock.static.tracing.guards.bytecode import OPAQUE_PACKAGES, imports_of, is_users, is_users_code, names_of
 from oarlock.tensor import DistTensor
 from oarlock.tensor.local import shard_of, shard_reader
 
@@ -130,7 +130,7 @@ class Guards:
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._metadata: list[tuple] = []
         self._fast_check: Callable[[], bool] | None = None
-        self._modules: list[tuple[str, Any, set[str]]] = first._modules if first else []
+        self._python_modules: list[tuple[str, Any, set[str]]] = first._python_modules if first else []
         self._undo: list[Callable[[], None]] = []
         self._pending = collections.deque([*roots, *(("a global hook", h) for h in _torch.modules.global_hooks())])
         while self._pending:
@@ -205,7 +205,7 @@ class Guards:
         elif not isinstance(value, types.ModuleType):
             self._visit_object(label, value)
         elif is_users(value):
-            self._modules.append((label, value, set()))
+            self._python_modules.append((label, value, set()))
 
     def _visit_class(self, kind: type) -> None:
         self._pending += (("a base class", base) for base in kind.__bases__)
@@ -231,7 +231,7 @@ class Guards:
 
     def _visit_modules(self) -> None:
         """Any of the code may read a module that is an argument or an attribute, or an opaque object's attributes."""
-        for label, module, guarded in self._modules:
+        for label, module, guarded in self._python_modules:
             for name in sorted((self.code_names & vars(module).keys()) - guarded):
                 guarded.add(name)
                 self._entry(f"{label}.{name}", vars(module), name)
@@ -309,7 +309,7 @@ class Guards:
             elif not isinstance(attributes, dict):
                 self._pending += ((label, inner) for inner in gc.get_referents(value))
             else:
-                self._modules.append((label, value, set()))
+                self._python_modules.append((label, value, set()))
                 self.opaque.append((label, value))
             return
         if isinstance(value, nn.Module):

@@ -12,6 +12,7 @@ from oarlock import _torch
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout
 from oarlock.tensor import views
+from oarlock.tensor.autograd.graph_nodes import ShardNode
 from oarlock.tensor.dispatch.fingerprints import fingerprint_of, note_gradient, number_results
 from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, mesh_may_override, wrap
@@ -19,7 +20,6 @@ from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.ops.agreement import backward_from
 from oarlock.tensor.ops.assignment import refuse_copy_of_slice, tie_to_copy
-from oarlock.tensor.ops.graph_nodes import ShardNode
 from oarlock.tensor.resharding import grad_buckets, sparse_grads
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for

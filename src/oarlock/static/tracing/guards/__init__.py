@@ -1,0 +1,1 @@
+"""Guards: the conditions on Python state under which a trace may run again."""

@@ -1,0 +1,1 @@
+"""Autograd over shards: gradients and hooks, custom Functions, the graph's nodes, and function transforms."""
