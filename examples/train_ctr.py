@@ -111,6 +111,9 @@ def parse_options():
     parser.add_argument("--batch-size", type=positive, default=256, help="over all trainers")
     parser.add_argument("--dim", type=positive, default=8, help="factors an id")
     parser.add_argument("--lr", type=float, help="the table's learning rate (default: by the number of fields)")
+    parser.add_argument("--label", metavar="COLUMN", help="the column that holds 0 or 1, if it cannot be told")
+    parser.add_argument("--names", nargs="+", metavar="NAME", help="the columns' names, for a file without a header")
+    parser.add_argument("--decimal", choices=[".", ","], help="the mark before decimals, if it cannot be told")
     parser.add_argument("--dense", nargs="+", metavar="COLUMN", help="columns that hold numbers, not categories")
     parser.add_argument("--layout", choices=["columns", "slot:id", "id:slot"], help="if it cannot be told")
     parser.add_argument("--skip-bad-lines", action="store_true")
@@ -120,6 +123,16 @@ def parse_options():
     return options
 
 
+def open_log(path, options):
+    settings = {name: getattr(options, name) for name in ("dense", "names", "decimal", "layout", "skip_bad_lines")}
+    try:
+        return sparse.ClickLog(path, label=options.label, **settings)
+    except sparse.ClickLogError as error:
+        if error.only_label is None:
+            raise
+        return sparse.ClickLog(path, label=error.only_label, **settings)  # it is first, as this program asks
+
+
 def main(options, folder):
     torch.set_num_threads(1)  # steps this small lose more to waking threads than they gain
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
@@ -127,7 +140,7 @@ def main(options, folder):
     if ranks > 1 or options.servers:
         servers = sparse.start_servers(options.servers, synchronous=not options.asynchronous)  # servers stay in here
     path = options.file or make_log(Path(folder, "clicks.csv"))
-    log = sparse.ClickLog(path, dense=options.dense, layout=options.layout, skip_bad_lines=options.skip_bad_lines)
+    log = open_log(path, options)
     rows, fields = len(log) * 4 // 5, len(log.slots) + len(log.dense)
     if not (rows and fields):
         sys.exit(f"{path} has {len(log)} rows and {fields} fields beside the label, too few to train and test on.")

@@ -1,10 +1,12 @@
 """Click logs, against Python's own parsing of the rows that were written."""
 
 import gzip
+import itertools
 import random
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock import sparse
 from oarlock.sparse.logs import lines
@@ -208,6 +210,100 @@ def test_a_malformed_first_line_of_criteo_is_no_header_or_title(tmp_path, first)
 def test_other_files_are_refused(tmp_path, content, options, message):
     with pytest.raises(sparse.ClickLogError, match=message):
         read(tmp_path, content, **options)
+
+
+def test_an_integer_has_one_id_however_it_was_written(tmp_path):
+    same = {"17.0": "17", "-3.00": "-3", "0.0": "0", "17.000": "17", "1e+05": "100000", "1.25E+03": "1250"}
+    others = ["17.5", "17.50", "170", "17.", ".0", "1.2.0", "v1.0", "12e45670", "1.25e+01", "1.7e+0x", "-.0", "17,0"]
+    _, _, _, ids = read(tmp_path, "label,id\n" + "".join(f'1,"{cell}"\n' for cell in [*same, *others]))
+    assert torch.equal(ids.flatten(), sparse.hash_ids([*same.values(), *others], "id"))
+    assert torch.equal(ids.flatten(), sparse.hash_ids([*same, *others], "id"))
+    assert len(set(sparse.hash_ids([*others, "17", "0", "12"]).tolist())) == len(others) + 3
+    _, _, _, ids = read(tmp_path, "label;id\n1;17,0\n1;17.0\n1;17\n1;17.000\n")
+    assert len(set(ids[:3, 0].tolist())) == 1 and ids[3] != ids[0]
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "options", "want"),
+    [
+        (";", ["1.382", "3,5", "-12.345,25", "1,382"], {}, [1382, 3.5, -12345.25, 1.382]),
+        ("\t", ["1.382", "0,125"], {}, [1382, 0.125]),
+        (";", ["1.382", "1.000.000"], {}, [1382, 1e6]),
+        (";", ["1.382", "2.5", "1,382"], {}, [1.382, 2.5, 1382]),
+        (",", ['"1,382.5"', '"1,382"', "1.382"], {}, [1382.5, 1382, 1.382]),
+        (",", ["1.382"], {}, [1.382]),
+        (";", ["1,382", "7"], {}, [1.382, 7]),
+        (";", ["1.382"], {"decimal": ","}, [1382]),
+        (";", ["1.382"], {"decimal": "."}, [1.382]),
+    ],
+)
+def test_a_files_other_numbers_tell_decimals_from_thousands(tmp_path, delimiter, cells, options, want):
+    content = text([["label", "I1"], *(["1.0", cell] for cell in cells)], delimiter)
+    torch.testing.assert_close(read(tmp_path, content, **options)[2].flatten(), torch.tensor(want).float())
+
+
+@pytest.mark.parametrize("others", [["7"], ["2.5", "3,5"], ["7"] * 300 + ["3,5"]])
+def test_a_number_that_could_be_either_is_refused_and_never_skipped(tmp_path, others):
+    content = text([["label", "I1"], *(["1", cell] for cell in [*others, "1.382"])], ";")
+    with pytest.raises(sparse.ClickLogError, match=rf"line {len(others) + 2}: 'I1' is '1.382'.*decimal="):
+        read(tmp_path, content, skip_bad_lines=True)
+
+
+@pytest.mark.parametrize("cell", ["1.38", "12.3456", "1234.567", "0.382", "1.382.5"])
+def test_thousands_come_in_threes(tmp_path, cell):
+    with pytest.raises(sparse.ClickLogError, match="not a finite number with the decimal mark ','"):
+        read(tmp_path, f"label;I1\n1;{cell}\n", decimal=",")
+
+
+def test_a_label_of_another_name_must_be_named(tmp_path):
+    content = "is_mobile,user,bought\n1,ann,0\n1,bob,1\n"
+    with pytest.raises(sparse.ClickLogError, match=r"with label=.*'is_mobile', 'bought'") as caught:
+        read(tmp_path, content)
+    assert caught.value.only_label is None
+    assert read(tmp_path, content, label="bought")[1].tolist() == [0, 1]
+
+
+def test_parts_get_the_same_ids_with_names(tmp_path):
+    (first := tmp_path / "part-0.csv").write_text(text())
+    (second := tmp_path / "part-12.csv").write_text(text(ROWS))
+    for part in (first, second):
+        torch.testing.assert_close(read(part, names=HEADER)[1:], read(first)[1:])
+    with pytest.raises(sparse.ClickLogError, match=r"other ids than they have in part-0.csv. Pass names=\['label', 'u"):
+        read(second)
+    with pytest.raises(sparse.ClickLogError, match="has the header"):
+        read(first, names=["label", "city", "price", "user"])
+    for names in (HEADER[:3], [*HEADER, "more"]):
+        with pytest.raises(sparse.ClickLogError, match="has 4 columns"):
+            read(second, names=names)
+    first.unlink()
+    with pytest.warns(UserWarning, match="Pass names="):
+        assert read(second)[0].slots == ["C1", "C2", "C3"]
+
+
+class Streamed(IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        return (batch.ids for batch in self.stream())
+
+
+def loaded(stream):
+    return torch.cat(list(DataLoader(Streamed(stream), batch_size=None, num_workers=2)))
+
+
+def test_a_loaders_workers_give_each_row_once(tmp_path):
+    log, _, _, ids = read(tmp_path, text(criteo_rows(40), "\t"))
+
+    def sliced(**options):
+        return itertools.islice(log.batches(8, **options), get_worker_info().id, None, 2)
+
+    assert torch.equal(loaded(lambda: log.batches(8)), ids)
+    assert torch.equal(loaded(lambda: log.batches(8, rank=1, world_size=2)), ids.view(5, 8, 26)[:, 4:].flatten(0, 1))
+    assert torch.equal(loaded(lambda: log.batches(8, rank=get_worker_info().id, world_size=2)), ids)
+    assert torch.equal(loaded(lambda: sliced(split_workers=False)), ids)
+    with pytest.raises(sparse.ClickLogError, match="split_workers=False"):
+        loaded(sliced)
 
 
 SLOT_LINES = [

@@ -98,6 +98,15 @@ def test_a_bad_file_is_one_line_of_error(run, tmp_path):
         run(tmp_path / "log.csv")
 
 
+def test_the_first_column_is_the_label_if_no_other_could_be(run, tmp_path):
+    (path := tmp_path / "log.csv").write_text("bought,user\n" + "1,a\n0,b\n" * 10)
+    assert run(path)[2] == 20
+    path.write_text("is_new,bought\n" + "1,0\n0,1\n" * 10)
+    with pytest.raises(SystemExit, match="which is the label"):
+        run(path)
+    assert run(path, "--label", "bought")[2] == 20
+
+
 def test_auc_counts_pairs():
     torch.manual_seed(0)
     labels, scores = torch.rand(200).round(), torch.randint(9, (200,)).float()

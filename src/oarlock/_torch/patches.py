@@ -214,3 +214,13 @@ def also_unscale(more: Callable[[Any], list[Tensor]]) -> None:
         return found
 
     setattr(torch.amp.GradScaler, "_unscale_grads_", _unscale_grads_)  # noqa: B010
+
+
+def on_worker_info_read(hook: Callable[[str], None]) -> None:
+    """Call `hook(name)` when a field of a DataLoader's `get_worker_info()` is read."""
+
+    def read(self: Any, name: str) -> Any:
+        hook(name)
+        return object.__getattribute__(self, name)
+
+    setattr(torch.utils.data._utils.worker.WorkerInfo, "__getattribute__", read)  # noqa: B010

@@ -4,6 +4,7 @@ Oarlock creates torch's default process group only for a DeviceMesh, so a progra
 """
 
 import collections
+import os
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -134,6 +135,15 @@ def world_size(group: Any = None) -> int:
     if isinstance(group, Group):
         return group.size if group.index >= 0 else -1
     return dist.get_world_size(group)
+
+
+def position() -> tuple[int, int]:
+    """This process's rank and the job's size. It does not join the job, so a DataLoader's worker may ask."""
+    if _world is not None and _world.job is not None:
+        return _world.rank, _world.size
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def checking() -> bool:

@@ -21,3 +21,6 @@ class ServerError(OarlockError):
 
 class ClickLogError(OarlockError, ValueError):
     """A click log is malformed, or its layout cannot be inferred."""
+
+    only_label: str | None = None
+    """If no column has a label's name: the first column, provided that it alone holds only 0 and 1."""

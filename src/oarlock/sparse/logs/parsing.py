@@ -11,12 +11,13 @@ from torch import Tensor
 from oarlock.sparse.engine.jit import kernel
 from oarlock.sparse.engine.simd import mix
 from oarlock.sparse.errors import TableTypeError
+from oarlock.sparse.logs.numbers import UNKNOWN
 
 # What a column holds, and what can be wrong with a line.
 LABEL, NUMBER, STRING, IGNORED = range(4)
 TOO_FEW, TOO_MANY, BAD_LABEL, BAD_NUMBER, BAD_QUOTE = range(1, 6)
 
-_SPACE, _TAB, _QUOTE, _POINT, _COMMA, _MINUS, _PLUS, _ZERO, _E = b' \t".,-+0e'
+_SPACE, _TAB, _QUOTE, _POINT, _MINUS, _PLUS, _ZERO, _E = b' \t".-+0e'
 _LOWER = 0x20
 _TRUE, _FALSE, _NA, _N_A, _NAN, _NULL = map(int.from_bytes, (b"true", b"false", b"na", b"n/a", b"nan", b"null"))
 _FNV_START, _FNV_PRIME = 0xCBF29CE484222325 - (1 << 64), 0x100000001B3
@@ -38,19 +39,39 @@ def _word(text: Any, start: int, end: int) -> int:
 
 
 @register_jitable
-def _number(text: Any, i: int, end: int, decimal_comma: bool) -> float:
-    """NaN for anything but a decimal number."""
+def _is_digit(text: Any, i: int) -> bool:
+    return 0 <= _code(text, i) - _ZERO <= 9
+
+
+@register_jitable
+def _starts_thousands(text: Any, first: int, mark: int, end: int) -> bool:
+    """Whether three digits and no more follow `mark`, in a number whose digits begin at `first`."""
+    if mark + 3 >= end or text[first] == _ZERO or not (mark - 3 <= first < mark or text[mark - 4] == text[mark]):
+        return False
+    is_whole = _is_digit(text, mark + 1) and _is_digit(text, mark + 2) and _is_digit(text, mark + 3)
+    return mark > first and is_whole and not (mark + 4 < end and _is_digit(text, mark + 4))
+
+
+@register_jitable
+def _number(text: Any, i: int, end: int, decimal: int, thousands: int) -> float:
+    """NaN for anything but a decimal number. The marks are those of `numbers.marks`."""
     sign, value, digits, power = -1.0 if text[i] == _MINUS else 1.0, 0.0, 0, 0
     if text[i] == _MINUS or text[i] == _PLUS:
         i += 1
-    after_point = False
+    first, after_point = i, False
     while i < end:
         digit = _code(text, i) - _ZERO
         if 0 <= digit <= 9:
             value, digits, power = 10 * value + digit, digits + 1, power - after_point
-        elif not after_point and (text[i] == _POINT or (decimal_comma and text[i] == _COMMA)):
+        elif after_point:
+            break
+        elif text[i] == decimal:
             after_point = True
-        else:
+        elif thousands == UNKNOWN and text[i] == _POINT:
+            if i + 4 == end and _starts_thousands(text, first, i, end):
+                break
+            after_point = True
+        elif text[i] != thousands or not _starts_thousands(text, first, i, end):
             break
         i += 1
     if i + 1 < end and text[i] | _LOWER == _E:
@@ -65,26 +86,59 @@ def _number(text: Any, i: int, end: int, decimal_comma: bool) -> float:
 
 
 @register_jitable
-def _hash(text: Any, start: int, end: int, salt: int, is_quoted: bool) -> int:
-    """FNV-1a from a salted start, then mixed. Within quotes, a doubled quote is one."""
-    value = salt ^ _FNV_START
+def _whole_number(text: Any, start: int, end: int, decimal: int) -> tuple[int, int, int]:
+    """For an integer that was written as a float: where its mark is, where its digits end, and how many zeros follow.
+
+    For any other text, the first is -1.
+    """
+    stop, power = end, 0
+    if end - start > 4 and text[end - 3] == _PLUS and text[end - 4] | _LOWER == _E:
+        if not (_is_digit(text, end - 2) and _is_digit(text, end - 1)):
+            return -1, end, 0
+        stop, power = end - 4, 10 * (_code(text, end - 2) - _ZERO) + _code(text, end - 1) - _ZERO
+    first = mark = start + (text[start] == _MINUS)
+    while mark < stop and _is_digit(text, mark):
+        mark += 1
+    if not first < mark < end or mark + 1 == end or (power and text[first] == _ZERO):
+        return -1, end, 0
+    is_point = text[mark] == _POINT and not (stop == end and _starts_thousands(text, first, mark, end))
+    if mark < stop and text[mark] != decimal and not is_point:
+        return -1, end, 0
+    for i in range(mark + 1, stop):
+        if not _is_digit(text, i) or (i > mark + power and text[i] != _ZERO):
+            return -1, end, 0
+    last = min(stop, mark + 1 + power)
+    return mark, last, power - max(last - mark - 1, 0)
+
+
+@register_jitable
+def _hash(text: Any, start: int, end: int, salt: int, is_quoted: bool, decimal: int) -> int:
+    """FNV-1a from a salted start, then mixed. Within quotes, a doubled quote is one.
+
+    `17.0` and `1e+05` count as `17` and `100000`: pandas writes the first in a column with a gap, and R the second.
+    """
+    value, mark, zeros = salt ^ _FNV_START, -1, 0
+    if end - start > 2 and (text[end - 1] == _ZERO or text[end - 3] == _PLUS):
+        mark, end, zeros = _whole_number(text, start, end, decimal)
     while start < end:
-        value = (value ^ _code(text, start)) * _FNV_PRIME
+        if start != mark:
+            value = (value ^ _code(text, start)) * _FNV_PRIME
         start += 2 if is_quoted and text[start] == _QUOTE else 1
+    for _ in range(zeros):
+        value = (value ^ _ZERO) * _FNV_PRIME
     return mix(value, 0)
 
 
 @kernel("void(u1[::1], i8[::1], i8, i8[::1])")
 def _hash_all(text: Any, ends: Any, salt: int, ids: Any) -> None:
     for i in range(len(ends)):
-        ids[i] = _hash(text, ends[i - 1] if i else 0, ends[i], salt, False)
+        ids[i] = _hash(text, ends[i - 1] if i else 0, ends[i], salt, False, _POINT)
 
 
-@kernel("void(Array(u1, 1, 'C', True), i8[:, ::1], i8, i8[:, ::1], f4[::1], f4[:, ::1], i8[:, ::1], i8[:, ::1])")
-def parse(
-    text: Any, spans: Any, delimiter: int, columns: Any, labels: Any, numbers: Any, ids: Any, problems: Any
-) -> None:
+@kernel("void(Array(u1, 1, 'C', True), i8[:, ::1], i8[::1], i8[:, ::1], f4[::1], f4[:, ::1], i8[:, ::1], i8[:, ::1])")
+def parse(text: Any, spans: Any, marks: Any, columns: Any, labels: Any, numbers: Any, ids: Any, problems: Any) -> None:
     """Each of `columns` is (what it holds, its place in the output, its salt). A problem is (its kind, the column)."""
+    delimiter, decimal, thousands = marks[0], marks[1], marks[2]
     for row in range(len(spans)):
         i, stop, column, problem = spans[row, 0], spans[row, 1], 0, 0
         while i <= stop and not problem:
@@ -113,9 +167,11 @@ def parse(
             if column >= len(columns):
                 problem = TOO_MANY if end > start else 0
             elif columns[column, 0] == STRING:
-                ids[row, columns[column, 1]] = _hash(text, start, end, columns[column, 2], is_quoted)
+                ids[row, columns[column, 1]] = _hash(text, start, end, columns[column, 2], is_quoted, decimal)
             elif columns[column, 0] != IGNORED:
-                value = _number(text, start, end, delimiter == ord(";")) if end > start else np.nan
+                value = _number(text, start, end, decimal, thousands) if end > start else np.nan
+                if columns[column, 0] == LABEL and value != 0 and value != 1 and end > start:
+                    value = _number(text, start, end, _POINT, 0)  # `1.0` among decimal commas
                 word = _word(text, start, end) if value != value else -1
                 if columns[column, 0] == LABEL:
                     labels[row] = value == 1 or word == _TRUE
@@ -144,7 +200,7 @@ def hash_ids(strings: Iterable[str], column: str = "") -> Tensor:
     """The int64 ids that `ClickLog` gives these strings, the same in every process and on every machine.
 
     Args:
-        strings: The cells' text. Spaces and tabs at either end are ignored.
+        strings: The cells' text. Spaces and tabs at either end are ignored, and `17.0` counts as `17`.
         column: The column's name, in any case. It salts the hash.
 
     >>> ol.sparse.hash_ids(["Oslo"], "city").equal(ol.sparse.hash_ids([" Oslo"], "City"))

@@ -1,6 +1,9 @@
 """Stream a click log as batches of tensors, with each batch split among the trainers."""
 
+import contextlib
 import os
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,16 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock import comm
+from oarlock._util.callsite import user_stacklevel
+from oarlock.comm import world
 from oarlock.sparse.engine.spec import check_integer
 from oarlock.sparse.errors import ClickLogError
-from oarlock.sparse.logs.columns import Columns
-from oarlock.sparse.logs.layout import Layout, Rows
+from oarlock.sparse.logs.columns import CRITEO, Columns
+from oarlock.sparse.logs.layout import Layout, Rows, listed
 from oarlock.sparse.logs.lines import Lines, read_lines
 from oarlock.sparse.logs.slots import ORDERS, Slots, looks_like_slots
+from oarlock.sparse.logs.workers import own_turns
 
 _SAMPLE_LINES = 200
 _MAX_COUNT = 2**62
+_NUMBERING = re.compile(r"\d+|(?<![a-z])x?a[a-z](?![a-z])")  # the second is how `split` counts
 
 
 class Batch(NamedTuple):
@@ -47,12 +53,56 @@ def _batch(parts: list[Rows], total: int) -> Batch:
     return Batch(labels, dense, ids, torch.from_numpy(lengths.cumsum().reshape(lengths.shape) - lengths), total)
 
 
+def _sample(path: Path) -> Lines:
+    text, spans = b"", np.empty((0, 3), np.int64)
+    for lines in read_lines(path):
+        if len(more := lines.spans[: _SAMPLE_LINES - len(spans)]):
+            spans = np.concatenate([spans, more + np.array([len(text), len(text), 0])])
+            text += lines.text[: more[-1, 1] + 1]
+        if len(spans) == _SAMPLE_LINES:
+            break
+    if not len(spans):
+        raise ClickLogError(f"{path} is empty.")
+    if b"\0" in text[:200]:
+        raise ClickLogError(f"{path} is not text. Save it as UTF-8, or compress that with gzip.")
+    return Lines(text, spans)
+
+
+def _check_guessed_names(path: Path, names: list[str]) -> None:
+    """A file that was cut into parts keeps its header in the first, whose name differs only in its numbers."""
+    stem = _NUMBERING.sub("#", path.name)
+    with contextlib.suppress(OSError):
+        first = min(part for part in path.parent.iterdir() if _NUMBERING.sub("#", part.name) == stem)
+        if (header := _header_in(first)) and len(header) == len(names):
+            if [name.casefold() for name in header] != [name.casefold() for name in names]:
+                raise ClickLogError(
+                    f"{path} has no header, so its values would get other ids than they have in {first.name}. "
+                    f"Pass names={header}, or names={names} if the two are unrelated."
+                )
+            return
+    if names != CRITEO:
+        warnings.warn(
+            f"{path} has no header, so its columns are called {listed(names)}. Ids depend on these names. "
+            "Pass names= to give it the ids of a file that has a header, or to keep these.",
+            stacklevel=user_stacklevel(),
+        )
+
+
+def _header_in(path: Path) -> list[str] | None:
+    with contextlib.suppress(ClickLogError):
+        columns = Columns(str(path), _sample(path), 0, [], [])
+        return columns.names if columns.has_header else None
+    return None
+
+
 class ClickLog:
     """Stream a click log. Each trainer opens it for itself, and nothing is communicated. `len` counts its rows.
 
     Args:
         path: A file in Criteo's layout, CSV, or PaddleRec's slots, perhaps gzipped.
         label, dense, slots: Choose columns by name or position, or slots by name. By default they are inferred.
+        names: The columns' names, for a file without a header. Ids depend on them, so give a part file its siblings'.
+        decimal: "." or ",", the mark before decimals. The other may part thousands. By default it is inferred.
         layout: "columns", "slot:id" or "id:slot". By default it is inferred from the first lines.
         skip_bad_lines: Leave out malformed lines. The attribute `skipped` counts those met so far.
 
@@ -74,36 +124,32 @@ class ClickLog:
         label: int | str | None = None,
         dense: Sequence[int | str] | None = None,
         slots: Sequence[int | str] | None = None,
+        names: Sequence[str] | None = None,
+        decimal: str | None = None,
         layout: str | None = None,
         skip_bad_lines: bool = False,
     ) -> None:
         if layout not in (None, "columns", *ORDERS):
             raise ClickLogError(f"ClickLog: layout is {layout!r}. Give 'columns', 'slot:id' or 'id:slot', or None.")
+        if decimal not in (None, ".", ","):
+            raise ClickLogError(f"ClickLog: decimal is {decimal!r}. Give '.' or ',', or None.")
+        if names is not None and (isinstance(names, str) or {type(name) for name in names} != {str}):
+            raise ClickLogError(f"ClickLog: names is {names!r}. Give a list with a string for each column.")
         self.path, self.skipped = Path(path), 0
         self._skips, self._checked_line = skip_bad_lines, 0
         self._length: int | None = None
-        sample, name = self._sample(), str(self.path)
-        dense, slots = ([names] if isinstance(names, str) else names for names in (dense, slots))
+        sample, name = _sample(self.path), str(self.path)
+        dense, slots = ([chosen] if isinstance(chosen, str) else chosen for chosen in (dense, slots))
         self._layout: Layout
         if layout in ORDERS or (layout is None and looks_like_slots(sample)):
+            if names is not None:
+                raise ClickLogError(f"{name} holds slot:id tokens, which name themselves. Leave names= out.")
             self._layout = Slots(name, sample, layout, label, dense, slots, lambda: read_lines(self.path))
         else:
-            self._layout = Columns(name, sample, label, dense, slots)
+            self._layout = columns = Columns(name, sample, label, dense, slots, names, decimal)
+            if columns.guesses_names:
+                _check_guessed_names(self.path, columns.names)
         self.dense, self.slots = self._layout.dense, self._layout.slots
-
-    def _sample(self) -> Lines:
-        text, spans = b"", np.empty((0, 3), np.int64)
-        for lines in read_lines(self.path):
-            if len(more := lines.spans[: _SAMPLE_LINES - len(spans)]):
-                spans = np.concatenate([spans, more + np.array([len(text), len(text), 0])])
-                text += lines.text[: more[-1, 1] + 1]
-            if len(spans) == _SAMPLE_LINES:
-                break
-        if not len(spans):
-            raise ClickLogError(f"{self.path} is empty.")
-        if b"\0" in text[:200]:
-            raise ClickLogError(f"{self.path} is not text. Save it as UTF-8, or compress that with gzip.")
-        return Lines(text, spans)
 
     def _lines(self) -> Iterator[Lines]:
         """The lines that are rows."""
@@ -138,6 +184,7 @@ class ClickLog:
         *,
         rank: int | None = None,
         world_size: int | None = None,
+        split_workers: bool | None = None,
     ) -> Iterator[Batch]:
         """Yield this trainer's share of each batch, in the file's order. Each trainer parses only its own rows.
 
@@ -147,20 +194,26 @@ class ClickLog:
             batch_size: Rows over all trainers.
             start, stop: The range of rows. By default, all.
             rank, world_size: This trainer's number, and how many there are. By default, the job's ranks.
+            split_workers: Whether a DataLoader's workers take the batches in turn. By default they do, unless the
+                dataset has looked at `get_worker_info()` and gives a `rank` of its own.
 
         Raises:
             ClickLogError: A line is malformed. The message has its number.
         """
         if (rank is None) != (world_size is None):
             raise ClickLogError("batches: give both rank and world_size, or neither.")
-        size = check_integer("world_size", comm.world_size() if world_size is None else world_size, 1, _MAX_COUNT)
-        rank = check_integer("rank", comm.rank() if rank is None else rank, 0, size - 1)
+        given = None if rank is None else (rank, world_size)
+        rank, size = given or world.position()
+        size = check_integer("world_size", size, 1, _MAX_COUNT)
+        rank = check_integer("rank", rank, 0, size - 1)
         batch_size, start = (
             check_integer("batch_size", batch_size, 1, _MAX_COUNT),
             check_integer("start", start, 0, _MAX_COUNT),
         )
         stop = _MAX_COUNT if stop is None else check_integer("stop", stop, 0, _MAX_COUNT)
-        return (self._share(group, rank, size) for group in self._groups(batch_size, start, stop))
+        has_own_rank = given is not None and size > world.position()[1]
+        groups = own_turns(self._groups(batch_size, start, stop), split_workers, has_own_rank)
+        return (self._share(group, rank, size) for group in groups)
 
     def _groups(self, batch_size: int, start: int, stop: int) -> Iterator[list[Lines]]:
         group, room, seen = [], batch_size, 0
