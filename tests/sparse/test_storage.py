@@ -83,11 +83,11 @@ def test_a_save_is_of_one_moment_while_training_goes_on(tmp_path, monkeypatch):
         if table.steps == 9:
             table.shrink()
 
-    def train_then_write(path, content):
+    def train_then_write(path, *content):
         thread = threading.Thread(target=train)
         thread.start()
         thread.join()
-        write(path, content)
+        write(path, *content)
 
     monkeypatch.setattr(files, "write_atomically", train_then_write)
     table.save(tmp_path)
@@ -143,8 +143,8 @@ def test_a_full_disk_leaves_the_previous_save_and_loses_no_change(tmp_path, monk
 def test_an_interrupt_just_after_the_commit_leaves_the_new_save(tmp_path, monkeypatch):
     table, write = trained(), files.write_atomically
 
-    def write_then_interrupt(path, content):
-        write(path, content)
+    def write_then_interrupt(path, *content):
+        write(path, *content)
         if path.name == files.INDEX:
             raise KeyboardInterrupt
 

@@ -63,7 +63,7 @@ def test_forward_mode():
     def program(x, weight):
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, torch.ones_like(x))
-            return forward_ad.unpack_dual((dual @ weight).softmax(0)).tangent
+            return forward_ad.unpack_dual((dual @ weight).sin().cumsum(0)).tangent
 
     sweep(program, leaf(3, 4), leaf(4, 2), fallback=True)
 

@@ -53,7 +53,7 @@ def energy(x, y):
         lambda x, y: torch.vmap(lambda row, scale: row * scale["by"])(x, scale={"by": y}),
         lambda x, y: torch.vmap(torch.func.grad(energy), in_dims=(None, 0))(x, y),
         lambda x, y: torch.func.grad_and_value(energy)(x, y),
-        lambda x, y: torch.func.vjp(torch.mul, x, y)[1](x * y),
+        lambda x, y: torch.func.vjp(torch.mul, x, y)[1](seeded(3, 4)),
         lambda x, y: torch.func.jvp(energy, (x, y), (y, x)),
         lambda x, y: torch.func.jacrev(lambda a, b: a.sin() * b)(x, y),
     ],

@@ -42,6 +42,12 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_no_grad_view(tensor: Tensor) -> bool:
+    """Such a view can join no graph once its memory has been written to."""
+    meta = torch._C._autograd
+    return tensor._is_view() and meta._get_creation_meta(tensor) == meta.CreationMeta.NO_GRAD_MODE
+
+
 def is_slice(tensor: Tensor) -> bool:
     """Whether it is a view of only a part of its base."""
     return tensor._base is not None and tensor.numel() < tensor._base.numel()

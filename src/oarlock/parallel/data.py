@@ -105,6 +105,11 @@ class ShardedLoader:
                 return
             yield batch
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "loader" in state:  # pickled by version 0.1
+            state = {"_loader": state["loader"], "_mesh": state["mesh"], "_axis": state["placements"].index(Shard(0))}
+        vars(self).update(state)
+
     def __len__(self) -> int:
         return len(self._loader)
 

@@ -27,7 +27,7 @@ class Link:
         del self.base._local
         vars(self.base).update(vars(base), _reshards=None, _leaf_reshards=None, _grad_wrapper=None, _grad_store=None)
         if base._link is None:
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(False), torch.set_grad_enabled(not _torch.tensors.is_no_grad_view(base._local)):
                 self.base._local = base._local.view_as(base._local)
         self.take, self.local = take, _torch.tensors.untracked_view(local)
         self.writable: bool = writable and (base._link is None or base._link.writable)

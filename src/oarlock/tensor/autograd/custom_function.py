@@ -193,7 +193,7 @@ def _apply_adapted(function: type, args: tuple) -> Any:
     adapter = _adapters.get(function) or _adapters.setdefault(function, _make_adapter(function))
     call = _Arguments(args)
     for value in args:
-        if isinstance(value, DistTensor) and value._spec.layout.has_partial and value._write_counter is None:
+        if isinstance(value, DistTensor) and value._spec.layout.has_partial and not views.has_aliases(value):
             views.adopt(value, value)  # autograd holds its shard too, so a write must not give it another
     locals_ = _torch.autograd.native_apply(adapter)(*map(shard_of, args), call)
     results = []

@@ -9,15 +9,17 @@ from torch import Tensor
 
 from oarlock import _torch
 from oarlock._torch.tree import map_tensors, tensors_in
+from oarlock.tensor import views
 from oarlock.tensor.dispatch import modes
 from oarlock.tensor.dispatch.fallback import run_whole
+from oarlock.tensor.dispatch.fingerprints import fingerprinted
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dist_tensor import DistTensor
 
 
 def _on_whole_values(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     op = Op(function)
-    op.name = name
+    op.name, op.run, op.is_repeatable = name, run_whole, False
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -26,15 +28,15 @@ def _on_whole_values(name: str, function: Callable[..., Any]) -> Callable[..., A
         if not given:
             return function(*args, **kwargs)
         modes.refuse_observers(name)
-        return map_tensors(lambda t: t if id(t) in given else _plain(t), run_whole(op, args, kwargs))
+        return map_tensors(lambda t: t if id(t) in given else _plain(t), fingerprinted(op, args, kwargs))
 
     return call
 
 
 def _plain(result: Tensor) -> Tensor:
     """A view stays distributed, so that a write to it reaches its base."""
-    if isinstance(result, DistTensor) and result._write_counter is None and result._spec.coordinate is not None:
-        return result._local
+    if isinstance(result, DistTensor) and not views.has_aliases(result):
+        return result.full_tensor()
     return result
 
 
@@ -43,8 +45,10 @@ def _scripted(function: Callable[..., Any]) -> Callable[..., Any]:
         outer, modes.script.tracks_gradients = modes.script.tracks_gradients, torch.is_grad_enabled()
         try:
             return function(*args, **kwargs)
+        except RuntimeError as error:
+            raise modes.script.refusal or error from None
         finally:
-            modes.script.tracks_gradients = outer
+            modes.script.tracks_gradients, modes.script.refusal = outer, None
 
     return _on_whole_values("TorchScript", call)
 

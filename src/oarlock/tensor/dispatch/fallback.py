@@ -104,7 +104,8 @@ def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool)
             views.adopt(tensor, base)
             if base._link is not None or inputs[viewed] is not base._local:
                 others = [None if t is inputs[viewed] else t.detach().clone() for t in inputs]
-                views.link(tensor, base, retake(op, args, kwargs, others, position))
+                again = retake(op, args, kwargs, others, position)
+                views.link(tensor, base, again if op.is_repeatable else _retake_by_strides(value, inputs[viewed]))
         return tensor
 
     return replace_tensors(result, [distribute(*item) for item in enumerate(tensors_in([result]))])
@@ -121,6 +122,15 @@ def retake(op: Op, args: tuple, kwargs: dict, others: list[Tensor | None], posit
         return tensors_in([result])[position]
 
     return take
+
+
+def _retake_by_strides(view: Tensor, whole: Tensor) -> Callable[[Tensor], Tensor]:
+    if view.dtype is not whole.dtype:
+        raise UnsupportedError("this function returns a view of a DistTensor in another dtype. Return its clone().")
+    shape, strides, offset = view.shape, view.stride(), view.storage_offset() - whole.storage_offset()
+    op = Op(lambda base: base.as_strided(shape, strides, base.storage_offset() + offset))
+    op.run = run_whole
+    return retake(op, (whole,), {}, [None], 0)
 
 
 def _is_view_of(value: Tensor, operand: Tensor) -> bool:

@@ -17,6 +17,8 @@ from oarlock.tensor.dist_tensor import DistTensor, refuse_if_traced
 class _Script(threading.local):
     tracks_gradients = False
     """Whether this thread is inside a TorchScript call that was made in grad mode."""
+    refusal: UnsupportedError | None = None
+    """What was raised inside that call. The interpreter passes on a RuntimeError without its text."""
 
 
 script = _Script()
@@ -42,10 +44,11 @@ def refuse_lost_gradient(name: str, operands: Sequence[Tensor]) -> None:
     """For a call that skipped `__torch_function__`: the layers above believe that no DistTensor needs a gradient."""
     tracked = [isinstance(t, DistTensor) for t in operands if t.requires_grad]
     if any(tracked) and script.tracks_gradients:
-        raise UnsupportedError(
+        script.refusal = UnsupportedError(
             f"{name}: a TorchScript module holds a DistTensor, whose gradient it would lose. "
             "Train the module as it was before torch.jit.script, or pass the tensor as an argument."
         )
+        raise script.refusal
     # With a plain operand that needs one, autograd replaces the result's history with its own.
     if any(tracked) and not all(tracked) and torch.is_grad_enabled():
         raise UnsupportedError(f"{name}: this call hides a DistTensor's gradient from us. Pass its full_tensor().")

@@ -23,6 +23,8 @@ class Op:
     run: Handler
     enter: Handler
     """What a program's own call goes to: `run`, under a fingerprint if it computes anything."""
+    is_repeatable = True
+    """Whether a view that it returned may be taken again by calling it again. A whole program may also write."""
 
     def __init__(self, func: Any) -> None:
         operation = rules.describe(func)
