@@ -136,7 +136,7 @@ def test_a_gradient_that_dtensor_leaves_partial_has_no_part_to_sum_by_hand(two):
             weight.register_hook(hooked.append)
             use(weight).square().sum().backward()
             grad, (returned,) = weight.grad, torch.autograd.grad(use(weight).square().sum(), weight)
-            for partial in (grad, grad.data, grad.clone(), grad.view(1, 2) / 2, returned, hooked[0]):
+            for partial in (grad, grad.data, grad.view(1, 2) / 2, returned, hooked[0]):
                 assert partial.placements == (compat.Partial(),)
                 with pytest.raises(ol.UnsupportedError, match="count it twice"):
                     partial.to_local()

@@ -58,13 +58,8 @@ def write_counter(tensor: Any) -> Any:
     return tensor._write_counter
 
 
-def is_exposed(tensor: Any) -> bool:
-    """Whether its shard may be written to without dispatch seeing it, as a user's own tensor or a gradient may."""
-    return tensor._exposed
-
-
 def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
-    """`wrap`, for such a shard. Writes through dispatch are counted in `counter`."""
+    """`wrap`, for a shard that may be written to unseen, as a gradient may. Writes through dispatch are counted in `counter`."""
     tensor = wrap(shard, spec)
     tensor._write_counter, tensor._exposed = counter, True
     return tensor

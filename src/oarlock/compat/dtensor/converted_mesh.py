@@ -16,7 +16,7 @@ from oarlock.tensor import views
 from oarlock.tensor.autograd.gradients import take_gradient
 from oarlock.tensor.dist_tensor import DistTensor, whole_of, wrap
 from oarlock.tensor.interop import read_layout, torch_placements
-from oarlock.tensor.local import is_exposed, layout_of, shard_of, spec_of
+from oarlock.tensor.local import layout_of, shard_of, spec_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
@@ -92,9 +92,12 @@ class TorchMesh(ProcessMesh):
         return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={placements})"
 
     def tensor_get_grad(self, tensor: DistTensor) -> Any:
-        grad = _DEFAULTS["grad"].fget.__wrapped__(tensor)
-        # One that the program assigned is not exposed, and keeps the mark that it has.
-        return partial_values.gradient_marker(tensor)(grad) if grad is not None and is_exposed(grad) else grad
+        return partial_values.gradient_marker(tensor)(_DEFAULTS["grad"].fget.__wrapped__(tensor))
+
+    def tensor_set_grad(self, tensor: DistTensor, grad: Any) -> None:
+        _DEFAULTS["grad"].fset.__wrapped__(tensor, grad)
+        if type(grad) is DistTensor:
+            partial_values.keep_mark(_DEFAULTS["grad"].fget.__wrapped__(tensor), partial_values.axes_of(grad))
 
     def tensor_get_data(self, tensor: DistTensor) -> DistTensor:
         return partial_values.mark(_DEFAULTS["data"].fget.__wrapped__(tensor), partial_values.axes_of(tensor))

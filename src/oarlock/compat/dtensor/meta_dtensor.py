@@ -46,6 +46,8 @@ def propagate(op: Op, mesh: Any, operands: list[Any], args: tuple, kwargs: dict[
         return Propagation((), True)
     if op.name == "scaled_dot_product_attention" and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
         return Propagation(layouts, True)
+    if any(_AVERAGE in axis and any(isinstance(p, Shard) for p in axis) for axis in _by_axis(given)):
+        return Propagation(layouts, any(layout.has_partial for layout in layouts))
     if not any(layout.has_partial for layout in layouts) or _misweights_mean(op, given, layouts[0]):
         return Propagation(layouts)
     if op.run is not dispatcher.dispatch or op.inplace:
@@ -58,6 +60,11 @@ def propagate(op: Op, mesh: Any, operands: list[Any], args: tuple, kwargs: dict[
     # With a third operand, such as a bias, one rank adds all of it to its partial value in oarlock.
     agrees = plan.layouts == layouts and len(operands) < 3 if isinstance(plan, OpPlan) else plan is not None
     return Propagation(layouts, not agrees, shares)
+
+
+def _by_axis(layouts: list[Layout]) -> list[tuple[Any, ...]]:
+    """The operands' placements, for each mesh dimension."""
+    return list(zip(*(layout.placements for layout in layouts), strict=True))
 
 
 def _misweights_mean(op: Op, given: list[Layout], result: Layout) -> bool:

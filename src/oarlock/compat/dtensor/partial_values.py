@@ -18,6 +18,7 @@ Axes = frozenset[int]
 """The mesh dimensions along which DTensor would have a partial value."""
 _NONE: Axes = frozenset()
 _VALUE, _GRADIENT, _BOUNDARY = "oarlock_partial_axes", "oarlock_partial_grad_axes", "oarlock_reduces_grad"
+_KEPT = "oarlock_keeps_partial_axes"
 
 
 def axes_of(tensor: Tensor) -> Axes:
@@ -25,9 +26,14 @@ def axes_of(tensor: Tensor) -> Axes:
 
 
 def mark(tensor: Any, axes: Axes) -> Any:
-    if axes and type(tensor) is DistTensor:
+    if axes and type(tensor) is DistTensor and _KEPT not in vars(tensor):
         vars(tensor)[_VALUE] = axes
     return tensor
+
+
+def keep_mark(gradient: Any, axes: Axes) -> None:
+    """For a gradient that the program assigned: DTensor adds later ones to it in the placements that it has."""
+    vars(gradient).update({_VALUE: axes, _KEPT: True})
 
 
 def _notes(local: Any) -> dict[str, Any]:

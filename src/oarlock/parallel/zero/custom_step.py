@@ -33,6 +33,7 @@ class GuardedStep(ShardedStep):
         self._optimizer = optimizer
         self._modes = contextlib.ExitStack()
         self._writes: list[tuple[Any, int]] = []
+        self._starts: list[Place] = []
 
     def start(self, splits: Iterable[tuple[DistTensor, Spec]]) -> None:
         # A parameter that the optimizer holds an alias of stays whole, which costs more and is always right.
@@ -41,12 +42,13 @@ class GuardedStep(ShardedStep):
         if self._swapped:
             self._modes.enter_context(_NoEarlierGraphs({id(shard_of(each.own)) for each in self._swapped}))
         self._writes = [(c, c.writes) for each in self._swapped if (c := write_counter(each.own)) is not None]
+        self._starts = [Place(each.parameter) for each in self._swapped]
 
     def end(self, stepped: bool, gather: bool = True) -> None:
         self._modes.close()
         writes, self._writes = self._writes, []
         missed = any(counter.writes != before for counter, before in writes)
-        places = [place for each in self._swapped for place in _places(each)]
+        places = [place for pair in zip(self._swapped, self._starts, strict=False) for place in _places(*pair)]
         super().end(stepped, gather)
         # The shards are gone by now, but for those that the step has kept an alias of.
         aliases = Aliases()
@@ -62,11 +64,11 @@ class GuardedStep(ShardedStep):
             )
 
 
-def _places(swapped: SwappedParameter) -> list[tuple[Tensor | None, Place]]:
+def _places(swapped: SwappedParameter, start: Place) -> list[tuple[Tensor | None, Place]]:
     """The parameter's shard, and the one that it started the step with if `.data` has been assigned since."""
     parameter = swapped.parameter
     now = (parameter, Place(parameter))
-    return [now] if write_counter(parameter) is swapped.value.counter else [now, (None, Place(swapped.value.wrapped()))]
+    return [now] if write_counter(parameter) is swapped.value.counter else [now, (None, start)]
 
 
 def _held_aliases(optimizer: Optimizer) -> set[Any]:

@@ -155,6 +155,7 @@ def _get_grad(self: DistTensor) -> Tensor | None:
     return wrapper
 
 
+@mesh_may_override
 def _set_grad(self: DistTensor, grad: Any) -> None:
     _settle(self)
     store, self._sparse_grad = self._grad_store, None

@@ -36,7 +36,8 @@ def _encode(encoder: Any, src: Tensor, mask: Tensor | None, padding: Any) -> Ten
     if not _drops_padding(encoder, src, mask, padding):
         return None
     padding = padding != 0
-    dropped = padding.cumsum(1) > 0
+    # Torch keeps as many leading positions as are unpadded, wherever those are.
+    dropped = torch.arange(src.shape[1], device=src.device) >= (~padding).sum(1, keepdim=True)
     if getattr(encoder, "mask_check", True) and (dropped != padding).any():
         return None
     output = src.masked_fill(dropped[..., None], 0)
