@@ -59,7 +59,7 @@ def write_counter(tensor: Any) -> Any:
 
 
 def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
-    """`wrap`, for a shard that may be written to unseen, as a gradient may. Writes through dispatch are counted in `counter`."""
+    """`wrap`, for a shard that may be written to unseen, as a gradient may. `counter` counts the writes seen."""
     tensor = wrap(shard, spec)
     tensor._write_counter, tensor._exposed = counter, True
     return tensor
