@@ -46,7 +46,7 @@ test-slow: .venv/installed-test
 conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance
 
-BENCHMARKS ?= dispatch training planning zero collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints
+BENCHMARKS ?= dispatch training fingerprints planning zero collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints
 
 .venv-paconvert/installed:
 	$(PYTHON) -m venv $(@D)
