@@ -253,3 +253,9 @@ def test_a_transformers_model_is_traced_once():
         static(ids)
         programs.append(static.program)
     assert programs[1] is programs[2]
+
+
+def test_oarlocks_own_state_is_not_guarded_wherever_it_is_installed():
+    from oarlock.static.tracing.guards.bytecode import is_users_code
+
+    assert not is_users_code(ol.reshard.__code__) and is_users_code((lambda: 0).__code__)

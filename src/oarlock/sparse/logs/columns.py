@@ -92,6 +92,12 @@ class Columns(Layout):
         cells = (row[i] for row in body for i in np.flatnonzero(self._columns[:, 0] == parsing.NUMBER))
         self._marks = np.array([ord(self._delimiter), *numbers.marks(cells, self._delimiter, decimal)], np.int64)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_names" in state:  # as 0.1 pickled it
+            state["names"] = state.pop("_names")
+            state["_marks"] = np.array([ord(state["_delimiter"]), *numbers.marks([], state["_delimiter"], None)])
+        vars(self).update(state)
+
     def _header_of(self, names: Sequence[str], rows: list[list[str]], width: int, label: Any) -> int | None:
         """With `names`, a header may only repeat them."""
         wanted = _named([name.strip().casefold() for name in names])

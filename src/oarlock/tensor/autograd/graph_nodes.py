@@ -28,6 +28,8 @@ class ShardNode:
 
     def __getattr__(self, name: str) -> Any:
         node = self._node
+        if name.startswith("__"):
+            raise AttributeError(name)
         # The node of a user's Function translates for its hooks, and holds what the user put on `ctx`.
         is_adapter = hasattr(node, "oarlock_function") and "saved_" not in name
         if name in _STRUCTURE or is_adapter or not hasattr(type(node), name):

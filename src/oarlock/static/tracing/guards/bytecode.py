@@ -6,14 +6,15 @@ import os
 import sys
 import sysconfig
 import types
-from pathlib import Path
 from typing import Any
+
+import oarlock
 
 OPAQUE_PACKAGES = {*sys.stdlib_module_names, "torch", "sympy", "numpy", "oarlock"}
 """Their globals are not guarded."""
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[2]) + os.sep,
+    oarlock.__path__[0] + os.sep,
     "<frozen",
 )
 
