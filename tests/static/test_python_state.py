@@ -4,6 +4,7 @@ import array
 import collections
 import contextvars
 import datetime
+import functools
 import io
 import itertools
 import logging
@@ -127,7 +128,47 @@ def default_dtype():
     return lambda: torch.finfo().bits, lambda new: torch.set_default_dtype(dtypes[new])
 
 
+def attribute_of_a_parameter():
+    weight = nn.Parameter(X.clone())
+    return lambda: getattr(weight, "scale", 1), lambda new: setattr(weight, "scale", new)
+
+
+def attribute_of_a_dist_tensor():
+    weight = ol.shard_tensor(X, ol.init_mesh(dp=1), [ol.Replicate()])
+    return lambda: getattr(weight, "scale", 1), lambda new: setattr(weight, "scale", new)
+
+
+def module_read_by_string():
+    config = types.ModuleType("config")
+    return lambda: getattr(config, "scale", 1), lambda new: setattr(config, "scale", new)
+
+
+def module_in_a_list():
+    configs, name = [types.ModuleType("config")], "scale"
+    return lambda: vars(configs[0]).get(name, 1), lambda new: setattr(configs[0], name, new)
+
+
+def global_read_by_string():
+    namespace = {"SCALE": 1}
+    return eval("lambda: globals()['SCALE']", namespace), lambda new: namespace.update(SCALE=new)
+
+
+def cached_function():
+    values = collections.deque([1, 2, 3])
+    cached = functools.cache(values.popleft)
+    cached.__module__, cached.__wrapped__ = __name__, None  # so that only the cache shows the change
+    cached()
+    return cached, lambda new: (cached.cache_clear(), cached())
+
+
+def masked_array():
+    values = np.ma.array([1.0, 2, 3, 4], mask=False)
+    return lambda: float(values.sum()), lambda new: values.__setitem__(new, np.ma.masked)
+
+
 STATES = [
+    *(attribute_of_a_parameter, attribute_of_a_dist_tensor, module_read_by_string, module_in_a_list),
+    *(global_read_by_string, cached_function, masked_array),
     *(large_array, large_dict, list_in_a_large_tuple, array_of_objects, byte_array, shared_value, environment),
     *(whole_environment, distribution, length_of_a_loader, attribute_of_a_dict, read_only_view, weak_reference),
     *(context_variable, thread_local, length_of_a_queue, global_of_a_library, default_dtype),

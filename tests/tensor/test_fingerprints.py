@@ -283,3 +283,44 @@ def test_a_plain_parameter_beside_a_smaller_mesh_is_refused():
     with caught("ranks outside", error=ol.UnsupportedError):
         x * weight
     assert (x * weight.detach()).shape == x.shape
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_gradients_that_one_rank_dropped(stage):
+    def two_passes(between):
+        model = ol.shard_layer(network(), job_mesh())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = ol.shard_optimizer(optimizer, stage, "tp") if stage else optimizer
+        for _ in range(2):
+            between(optimizer)
+            model(split(BATCHES[0])).sum().backward()
+        return model, optimizer
+
+    with caught(CALLS):
+        two_passes(lambda optimizer: is_odd() or optimizer.zero_grad())[1].step()
+    if stage:
+        with caught():
+            two_passes(lambda optimizer: is_odd() or optimizer.zero_grad())[0][0].weight.grad.norm().item()
+    # Dropping them twice is dropping them once.
+    model, optimizer = two_passes(lambda optimizer: [optimizer.zero_grad() for _ in range(1 + is_odd())])
+    optimizer.step()
+    (plain := network())(BATCHES[0]).sum().backward()
+    assert_same(model[0].weight, plain[0].weight - 0.1 * plain[0].weight.grad)
+
+
+@pytest.mark.ranks(2)
+def test_grad_modes_step_counts_and_arrays_that_differ():
+    model = ol.shard_layer(network(), job_mesh())
+    out = model(split(BATCHES[0]))
+    with caught("tripled = out", CALLS):
+        with torch.set_grad_enabled(not is_odd()):
+            tripled = out * 3
+        (out + tripled).sum().backward()
+    step(model, optimizer := torch.optim.Adam(model.parameters()), split(BATCHES[0]))
+    optimizer.state[model[0].bias]["step"] += is_odd()
+    with caught("optimizer.step"):
+        step(model, optimizer, split(BATCHES[0]))
+    model[2].bias.detach().numpy()[:] = ol.rank()
+    with caught(r"numpy\(\)\[:\] = ol.rank", PLAIN):
+        model(split(BATCHES[0])).sum().item()

@@ -58,6 +58,8 @@ class Writes:
     """The fingerprint of the latest."""
     is_lent = False
     """Whether `to_local` has handed the shard out since an optimizer last compared its replicas."""
+    grad_cleared = 0
+    """How many backward passes its ranks had made when its gradient was last dropped."""
 
 
 class DistTensor(Tensor):

@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
-from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.dist_tensor import _STATE, DistTensor, wrap
 from oarlock.tensor.interop import is_dtensor
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec
@@ -46,6 +46,11 @@ def shard_of(value: Any) -> Any:
 def shard_reader(tensor: DistTensor) -> Callable[[], Tensor]:
     """`shard_of` with no Python frame, for a guard that checks every parameter at every call."""
     return functools.partial(getattr, tensor, "_local")
+
+
+def attribute_names(tensor: Tensor) -> set[str]:
+    """Those that the program has given it."""
+    return vars(tensor).keys() - _STATE
 
 
 def is_linked(tensor: Any) -> bool:

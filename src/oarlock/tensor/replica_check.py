@@ -1,5 +1,6 @@
 """Check that values which count as replicated really are the same on every rank, or make them so."""
 
+import collections
 import ctypes
 import functools
 import random
@@ -27,6 +28,7 @@ _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _READ_ONLY = 0x100
+backward_passes: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
 def _bytes_digest(dense: Tensor) -> int:
@@ -90,9 +92,17 @@ def compare(ranks: tuple[int, ...], name: str, fingerprint: int, value: Any = No
         return comm.group_of(ranks).gather_json(value, name)
 
 
+def compare_backward(ranks: tuple[int, ...], name: str, fingerprint: int, value: Any = None) -> list[Any]:
+    """`compare`, for a backward pass, which it counts. A count that an error has left behind catches up."""
+    counts, values = zip(*compare(ranks, name, fingerprint, [backward_passes[ranks], value]), strict=True)
+    backward_passes[ranks] = max(counts) + 1
+    return list(values)
+
+
 def require_same_gradient(name: str, ranks: tuple[int, ...], fingerprint: int, site: str, grad: Tensor | None) -> None:
     """A hook on the plain tensor that `name` gave each of these ranks a copy of."""
-    if len(set(compare(ranks, f"{name}'s backward", fingerprint, grad if grad is None else digest_of(grad)))) > 1:
+    own = grad if grad is None else digest_of(grad)
+    if len(set(compare_backward(ranks, f"{name}'s backward", fingerprint, own))) > 1:
         raise CommError(
             f"{site}: {name_ranks(ranks)} used the result of {name}() differently, and backward would keep one rank's "
             f"gradient alone. Use it alike on every rank, or call {name}(grad_placements=[ol.Partial()]), so that "
@@ -111,14 +121,16 @@ def _dense_parts(tensor: Tensor) -> Sequence[Tensor]:
     return [shape, entries.indices(), entries.values()]
 
 
-def differences(mesh: Mesh, own: Mapping[str, str], layouts: Mapping[str, Layout] | None = None) -> str | None:
+def differences(
+    mesh: Mesh, own: Mapping[str, str], layouts: Mapping[str, Layout] | None = None, call: str = "gather_json"
+) -> str | None:
     """The first of these descriptions on which two ranks disagree, as the same sentence on every rank.
 
     One that has a layout is compared only among the ranks that hold copies of one shard.
     """
     if len(mesh.ranks) == 1 or comm.rank() not in mesh.ranks:
         return None
-    everyone = dict(zip(mesh.ranks, comm.group_of(mesh.ranks).gather_json(dict(own)), strict=True))
+    everyone = dict(zip(mesh.ranks, comm.group_of(mesh.ranks).gather_json(dict(own), call), strict=True))
     for name in dict.fromkeys(name for theirs in everyone.values() for name in theirs):
         placements = layouts[name].placements if layouts and name in layouts else ()
         firsts: dict[tuple, int] = {}

@@ -20,6 +20,7 @@ from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.operands import common_mesh, placeholder
 from oarlock.tensor.ops.agreement import backward_from
 from oarlock.tensor.ops.assignment import refuse_copy_of_slice, tie_to_copy
+from oarlock.tensor.replica_check import backward_passes
 from oarlock.tensor.resharding import grad_buckets, sparse_grads
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
@@ -127,6 +128,11 @@ def _settle(self: DistTensor) -> None:
         grad_buckets.flush(self._local)
 
 
+def _made_by_backward(self: DistTensor) -> int:
+    """Its gradient's fingerprint. Ranks compare each backward pass, so it need only say which of them were kept."""
+    return hash((self._made, self._writes.grad_cleared))
+
+
 @mesh_may_override
 def _get_grad(self: DistTensor) -> Tensor | None:
     _settle(self)
@@ -134,6 +140,7 @@ def _get_grad(self: DistTensor) -> Tensor | None:
         store(self._local)  # a static program sets `.grad` without running hooks
         if store.grad is not None:
             store.grad._is_gradient = True
+            store.grad._made = store.grad._made or _made_by_backward(self)
         return store.grad
     local, wrapper = self._local.grad, self._grad_wrapper
     if (sparse := self._sparse_grad) is not None:
@@ -151,14 +158,18 @@ def _get_grad(self: DistTensor) -> Tensor | None:
     wrapper = self._grad_wrapper = wrap_gradient(local, self._spec, as_it_lies=True)
     if wrapper is not None:
         wrapper._exposed = wrapper._is_gradient = True
-        wrapper._made = self._made ^ 1
+        wrapper._made = _made_by_backward(self)
     return wrapper
 
 
 @mesh_may_override
 def _set_grad(self: DistTensor, grad: Any) -> None:
     _settle(self)
-    store, self._sparse_grad = self._grad_store, None
+    store = self._grad_store
+    held = self._local.grad if store is None else store.grad
+    if grad is None and (held is not None or self._sparse_grad is not None) and not _torch.dispatch.is_recorded():
+        self._own_writes().grad_cleared = backward_passes[self._spec.peers]
+    self._sparse_grad = None
     if store is not None:
         self._local.grad = store.grad = None
     elif isinstance(grad, Tensor) and grad.is_sparse and grad.shape == self.shape:

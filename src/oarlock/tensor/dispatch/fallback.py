@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock import _torch, comm
 from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock._util.callsite import user_stacklevel
-from oarlock.errors import FallbackWarning, UnsupportedError
+from oarlock.errors import CommError, FallbackWarning, UnsupportedError
 from oarlock.layout import Layout, Mesh
 from oarlock.tensor import views
 from oarlock.tensor.dispatch import hooks
@@ -22,7 +22,7 @@ from oarlock.tensor.operands import (
     is_dense,
     placeholder,
 )
-from oarlock.tensor.replica_check import checksum_of, default_generator, require_same
+from oarlock.tensor.replica_check import checksum_of, default_generator, differences
 from oarlock.tensor.resharding import sparse_grads
 from oarlock.tensor.spec import spec_for
 
@@ -159,8 +159,11 @@ def _call_with_same_rng(op: Op, mesh: Mesh, device: torch.device, args: tuple, k
     with _torch.dispatch.unobserved():
         drew = not torch.equal(before, generator.get_state())
     if drew:
-        fix = "Call torch.manual_seed with the same seed on every rank, and draw the same numbers on each."
-        require_same(mesh, {f"{op.name} draws random numbers, but the generator's state": checksum_of(before)}, fix)
+        own = {f"{op.name} draws random numbers, but the generator's state": checksum_of(before)}
+        if problem := differences(mesh, own, call=f"a random draw, which all ranks must make, in {op.name}"):
+            raise CommError(
+                f"{problem}. Call torch.manual_seed with one seed on every rank, and draw the same numbers on each."
+            )
     return result
 
 

@@ -1,8 +1,8 @@
 """Give each DistTensor a fingerprint of how it was made, which every collective that it enters compares.
 
-It covers the operation, its numbers, the bytes of its plain operands, and its other operands' fingerprints. It never
-covers a shard's values, whose last bits may differ between replicas. A tensor has two: `_made` is that of the call that
-returned it, and `_writes.last` that of the last write to it or to any alias.
+It covers the operation, the grad mode, its numbers, the bytes of its plain operands, and its other operands'
+fingerprints. It never covers a shard's values, whose last bits may differ between replicas. A tensor has two: `_made`
+is that of the call that returned it, and `_writes.last` that of the last write to it or to any alias.
 
 Only the outermost call counts. So a fingerprint depends on no cache, and a call changes only its results' and targets'.
 """
@@ -25,7 +25,7 @@ from oarlock.tensor.operands import refuse_lost_gradient
 from oarlock.tensor.replica_check import digest_of, require_same_gradient
 from oarlock.tensor.views import record_write
 
-_is_traced = _torch.dispatch.is_traced
+_is_traced, _tracks = _torch.dispatch.is_traced, torch.is_grad_enabled
 _NAMED = {str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format}
 _NAN = digest("nan")
 _FORM_ONLY = {"to", "cpu", "cuda", "type_as", "view_as", "reshape_as", "expand_as", "resize_as"}
@@ -125,7 +125,7 @@ def fingerprinted(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         trace.note_call(operand._spec.peers, hash((op.salt, *numbers)), plains)
         fingerprint = 0
     else:
-        fingerprint = note(op.name, op.salt, parents, numbers, digest_all(plains) if plains else 0)
+        fingerprint = note(op.name, op.salt + _tracks(), parents, numbers, digest_all(plains) if plains else 0)
     outer = state.fingerprint
     try:
         state.fingerprint, state.is_inside = fingerprint, True

@@ -14,7 +14,7 @@ from oarlock.layout import Mesh
 from oarlock.tensor.dispatch.fingerprints import digest_all, fingerprint_of, scan
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.local import layout_of, peers_of
-from oarlock.tensor.replica_check import checksum_of, compare, is_readable, require_same
+from oarlock.tensor.replica_check import checksum_of, compare, compare_backward, is_readable, require_same
 from oarlock.tensor.views import record_write
 
 _STEP = digest("step")
@@ -50,7 +50,7 @@ def backward_from(outputs: list[Any], grads: Any, accumulates: bool) -> Iterator
     shared = next((found for ranks, found in fingerprints.items() if len(ranks) == comm.world_size()), 0)
     for ranks, fingerprint in fingerprints.items():
         if accumulates or fingerprint != shared:
-            compare(ranks, "backward", fingerprint)
+            compare_backward(ranks, "backward", fingerprint)
     with Fingerprinted(shared, is_inside=False):
         yield shared
         if origin.state.fingerprint != shared:  # see `note_gradient`
@@ -92,13 +92,19 @@ def _before_step(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
 
 def _compare_step(optimizer: Any, ranks: tuple[int, ...], parameters: list[Any], settings: list[Any]) -> None:
     grads = [parameter.grad for parameter in parameters]
-    moments = [value for state in optimizer.state.values() if type(state) is dict for value in state.values()]
+    own = set(map(id, parameters))
+    moments = [
+        t for p, state in optimizer.state.items() if id(p) in own and type(state) is dict for t in state.values()
+    ]
     operands = [t for t in (*parameters, *grads, *moments) if type(t) is DistTensor and t._spec.peers == ranks]
     parents = [t._made for t in operands] + [t._writes.last for t in operands]
+    parents += [parameter._writes.grad_cleared for parameter in parameters]
     numbers: list[Any] = []
     plains: list[Tensor] = []
     scan(settings, parents, numbers, plains)
-    fingerprint = note("the optimizer's step", _STEP, parents, numbers, digest_all(plains) if plains else 0)
+    counts = [t.item() for t in moments if type(t) is Tensor and t.is_cpu and not t.ndim]  # such as Adam's step
+    plain = hash((digest_all(plains), *(count for count in counts if count == count)))
+    fingerprint = note("the optimizer's step", _STEP, parents, numbers, plain)
     lent = [i for i, parameter in enumerate(parameters) if parameter._writes.is_lent]
     mesh = parameters[0].process_mesh
     if unseen := sorted({i for theirs in compare(ranks, "optimizer.step", fingerprint, lent) for i in theirs}):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
+from oarlock.tensor.dispatch.fingerprints import fingerprint_of
 from oarlock.tensor.dist_tensor import DistTensor
 
 _WRITE_TO_FIRST = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
@@ -38,6 +39,7 @@ class _Source:
                 views.note_write(self.tensor)
             else:
                 views.assign(self.tensor, self.whole)
+        views.record_write(self.tensor, fingerprint_of("a write through numpy()", [self.tensor, self.whole]))
         self.stamp = views.stamp_of(views.root_of(self.tensor))
 
 

@@ -27,7 +27,7 @@ _VOLATILE = [
     *(time.localtime, time.gmtime, time.strftime, time.ctime),
     *(vars(datetime.datetime)["now"], vars(datetime.datetime)["utcnow"], vars(datetime.date)["today"]),
     *(open, input, os.open, os.read, os.stat, os.lstat, os.access, os.listdir, os.scandir, os.urandom, os.pipe),
-    *(np.fromfile, np.random.default_rng, torch.load, torch.save, torch.from_file),
+    *(np.fromfile, np.random.default_rng, torch.load, torch.save, torch.from_file, torch.initial_seed),
 ]
 """Functions that may answer differently at each call, whatever Python's state."""
 _VOLATILE_IDS = set(map(id, _VOLATILE))

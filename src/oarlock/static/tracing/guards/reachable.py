@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from oarlock import _torch
 from oarlock.static.tracing.guards.bytecode import OPAQUE_PACKAGES, imports_of, is_users, is_users_code, names_of
 from oarlock.tensor import DistTensor
-from oarlock.tensor.local import shard_of, shard_reader
+from oarlock.tensor.local import attribute_names, shard_of, shard_reader
 
 MAX_HASHED_BYTES = 1 << 29
 """Hashing a larger array at each call would take longer than tracing again."""
@@ -51,6 +51,7 @@ _NAMESPACES += (collections.ChainMap,)
 _BUFFERS: Any = (np.ndarray, bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, ctypes.c_int.__base__)
 # Their state changes at each step, and no value in a trace depends on it.
 _NEVER_GUARDED = ("oarlock", "logging", "torch.amp")
+_BY_STRING = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 _ABSENT = object()
 _chain = itertools.chain.from_iterable
 
@@ -222,6 +223,7 @@ class Guards:
             self._pending += ((f"{kind.__name__}.{n}", x) for n, x in public if isinstance(x, dict | list | set))
 
     def _visit_buffer(self, label: str, value: Any) -> None:
+        self._pending.append((label, getattr(value, "__dict__", None)))  # such as a masked array's mask
         if (elements := _as_array(value)).nbytes > MAX_HASHED_BYTES:
             self.unguardable = f"it may read {label}, which is too large to check (pass in the part that it reads)"
         elif elements.dtype.hasobject:
@@ -235,6 +237,16 @@ class Guards:
             for name in sorted((self.code_names & vars(module).keys()) - guarded):
                 guarded.add(name)
                 self._entry(f"{label}.{name}", vars(module), name)
+            if isinstance(module, types.ModuleType) and self.code_names & _BY_STRING:
+                self._visit_namespace(label, vars(module))
+
+    def _visit_namespace(self, label: str, namespace: dict[str, Any]) -> None:
+        """A module's, of which code may look up any name. The functions that run are guarded as they start."""
+        if id(namespace) not in self._visited:
+            self._visited[id(namespace)] = namespace
+            self._containers.append((label, namespace, dict(namespace)))
+            data = [item for item in namespace.items() if not (item[0].startswith("__") or callable(item[1]))]
+            self._pending += ((f"{label}.{n}", x) for n, x in data if not isinstance(x, types.ModuleType))
 
     def _visit_tensor(self, label: str, tensor: Tensor) -> None:
         if isinstance(tensor, DistTensor):
@@ -242,7 +254,12 @@ class Guards:
             self.labels[id(shard_of(tensor))] = label
             self._slots.append(_Slot(label, shard_reader(tensor), lambda _: None))
             self._pending.append((label, shard_of(tensor)))
-        elif self._first is None:  # a later one is guarded when an operation uses it
+            self.add_probe(f"the attributes of {label}", functools.partial(attribute_names, tensor))
+            for name in sorted(attribute_names(tensor)):
+                self._entry(f"{label}.{name}", vars(tensor), name)
+            return
+        self._pending.append((label, vars(tensor)))
+        if self._first is None:  # a later one is guarded when an operation uses it
             self.add_tensor(tensor)
             self._pending += ((f"a hook of {label}", hooks) for hooks in _torch.autograd.saved_hooks(tensor))
 
@@ -269,6 +286,8 @@ class Guards:
         self.code_names |= names
         for name in sorted(used & namespace.keys()):
             self._entry(name, namespace, name, names)
+        if "globals" in used and is_users_code(code):
+            self._visit_namespace("globals()", namespace)
         package = namespace.get("__package__")
         for name in sorted(name for name in imports_of(code) if package or not name.startswith(".")):
             self._entry(name, sys.modules, importlib.util.resolve_name(name, package), names)
@@ -292,6 +311,8 @@ class Guards:
         elif is_users(module) or (self._first and not module.__name__.startswith("oarlock")):
             for name in sorted(names & vars(module).keys()):
                 self._entry(f"{slot.label}.{name}", vars(module), name, names - {name})
+            if names & _BY_STRING and is_users(module):
+                self._visit_namespace(slot.label, vars(module))
 
     def _visit_object(self, label: str, value: Any) -> None:
         kind = type(value)
@@ -304,6 +325,9 @@ class Guards:
                 self._pending.append((label, attributes["__wrapped__"]))
                 for name in [name for name in attributes if not name.startswith("_")]:
                     self._entry(f"{label}.{name}", attributes, name)
+                if hasattr(kind, "cache_clear") and is_users(value):
+                    for cache in (x.values() for x in gc.get_referents(value) if type(x) is dict):
+                        self.add_probe(f"the cache of {label}", functools.partial(_identical, cache, list(cache)))
             elif kind.__module__.startswith(_NEVER_GUARDED) or value is os.environ:
                 pass
             elif not isinstance(attributes, dict):
