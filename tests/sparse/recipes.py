@@ -79,7 +79,28 @@ def in_eval_mode(model, optimizer, losses, scaler):
 
 
 def with_a_closure(model, optimizer, losses, scaler):
-    optimizer.step(lambda: next(losses).backward())
+    optimizer.step(lambda: next(losses).backward() or 0.0)
+
+
+def clipped_over_the_groups(model, optimizer, losses, scaler):
+    """Within the closure, as Lightning does."""
+    norms = []
+
+    def closure():
+        next(losses).backward()
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad.div_(2)
+        norms.append(nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 0.1))
+
+    optimizer.step(closure=closure)
+    return float(norms[0])
+
+
+def never_zeroed(model, optimizer, losses, scaler):
+    plain(model, optimizer, losses, scaler)
+    plain(model, optimizer, losses, scaler)
+    optimizer.step()
 
 
 RECIPES = [
@@ -91,6 +112,8 @@ RECIPES = [
     discarded,
     in_eval_mode,
     with_a_closure,
+    clipped_over_the_groups,
+    never_zeroed,
 ]
 
 

@@ -1,6 +1,7 @@
 """A table beside a dense optimizer, against `nn.Embedding` in its place."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.sparse import recipes
 from tests.sparse.recipes import LR, RECIPES, Net, follow
 
 IDS = torch.tensor([1, 4, 4, 7])
+OPTIMIZERS = [x for x in vars(torch.optim).values() if hasattr(x, "step") and x is not torch.optim.Optimizer]
 
 
 def frozen_for_a_step(model, optimizer, losses, scaler):
@@ -68,6 +70,9 @@ def test_an_update_written_by_hand():
             for parameter in model.parameters():
                 parameter -= LR * parameter.grad
         model.zero_grad()
+        model(IDS).backward()
+        for parameter in model.parameters():
+            parameter.data = parameter.data - LR * parameter.grad
     assert_close(*(model.weights() for model in models))
 
 
@@ -95,11 +100,116 @@ def test_clipping_after_the_update_is_refused():
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
 
-def test_saved_state_knows_nothing_of_the_tables_parameter():
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_each_of_torchs_optimizers_leaves_the_table_to_its_own(kind):
     model = Net()
-    optimizer = torch.optim.Adam(model.parameters())
-    follow(recipes.plain, model, optimizer)
-    torch.optim.Adam(model.head.parameters()).load_state_dict(optimizer.state_dict())
+    model.head.requires_grad_(False)
+    optimizer = kind([*model.rows.parameters(), model.head.weight], **{"max_iter": 1} if "LBFGS" in str(kind) else {})
+    got = follow(recipes.with_a_closure, model, optimizer)
+    (dense := Net(dense=True)).head.requires_grad_(False)
+    assert_close(got, follow(recipes.with_a_closure, dense))
+    optimizer.load_state_dict(optimizer.state_dict())
+
+
+def test_a_step_that_calls_another_is_one_step():
+    class Nested(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for recipe in (recipes.plain, recipes.with_a_closure):
+        want, model = follow(recipe, Net(dense=True)), Net()
+        assert_close(follow(recipe, model, Nested(model.parameters(), lr=LR)), want)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_an_optimizers_state_loads_with_or_without_the_tables_parameter(named):
+    def made(model, parts):
+        parts = nn.ModuleList([getattr(model, part) for part in parts])
+        return torch.optim.Adam(parts.named_parameters() if named else parts.parameters())
+
+    for parts in (["head"], ["rows", "head"]):
+        first, second = Net(), Net()
+        saved, loaded = made(first, parts), made(second, ["rows", "head"])
+        follow(recipes.plain, first, saved)
+        loaded.load_state_dict(saved.state_dict())
+        assert_close(loaded.state[second.head.weight], saved.state[first.head.weight])
+        assert not named or len(loaded.param_groups[0]["param_names"]) == 3
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
+def test_a_copied_optimizer_holds_the_copied_table(copied, order):
+    model = Net()
+    twin, optimizer = copied((model, torch.optim.SGD(model.parameters(), lr=LR))[::order])[::order]
+    twin(IDS).backward()
+    assert_close(follow(recipes.discarded, twin, optimizer), follow(recipes.discarded, Net(dense=True)))
+    assert model.rows.table.steps == 0
+
+
+def test_a_waiting_gradient_survives_a_load():
+    models = Net(), Net(dense=True)
+    for model in models:
+        optimizer = torch.optim.SGD(model.parameters(), lr=LR)
+        model(IDS).backward()
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+        optimizer.step()
+    assert_close(*(model.weights() for model in models))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda own, other: own.lerp_(other, 0.5),
+        lambda own, other: own.data.mul_(0.9),
+        lambda own, other: own.data.copy_(0.9 * own + 0.1 * other),
+        lambda own, other: own.copy_(torch.zeros_like(own).add_(other)),
+        lambda own, other: setattr(own, "data", other.data.clone()),
+        lambda own, other: torch._foreach_lerp_([torch.ones(2), own], [torch.ones(2), other], 0.5),
+        lambda own, other: torch.add(own, other, out=own),
+        lambda own, other: own.add_(0.05 * own.grad),
+    ],
+)
+def test_arithmetic_on_a_tables_parameter_is_refused(write):
+    model = Net()
+    follow(recipes.plain, model)
+    with torch.no_grad(), pytest.raises(ol.UnsupportedError, match=r"table\.assign"):
+        write(model.rows.table.proxy, Net().rows.table.proxy)
+
+
+def test_an_averaged_model_is_refused():
+    with pytest.raises(ol.UnsupportedError, match="cannot average"):
+        torch.optim.swa_utils.AveragedModel(model := Net()).update_parameters(model)
+
+
+def test_initialisation_and_casts_pass_over_a_table():
+    model = Net()
+    with torch.no_grad():
+        for parameter in model.rows.parameters():
+            for init in (nn.init.xavier_uniform_, nn.init.trunc_normal_, nn.init.zeros_, nn.init.normal_):
+                init(parameter)
+            parameter.data.normal_().mul_(0.02)
+            parameter.copy_(torch.randn_like(parameter) / 2)
+            parameter.data = parameter.data.float()
+    model.rows.to("meta").to_empty(device="cpu").share_memory()
+    assert_close(follow(recipes.plain, model), follow(recipes.plain, Net(dense=True)))
+
+
+def test_autograd_grad_and_hooks_are_refused():
+    model = Net()
+    rows, *head = model.rows.table.proxy, *model.head.parameters()
+    own, *others = torch.autograd.grad(model(IDS) + model(IDS), [rows, *head])
+    dense = Net(dense=True)
+    assert_close(others, list(torch.autograd.grad(2 * dense(IDS), list(dense.head.parameters()))))
+    for use in (lambda: setattr(rows, "grad", own), own.norm, lambda: rows - LR * own):
+        with pytest.raises(ol.UnsupportedError, match="Call backward"):
+            use()
+    for register in (rows.register_hook, rows.register_post_accumulate_grad_hook):
+        with pytest.raises(ol.UnsupportedError, match="Hook the result"):
+            register(print)
+
+
+def test_a_models_state_knows_nothing_of_the_tables_parameter():
+    model = Net()
     assert [key for key in model.state_dict() if "table" in key] == [
         f"rows.table.{key}" for key in ("ids", "rows", "settings")
     ]

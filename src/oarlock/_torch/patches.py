@@ -3,7 +3,7 @@
 import functools
 import importlib
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -159,28 +159,40 @@ on_submodule_assigned = torch.nn.modules.module.register_module_module_registrat
 """Takes a hook `(module, name, child)` for all modules."""
 
 
-def divert_parameters(take: Callable[[Any, Any], bool]) -> None:
-    """Leave out of every optimizer's groups the parameters for which `take(optimizer, parameter)` is true."""
-    add = torch.optim.Optimizer.add_param_group
+def after_parameters_given(hook: Callable[[Any], None]) -> None:
+    """Call `hook(optimizer)` when any optimizer has a new group, or has been copied or unpickled."""
 
-    @functools.wraps(add)
-    def add_param_group(self: Any, param_group: Any) -> None:
-        given = param_group.get("params") if isinstance(param_group, dict) else None
-        if isinstance(given, Iterable) and not isinstance(given, set):
-            items = [given] if isinstance(given, Tensor) else given
-            param_group["params"] = [x for x in items if not take(self, x[-1] if isinstance(x, tuple) else x)]
-        add(self, param_group)
+    def wrap(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def then_hook(self: Any, *args: Any, **kwargs: Any) -> None:
+            method(self, *args, **kwargs)
+            hook(self)
 
-    setattr(torch.optim.Optimizer, "add_param_group", add_param_group)  # noqa: B010
+        return then_hook
+
+    for name in ("add_param_group", "__setstate__"):
+        _replace(torch.optim.Optimizer, name, wrap)
 
 
-def before_every_zero_grad(hook: Callable[[Any], None]) -> None:
+def before_every_optimizer_load(adapt: Callable[[Any, Any], Any]) -> None:
+    """Have every optimizer load `adapt(optimizer, state_dict)`."""
+    load = torch.optim.Optimizer.load_state_dict
+
+    @functools.wraps(load)
+    def load_state_dict(self: Any, state_dict: Any) -> None:
+        load(self, adapt(self, state_dict))
+
+    setattr(torch.optim.Optimizer, "load_state_dict", load_state_dict)  # noqa: B010
+
+
+def around_every_zero_grad(context: Callable[[Any], Any]) -> None:
+    """Run every optimizer's `zero_grad` within `context(optimizer)`."""
     clear = torch.optim.Optimizer.zero_grad
 
     @functools.wraps(clear)
     def zero_grad(self: Any, set_to_none: bool = True) -> None:
-        hook(self)
-        clear(self, set_to_none)
+        with context(self):
+            clear(self, set_to_none)
 
     setattr(torch.optim.Optimizer, "zero_grad", zero_grad)  # noqa: B010
 
@@ -201,19 +213,36 @@ def after_every_scale(hook: Callable[[torch.amp.GradScaler, Tensor], None]) -> N
     setattr(torch.amp.GradScaler, "scale", scale)  # noqa: B010
 
 
-def also_unscale(more: Callable[[Any], list[Tensor]]) -> None:
-    """Have `GradScaler` check and unscale the CPU tensors `more(optimizer)` with that optimizer's gradients."""
+def also_unscale(more: Callable[[Any], Any]) -> None:
+    """Have `GradScaler` check and unscale an optimizer's gradients `with more(optimizer) as cpu_tensors`, and those."""
     unscale = torch.amp.GradScaler._unscale_grads_
 
     @functools.wraps(unscale)
     def _unscale_grads_(self: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
-        found = unscale(self, optimizer, inv_scale, found_inf, allow_fp16)
-        if grads := more(optimizer):
+        with more(optimizer) as grads:
+            found = unscale(self, optimizer, inv_scale, found_inf, allow_fp16)
+        if grads:
             flag = found.setdefault(torch.device("cpu"), torch.zeros((), dtype=torch.float32, device="cpu"))
             torch._amp_foreach_non_finite_check_and_unscale_(grads, flag, inv_scale.cpu())
         return found
 
     setattr(torch.amp.GradScaler, "_unscale_grads_", _unscale_grads_)  # noqa: B010
+
+
+def around_dataset_iterators(wrap: Callable[[Any], Any]) -> None:
+    """Have a DataLoader take each batch of an IterableDataset from `wrap(iterator)`."""
+    kind: Any = torch.utils.data._utils.fetch._IterableDatasetFetcher
+    native = kind.fetch
+
+    def fetch(self: Any, indices: Any) -> Any:
+        # Only meanwhile, since stateful loaders save the iterator that they find here.
+        own, self.dataset_iter = self.dataset_iter, wrap(self.dataset_iter)
+        try:
+            return native(self, indices)
+        finally:
+            self.dataset_iter = own
+
+    kind.fetch = fetch
 
 
 def on_worker_info_read(hook: Callable[[str], None]) -> None:

@@ -14,15 +14,16 @@ from oarlock.errors import UnsupportedError
 from oarlock.sparse import replicas
 from oarlock.sparse.engine.batch import Update, as_matrix, is_traced, merge
 from oarlock.sparse.errors import TableError
+from oarlock.sparse.stand_in import ALIASES, METADATA, StandIn, is_in_place, name_of
 
 if TYPE_CHECKING:
     from oarlock.sparse.table import Table
 
-_ALIASES = {"data", "detach", "detach_", "requires_grad_", "contiguous", "flatten", "view", "reshape", "to", "float"}
-_METADATA = {"dim", "size", "numel", "nelement", "stride", "storage_offset", "element_size", "data_ptr", "get_device"}
-_METADATA |= {"untyped_storage", "has_names", "__len__", "__repr__", "__format__", "__get__", "__set__"}
 # These give the same whether trainers' gradients are summed before or after.
 _LINEAR = {"mul_", "div_", "neg_", "__imul__", "__itruediv__", "__idiv__"}
+
+in_optimizers: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""By `id`, the empty parameters that a dense optimizer has been given."""
 
 
 class Gradient(Tensor):
@@ -61,19 +62,17 @@ class Gradient(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         tensors = _torch.tree.tensors_in((args, kwargs))
         own = next(x for x in tensors if isinstance(x, Gradient))
-        if name == "__get__" and func.__self__.__name__ == "data":
-            name = "data"
-        if name in _ALIASES and args[0] is own:
+        if name in ALIASES and args[0] is own:
             return own
         if func is dist.all_reduce:
             is_sum, ranks = kwargs["op"] == dist.ReduceOp.SUM, dist.get_world_size(kwargs["group"])
             return func(own.before_all_reduce(is_sum, ranks), **kwargs)
         # Beside another empty tensor, such as the parameter in a hand-written update, the rows have no part.
-        is_empty = any(not isinstance(x, Gradient) and x.shape == (0,) for x in tensors)
-        if name in _METADATA or name.startswith("is_") or is_empty:
+        is_empty = any(not isinstance(x, Gradient) and x.shape[:1] == (0,) for x in tensors)
+        if name in METADATA or name.startswith("is_") or is_empty:
             with _torch.dispatch.no_dispatch():
                 return func(*args, **kwargs)
         if is_traced():
@@ -88,7 +87,7 @@ class Gradient(Tensor):
         return own._compute(func, name, args, kwargs)
 
     def _compute(self, func: Callable[..., Any], name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        writes = name in _LINEAR or name in ("__iadd__", "__isub__") or (name[-1:] == "_" and name[-2:] != "__")
+        writes = is_in_place(name)
         if writes and self.is_too_late and not self.was_reduced:
             raise TableError(
                 "This gradient has updated its sparse table already, so it can no longer be clipped or scaled. Give the"
@@ -134,7 +133,8 @@ class Stepper:
     def __init__(self, table: "Table", is_local: bool, trainers: int, is_first: bool) -> None:
         self._table = weakref.ref(table)
         self.is_local, self.trainers, self.is_first = is_local, trainers, is_first
-        self.is_held = False
+        self.hidden: Tensor | None = None  # the gradient, while the dense optimizer must find none
+        self.awaits_closure = False
         self.due: tuple[Gradient, dict[str, Any]] | None = None
         self.attach()
 
@@ -144,9 +144,14 @@ class Stepper:
             raise TableError("The table that this gradient belongs to no longer exists.")
         return table
 
+    @property
+    def is_held(self) -> bool:
+        return id(self.table.proxy) in in_optimizers
+
     def attach(self, grad: Any = None) -> None:
         """Take up the table's parameter, which may have a new device or dtype."""
         table = self.table
+        StandIn.make_of(table.proxy)
         _torch.optim.stand_ins[id(table.proxy)] = table
         nothing = Update(np.empty(0, np.int64), np.empty((0, table.dim), np.float32))
         self._placeholder = self.gradient(update=nothing, is_whole=True, is_waiting=False)
@@ -195,6 +200,13 @@ class Stepper:
         grad.is_waiting = False
         if self.is_first or not grad.is_whole or self.table.is_collective:
             self.table.commit(grad.own_term(), settings)
+
+    def keep(self, grad: Gradient) -> None:
+        """A gradient outlasts its step, as a dense one does, until it is zeroed."""
+        if self.is_held:
+            # A push to servers may still be reading the values.
+            update = grad.update if self.is_local else grad.update._replace(values=grad.update.values.copy())
+            self.table.proxy.grad = self.gradient(**vars(grad) | {"update": update, "is_waiting": True})
 
     def settle(self) -> None:
         """Take the step that was put off."""

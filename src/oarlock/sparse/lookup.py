@@ -12,6 +12,7 @@ from oarlock import _torch
 from oarlock.ops import registry
 from oarlock.sparse import pending
 from oarlock.sparse.engine.batch import Keys, Update, as_matrix, is_traced
+from oarlock.sparse.stand_in import Uncomputed
 from oarlock.sparse.table import Table
 
 # A dummy input beside the table's parameter. Only RPC's backward, which asks for every leaf's gradient, asks for its.
@@ -48,7 +49,10 @@ def _backward(ctx: Any, grads: Tensor, *pooling: np.ndarray) -> Tensor | None:
     if _torch.autograd.accumulates(proxy) or _torch.autograd.is_asked_for(dummy):
         ctx.options.push(ctx.keys, ctx.clicks, grads, *pooling)
         return None
-    return torch.empty_like(ctx.options.table.proxy) if _torch.autograd.is_asked_for(proxy) else None
+    # The sum of two lookups' results would be a plain tensor.
+    if _torch.autograd.is_asked_for(proxy) and pending.is_first_to_ask(ctx.options.table):
+        return torch.empty_like(ctx.options.table.proxy).as_subclass(Uncomputed)
+    return None
 
 
 class _Rows(torch.autograd.Function):

@@ -41,6 +41,7 @@ class PendingPushes:
     def __init__(self) -> None:
         self.gradients: dict[Table, list[Update]] = {}
         self.pushes: dict[Table, list[Update]] = {}  # by `Table.push`, which waits for no optimizer
+        self.asked: set[Table] = set()  # by `autograd.grad`
         self.scaler: GradScaler | None = None
         self.scale = 1.0
         self.groups: list[Any] = []  # of the ranks that share the loss
@@ -142,6 +143,14 @@ def add(table: "Table", update: Update, *, is_push: bool = False) -> None:
     (target.pushes if is_push else target.gradients).setdefault(table, []).append(update)
     if gathering is None:
         target.apply()
+
+
+def is_first_to_ask(table: "Table") -> bool:
+    """Whether the running `autograd.grad` has met no other lookup of this table."""
+    asked = _of_pass().asked
+    is_first = table not in asked
+    asked.add(table)
+    return is_first
 
 
 def on_backward(tensor: Tensor, note: Callable[[PendingPushes], None]) -> None:

@@ -112,9 +112,8 @@ class Table(nn.Module):
             from oarlock.sparse.ps.cluster import connect
 
             self._backend = connect(servers, spec.to_json(), self.table_id)
-        # What optimizers, clipping and `requires_grad_` see of the table.
         with torch.inference_mode(False):
-            self.proxy = nn.Parameter(torch.empty(0, device="cpu"))
+            self.proxy = nn.Parameter(torch.empty(0, spec.dim, device="cpu"))
         self.stepper = Stepper(self, servers is None, self._backend.trainers, self._backend.is_first)
         _by_handle[self._handle] = self
 
@@ -389,7 +388,8 @@ class Table(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> "Table":
         self.stepper.settle()
         grad, self.proxy.grad = self.proxy.grad, None
-        super()._apply(fn, recurse)
+        with _torch.dispatch.no_dispatch():
+            super()._apply(fn, recurse)
         self.stepper.attach(grad)
         return self
 
@@ -410,7 +410,7 @@ class Table(nn.Module):
         """A copy is a table of its own in this process, without a `table_id`."""
         if not isinstance(self.backend, LocalBackend):
             raise TableError("A table on servers cannot be pickled or copied. Use table.save(path) or state_dict().")
-        flags = {"training": self.training, "requires_grad": self.proxy.requires_grad}
+        flags = {"training": self.training, "requires_grad": self.proxy.requires_grad, "proxy": self.proxy}
         return {"state": import_export.to_tensors(self), "optimizer": self.optimizer, **flags}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -418,6 +418,10 @@ class Table(nn.Module):
         spec = contents.spec
         Table.__init__(self, spec.dim, state["optimizer"], spec.accessor, spec.seed, initial_range=spec.initial_range)
         self._restore(contents)
+        # An optimizer that is copied with the table has this copy of its parameter.
+        if "proxy" in state and _torch.optim.owner_of_stand_in(state["proxy"]) is None:
+            self.proxy = state["proxy"]
+            self.stepper.attach()
         self.train(state["training"]).requires_grad_(state.get("requires_grad", True))
 
 
