@@ -219,8 +219,18 @@ def test_an_integer_has_one_id_however_it_was_written(tmp_path):
     assert torch.equal(ids.flatten(), sparse.hash_ids([*same.values(), *others], "id"))
     assert torch.equal(ids.flatten(), sparse.hash_ids([*same, *others], "id"))
     assert len(set(sparse.hash_ids([*others, "17", "0", "12"]).tolist())) == len(others) + 3
-    _, _, _, ids = read(tmp_path, "label;id\n1;17,0\n1;17.0\n1;17\n1;17.000\n")
-    assert len(set(ids[:3, 0].tolist())) == 1 and ids[3] != ids[0]
+    _, _, _, ids = read(tmp_path, "label;id\n1;17,0\n1;17.0\n1;17\n")
+    assert len(set(ids[:, 0].tolist())) == 1
+
+
+def test_an_id_has_thousands_where_a_number_has(tmp_path):
+    same = {"1.000": "1000", "-1.382": "-1382", "12.345.678": "12345678", "1,000": "1"}
+    same |= {cell: cell for cell in ("192.168.100.200", "0.125", "v1.382", "1234.567", "1.2.345")}
+    ids = read(tmp_path, "label;I1;id\n" + "".join(f"1;3,5;{cell}\n" for cell in same))[3]
+    assert torch.equal(ids.flatten(), sparse.hash_ids(same.values(), "id"))
+    with pytest.raises(sparse.ClickLogError, match=r"'id' is '1.000'.*decimal="):
+        read(tmp_path, "label;id\n1;1.000\n", skip_bad_lines=True)
+    assert torch.equal(read(tmp_path, "label;id\n1;1.000\n", decimal=".")[3][0], sparse.hash_ids(["1"], "id"))
 
 
 @pytest.mark.parametrize(
@@ -232,6 +242,8 @@ def test_an_integer_has_one_id_however_it_was_written(tmp_path):
         (";", ["1.382", "2.5", "1,382"], {}, [1.382, 2.5, 1382]),
         (",", ['"1,382.5"', '"1,382"', "1.382"], {}, [1382.5, 1382, 1.382]),
         (",", ["1.382"], {}, [1.382]),
+        (",", ["1 382", "-1\u00a0234\u00a0567.5"], {}, [1382, -1234567.5]),
+        ("\t", ["1\u202f234,567", "12\u2009000", "1,382"], {}, [1234.567, 12000, 1.382]),
         (";", ["1,382", "7"], {}, [1.382, 7]),
         (";", ["1.382"], {"decimal": ","}, [1382]),
         (";", ["1.382"], {"decimal": "."}, [1.382]),
@@ -249,7 +261,9 @@ def test_a_number_that_could_be_either_is_refused_and_never_skipped(tmp_path, ot
         read(tmp_path, content, skip_bad_lines=True)
 
 
-@pytest.mark.parametrize("cell", ["1.38", "12.3456", "1234.567", "0.382", "1.382.5"])
+@pytest.mark.parametrize(
+    "cell", ["1.38", "12.3456", "1234.567", "0.382", "1.382.5", "1 38", "1 3820", "1234 567", "0 382"]
+)
 def test_thousands_come_in_threes(tmp_path, cell):
     with pytest.raises(sparse.ClickLogError, match="not a finite number with the decimal mark ','"):
         read(tmp_path, f"label;I1\n1;{cell}\n", decimal=",")
@@ -280,6 +294,20 @@ def test_parts_get_the_same_ids_with_names(tmp_path):
         assert read(second)[0].slots == ["C1", "C2", "C3"]
 
 
+@pytest.mark.parametrize(
+    "names", [("part-00000-3f.csv", "part-00001-b7.csv"), ("train.csv", "test.csv"), ("xaa", "xab")]
+)
+def test_a_file_without_its_siblings_header_is_refused(tmp_path, names):
+    (tmp_path / "other.txt").write_text(text())
+    (tmp_path / f"wider-{names[0]}").write_text(text([[*row, "x"] for row in TABLE]))
+    (tmp_path / names[1]).write_text(text(ROWS))
+    with pytest.warns(UserWarning, match="Pass names="):
+        read(tmp_path / names[1])
+    (tmp_path / names[0]).write_text(text())
+    with pytest.raises(sparse.ClickLogError, match=f"other ids than they have in {names[0]}"):
+        read(tmp_path / names[1])
+
+
 class Streamed(IterableDataset):
     def __init__(self, stream):
         self.stream = stream
@@ -304,6 +332,20 @@ def test_a_loaders_workers_give_each_row_once(tmp_path):
     assert torch.equal(loaded(lambda: sliced(split_workers=False)), ids)
     with pytest.raises(sparse.ClickLogError, match="split_workers=False"):
         loaded(sliced)
+
+
+def test_a_dataset_that_counts_batches_counts_all(tmp_path):
+    log, _, _, ids = read(tmp_path, text(criteo_rows(40), "\t"))
+
+    class Direct(IterableDataset):
+        def __iter__(self):
+            return log.batches(8)
+
+    assert torch.equal(torch.cat([batch.ids for batch in DataLoader(Direct(), batch_size=None, num_workers=2)]), ids)
+    assert torch.equal(loaded(lambda: itertools.islice(log.batches(8), 3)), ids[:24])
+    with pytest.raises(sparse.ClickLogError, match=r"start=.*split_workers=True"):
+        loaded(lambda: itertools.islice(log.batches(8), 3, None))
+    assert torch.equal(loaded(lambda: list(log.batches(8, split_workers=True))), ids)
 
 
 SLOT_LINES = [

@@ -16,7 +16,7 @@ from oarlock.sparse.logs.lines import Lines
 CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 _DELIMITERS = "\t;,"
 _IS_LABEL = re.compile(r"\+?0*[01]([.,]0*)?|true|false", re.IGNORECASE).fullmatch
-_IS_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE).fullmatch
+_IS_NUMBER = re.compile(rf"[-+]?[.,]?\d([\d.,]|[{numbers.SPACES}]\d{{3}})*(e[-+]?\d+)?", re.IGNORECASE).fullmatch
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

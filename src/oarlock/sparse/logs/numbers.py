@@ -8,10 +8,13 @@ UNKNOWN = -1
 MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII).fullmatch
 _DECIMAL = re.compile(r"[-+]?(?:\d*|\d{1,3}(?:[.,]\d{3})+)([.,])\d+(?:e[-+]?\d+)?", re.ASCII | re.IGNORECASE).fullmatch
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})+", re.ASCII).fullmatch
+SPACES = " \u00a0\u2009\u202f"
+"""Plain, non-breaking, thin and narrow: any may part thousands."""
 _OTHER = {".": ",", ",": "."}
 
 
 def _decimal_mark(cell: str) -> str | None:
+    cell = re.sub(f"[{SPACES}]", "", cell)
     if match := _THOUSANDS(cell):
         return _OTHER[match[1]]
     return match[1] if (match := _DECIMAL(cell)) and not MAY_BE_THOUSANDS(cell) else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from oarlock.sparse.engine.jit import kernel
 from oarlock.sparse.engine.simd import mix
 from oarlock.sparse.errors import TableTypeError
-from oarlock.sparse.logs.numbers import UNKNOWN
+from oarlock.sparse.logs.numbers import SPACES, UNKNOWN
 
 # What a column holds, and what can be wrong with a line.
 LABEL, NUMBER, STRING, IGNORED = range(4)
@@ -20,6 +20,7 @@ TOO_FEW, TOO_MANY, BAD_LABEL, BAD_NUMBER, BAD_QUOTE = range(1, 6)
 _SPACE, _TAB, _QUOTE, _POINT, _MINUS, _PLUS, _ZERO, _E = b' \t".-+0e'
 _LOWER = 0x20
 _TRUE, _FALSE, _NA, _N_A, _NAN, _NULL = map(int.from_bytes, (b"true", b"false", b"na", b"n/a", b"nan", b"null"))
+_SPACES = tuple(int.from_bytes(space.encode()) for space in SPACES)
 _FNV_START, _FNV_PRIME = 0xCBF29CE484222325 - (1 << 64), 0x100000001B3
 
 
@@ -53,6 +54,18 @@ def _starts_thousands(text: Any, first: int, mark: int, end: int) -> bool:
 
 
 @register_jitable
+def _space_before_thousands(text: Any, i: int, end: int) -> int:
+    """The length of the space at `i`, if three digits and no more follow it, and else 0."""
+    code = 0
+    for last in range(i, min(i + 3, end - 3)):
+        code = code << 8 | _code(text, last)
+        if code in _SPACES:
+            is_whole = _is_digit(text, last + 1) and _is_digit(text, last + 2) and _is_digit(text, last + 3)
+            return last + 1 - i if is_whole and not (last + 4 < end and _is_digit(text, last + 4)) else 0
+    return 0
+
+
+@register_jitable
 def _number(text: Any, i: int, end: int, decimal: int, thousands: int) -> float:
     """NaN for anything but a decimal number. The marks are those of `numbers.marks`."""
     sign, value, digits, power = -1.0 if text[i] == _MINUS else 1.0, 0.0, 0, 0
@@ -72,7 +85,10 @@ def _number(text: Any, i: int, end: int, decimal: int, thousands: int) -> float:
                 break
             after_point = True
         elif text[i] != thousands or not _starts_thousands(text, first, i, end):
-            break
+            space = _space_before_thousands(text, i, end)
+            if not space or not digits or text[first] == _ZERO or i - first == digits > 3:
+                break
+            i += space - 1
         i += 1
     if i + 1 < end and text[i] | _LOWER == _E:
         direction, exponent = -1 if text[i + 1] == _MINUS else 1, 0
@@ -109,6 +125,31 @@ def _whole_number(text: Any, start: int, end: int, decimal: int) -> tuple[int, i
             return -1, end, 0
     last = min(stop, mark + 1 + power)
     return mark, last, power - max(last - mark - 1, 0)
+
+
+@register_jitable
+def _points_between_thousands(text: Any, start: int, end: int) -> int:
+    """How many an integer such as `1.382` has. Any other text has none, and nor has an IP address."""
+    first, count, group, largest = start + (text[start] == _MINUS), 0, 0, 0
+    for i in range(first, end):
+        if _is_digit(text, i):
+            group = 10 * group + _code(text, i) - _ZERO
+            largest = max(largest, group)
+        elif text[i] == _POINT and _starts_thousands(text, first, i, end):
+            count, group = count + 1, 0
+        else:
+            return 0
+    return 0 if count == 3 and largest < 256 else count
+
+
+@register_jitable
+def _hash_digits(text: Any, start: int, end: int, salt: int) -> int:
+    """`_hash` of the text without its points."""
+    value = salt ^ _FNV_START
+    for i in range(start, end):
+        if text[i] != _POINT:
+            value = (value ^ _code(text, i)) * _FNV_PRIME
+    return mix(value, 0)
 
 
 @register_jitable
@@ -167,7 +208,14 @@ def parse(text: Any, spans: Any, marks: Any, columns: Any, labels: Any, numbers:
             if column >= len(columns):
                 problem = TOO_MANY if end > start else 0
             elif columns[column, 0] == STRING:
-                ids[row, columns[column, 1]] = _hash(text, start, end, columns[column, 2], is_quoted, decimal)
+                points = 0
+                if decimal != _POINT and end - start > 4 and text[end - 4] == _POINT:
+                    points = _points_between_thousands(text, start, end)
+                if points:
+                    ids[row, columns[column, 1]] = _hash_digits(text, start, end, columns[column, 2])
+                    problem = BAD_NUMBER if points == 1 and thousands == UNKNOWN else 0
+                else:
+                    ids[row, columns[column, 1]] = _hash(text, start, end, columns[column, 2], is_quoted, decimal)
             elif columns[column, 0] != IGNORED:
                 value = _number(text, start, end, decimal, thousands) if end > start else np.nan
                 if columns[column, 0] == LABEL and value != 0 and value != 1 and end > start:

@@ -1,6 +1,7 @@
 """Stream a click log as batches of tensors, with each batch split among the trainers."""
 
 import contextlib
+import functools
 import os
 import re
 import warnings
@@ -24,7 +25,6 @@ from oarlock.sparse.logs.workers import own_turns
 
 _SAMPLE_LINES = 200
 _MAX_COUNT = 2**62
-_NUMBERING = re.compile(r"\d+|(?<![a-z])x?a[a-z](?![a-z])")  # the second is how `split` counts
 
 
 class Batch(NamedTuple):
@@ -68,19 +68,26 @@ def _sample(path: Path) -> Lines:
     return Lines(text, spans)
 
 
+def _suffix(path: Path) -> str:
+    """`log.1` and `log.2.gz` have the same."""
+    return re.sub(r"\.(\d+|a[a-z])$", "", Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
 def _check_guessed_names(path: Path, names: list[str]) -> None:
-    """A file that was cut into parts keeps its header in the first, whose name differs only in its numbers."""
-    stem = _NUMBERING.sub("#", path.name)
-    with contextlib.suppress(OSError):
-        first = min(part for part in path.parent.iterdir() if _NUMBERING.sub("#", part.name) == stem)
-        if (header := _header_in(first)) and len(header) == len(names):
-            if [name.casefold() for name in header] != [name.casefold() for name in names]:
-                raise ClickLogError(
-                    f"{path} has no header, so its values would get other ids than they have in {first.name}. "
-                    f"Pass names={header}, or names={names} if the two are unrelated."
-                )
-            return
-    if names != CRITEO:
+    """Of a log's parts, or its training and test files, only one may have kept the header."""
+    is_confirmed = False
+    for sibling in sorted(other for other in path.parent.glob("*") if _suffix(other) == _suffix(path)):
+        with contextlib.suppress(OSError):
+            status = sibling.stat()
+            header = _header_in(sibling.absolute(), (status.st_mtime_ns, status.st_size))
+            if len(header) == len(names):
+                if [name.casefold() for name in header] != [name.casefold() for name in names]:
+                    raise ClickLogError(
+                        f"{path} has no header, so its values would get other ids than they have in {sibling.name}. "
+                        f"Pass names={header}, or names={names} if the two are unrelated."
+                    )
+                is_confirmed = True
+    if names != CRITEO and not is_confirmed:
         warnings.warn(
             f"{path} has no header, so its columns are called {listed(names)}. Ids depend on these names. "
             "Pass names= to give it the ids of a file that has a header, or to keep these.",
@@ -88,11 +95,13 @@ def _check_guessed_names(path: Path, names: list[str]) -> None:
         )
 
 
-def _header_in(path: Path) -> list[str] | None:
+@functools.lru_cache(1 << 16)
+def _header_in(path: Path, version: tuple[int, int]) -> list[str]:
+    """Cached for each `version` of the file, or opening every part of a log would read each as many times."""
     with contextlib.suppress(ClickLogError):
         columns = Columns(str(path), _sample(path), 0, [], [])
-        return columns.names if columns.has_header else None
-    return None
+        return columns.names if columns.has_header else []
+    return []
 
 
 class ClickLog:
@@ -194,8 +203,8 @@ class ClickLog:
             batch_size: Rows over all trainers.
             start, stop: The range of rows. By default, all.
             rank, world_size: This trainer's number, and how many there are. By default, the job's ranks.
-            split_workers: Whether a DataLoader's workers take the batches in turn. By default they do, unless the
-                dataset has looked at `get_worker_info()` and gives a `rank` of its own.
+            split_workers: True gives each worker of a DataLoader only its own turns, and False every batch. By default
+                the loader gives what it would without workers, unless the dataset has looked at `get_worker_info()`.
 
         Raises:
             ClickLogError: A line is malformed. The message has its number.
@@ -212,8 +221,8 @@ class ClickLog:
         )
         stop = _MAX_COUNT if stop is None else check_integer("stop", stop, 0, _MAX_COUNT)
         has_own_rank = given is not None and size > world.position()[1]
-        groups = own_turns(self._groups(batch_size, start, stop), split_workers, has_own_rank)
-        return (self._share(group, rank, size) for group in groups)
+        share = functools.partial(self._share, rank=rank, size=size)
+        return own_turns(self._groups(batch_size, start, stop), share, split_workers, has_own_rank)
 
     def _groups(self, batch_size: int, start: int, stop: int) -> Iterator[list[Lines]]:
         group, room, seen = [], batch_size, 0

@@ -1,7 +1,8 @@
 """Deal a log's batches to the workers of a DataLoader, each of which runs the whole of an IterableDataset."""
 
-from collections.abc import Iterator
-from typing import TypeVar
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -14,27 +15,65 @@ Item = TypeVar("Item")
 class _Program:
     knows_its_worker = get_worker_info() is not None
     """Whether it may have split the work itself. Of a worker that ran before this import, nothing is known."""
+    passes_log_on = False
+    """Whether the dataset's iterator is the log's own."""
+    is_own_turn = True
+    """Whether the batch that the dataset took last is this worker's."""
+    outputs = 0
 
 
 def _note_read(name: str) -> None:
     _Program.knows_its_worker |= name in ("id", "num_workers", "dataset")
 
 
+def _check_not_split() -> None:
+    if _Program.knows_its_worker:
+        raise ClickLogError(
+            "batches: this DataLoader worker may have chosen its own rows, by get_worker_info(). Pass "
+            "split_workers=False if it has, or split_workers=True to have each worker take its turn."
+        )
+
+
+def _keeps(_: Any) -> bool:
+    _Program.outputs += 1
+    if not _Program.is_own_turn:
+        _check_not_split()
+    return _Program.is_own_turn
+
+
+def _own_outputs(iterator: Iterator[Any]) -> Iterator[Any]:
+    _Program.passes_log_on = isinstance(iterator, types.GeneratorType) and iterator.gi_code is own_turns.__code__
+    return filter(_keeps, iterator)
+
+
 _torch.patches.on_worker_info_read(_note_read)
+_torch.patches.around_dataset_iterators(_own_outputs)
 
 
-def own_turns(items: Iterator[Item], split: bool | None, has_own_rank: bool) -> Iterator[Item]:
-    """A DataLoader asks its workers in turn, so it gives these in their order."""
+def own_turns(items: Iterator[Item], parse: Callable[[Item], Any], split: bool | None, has_own_rank: bool) -> Any:
+    """A DataLoader asks its workers in turn, so it gives these in their order.
+
+    A dataset may count the batches, as `islice` does. Unless it has asked for a split it therefore gets them all, and
+    what it makes of another worker's is dropped on the way to the loader.
+    """
     knew, worker = _Program.knows_its_worker, get_worker_info()
     turn, turns = (worker.id, worker.num_workers) if worker and isinstance(worker.dataset, IterableDataset) else (0, 1)
     _Program.knows_its_worker = knew
     if split is False or (split is None and knew and has_own_rank):
         turn, turns = 0, 1
+    is_unasked = split is None and turns > 1
     for number, item in enumerate(items):
-        if split is None and turns > 1 and _Program.knows_its_worker:
-            raise ClickLogError(
-                "batches: this DataLoader worker may have chosen its own rows, by get_worker_info(). Pass "
-                "split_workers=False if it has, or split_workers=True to have each worker take its turn."
-            )
-        if number % turns == turn:
-            yield item
+        if is_unasked:
+            _check_not_split()
+        if is_unasked and not _Program.passes_log_on:
+            batch, outputs, _Program.is_own_turn = parse(item), _Program.outputs, number % turns == turn
+            yield batch
+            # Workers shuffle differently, so what comes out later cannot be told to be of one batch.
+            if _Program.outputs == outputs and len(batch.labels):
+                raise ClickLogError(
+                    "batches: this dataset skips or holds back batches, which a DataLoader's workers would each do "
+                    "differently. To skip rows, pass start=. To filter or shuffle within each worker's own batches, "
+                    "pass split_workers=True."
+                )
+        elif number % turns == turn:
+            yield parse(item)
