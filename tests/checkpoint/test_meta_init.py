@@ -302,25 +302,162 @@ class Rezeroed(Zeroed):
         nn.init.zeros_(self.out.weight)
 
 
+class Applied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(4, 4)
+        self.apply(self.init)
+
+    def init(self, module):
+        if isinstance(module, nn.Linear):
+            module.weight.data.fill_(0)
+
+
+class Flagged(nn.Module):
+    def __init__(self, zero=False):
+        super().__init__()
+        self.out = nn.Linear(4, 4)
+        if zero:
+            self.out.weight.data.zero_()
+
+
+class Reapplied(Applied):
+    def reset_parameters(self):
+        self.apply(self.init)
+
+
+def changed(change, kind=Flagged):
+    def build():
+        change(model := kind())
+        return model
+
+    return build
+
+
+def in_inference_mode(model):
+    with torch.inference_mode():
+        model.out.weight.zero_()
+
+
+def tied_to_the_head():
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+    model[0].weight = model[1].weight
+    return model
+
+
+LOST = {
+    "init": (Zeroed, "out.weight got its value by Zeroed.__init__ "),
+    "copied and cast": (lambda: copy.deepcopy(Zeroed()).double(), "out.weight got its value by Zeroed"),
+    "data": (ZeroedData, "layers.0.bias got its value by ZeroedData"),
+    "replaced": (Replaced, "out.weight got its value by Replaced"),
+    "skips meta": (Orthogonal, "weight_ih_l0 got its value by Orthogonal"),
+    "helper": (Helped, "out.weight got its value by silenced"),
+    "rescaled": (Rescaled, "out.weight got its value by Rescaled"),
+    "afterwards": (zeroed_afterwards, "out.weight got its value by zeroed_afterwards"),
+    "applied": (Applied, "out.weight got its value by Applied.init "),
+    "flag": (lambda: Flagged(zero=True), "out.weight got its value by Flagged"),
+    "pretrained": (lambda: nn.Embedding.from_pretrained(torch.zeros(4, 4)), "weight got its value by <lambda>"),
+    "data afterwards": (changed(lambda m: m.out.weight.data.zero_()), "out.weight got its value by <lambda>"),
+    "one row": (changed(lambda m: m.out.weight.data[0].mul_(2)), "out.weight got its value by <lambda>"),
+    "out=": (changed(lambda m: nn.init.eye_(m.out.weight)), "out.weight got its value by <lambda>"),
+    "assigned": (changed(lambda m: setattr(m.out, "bias", nn.Parameter(torch.zeros(4)))), "out.bias got its value"),
+    "data assigned": (changed(lambda m: setattr(m.out.bias, "data", torch.zeros(4))), "out.bias got its value by `.d"),
+    "reset again": (changed(lambda m: m.out.reset_parameters(), Applying), "out.weight got its value by <lambda>"),
+    "inference mode": (changed(in_inference_mode), "out.weight got its value under torch.inference_mode"),
+    "tie": (tied_to_the_head, "0.weight got its value by tied_to_the_head"),
+}
+KEPT = {
+    "flag": Flagged,
+    "zeroed again": Rezeroed,
+    "applied again": Reapplied,
+    "reset twice": ResetTwice,
+    "nested": lambda: Applying(Applying()),
+    "copied and cast": lambda: copy.deepcopy(Applying()).double(),
+    "transformer": lambda: nn.Transformer(4, 2, 2, 1, 4, batch_first=True),
+    "stock": lambda: nn.Sequential(
+        nn.Embedding(4, 4, padding_idx=1),
+        nn.EmbeddingBag(4, 4),
+        nn.LSTM(4, 4),
+        nn.GRUCell(4, 4),
+        nn.Conv2d(4, 4, 1),
+        nn.BatchNorm2d(4),
+        nn.RMSNorm(4),
+        nn.PReLU(),
+        nn.Bilinear(4, 4, 4),
+        nn.MultiheadAttention(4, 2, add_bias_kv=True),
+    ),
+}
+
+
 @pytest.mark.ranks(2)
-def test_a_value_that_no_initialiser_repeats_is_refused(world):
+@pytest.mark.parametrize("case", LOST)
+def test_a_value_that_no_initialiser_repeats_is_refused(world, case):
+    kind, message = LOST[case]
+    for model in (on_meta(kind), on_meta(kind, ol.init_mesh(tp=2))):
+        with refused(message):
+            ol.materialize(model)
+        assert all(p.is_meta for p in model.parameters())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("case", KEPT)
+def test_a_value_that_the_initialisers_repeat_is_that_of_a_model_in_memory(world, case):
+    first, second = (KEPT[case]().state_dict() for _ in range(2))
+    for mesh in (None, ol.init_mesh(tp=2)):
+        for name, got in ol.materialize(on_meta(KEPT[case], mesh)).state_dict().items():
+            is_constant = first[name] == second[name]
+            assert torch.equal(whole(got) == first[name], is_constant), name
+
+
+@pytest.mark.ranks(2)
+def test_a_write_after_the_block_or_after_sharding_is_refused(world):
+    for mesh in (None, ol.init_mesh(tp=2)):
+        for write in (lambda weight: weight.data.zero_(), nn.init.normal_, nn.init.trunc_normal_):
+            write((model := on_meta(Flagged, mesh)).out.weight)
+            with refused("out.weight got its value by test_a_write_after"):
+                ol.materialize(copy.deepcopy(model))
+
+
+@pytest.mark.ranks(2)
+def test_a_copied_layer_starts_equal_to_its_original(world):
+    def build():
+        model = nn.ModuleList([first := nn.Linear(4, 5), copy.deepcopy(first), nn.Linear(4, 5)])
+        model.append(copy.deepcopy(model[2]))
+        model[3].reset_parameters()
+        return model
+
+    def equal_pairs(model):
+        return [torch.equal(whole(a.weight), whole(b.weight)) for a in model for b in model]
+
     mesh = ol.init_mesh(tp=2)
-    lost = {
-        Zeroed: "out.weight is written to by Zeroed.__init__, line",
-        lambda: copy.deepcopy(Zeroed()).double(): "out.weight is written to by Zeroed",
-        ZeroedData: "layers.0.bias is written to by ZeroedData",
-        Replaced: "out.weight is written to by Replaced",
-        Orthogonal: "weight_ih_l0 is written to by Orthogonal",
-        Helped: "out.weight is written to by silenced",
-        Rescaled: "out.weight is written to by Rescaled",
-        zeroed_afterwards: "out.weight is written to outside its module's initialisers",
-    }
-    for kind, message in lost.items():
-        for model in (on_meta(kind), on_meta(kind, mesh)):
-            with refused(message):
-                ol.materialize(model)
-            assert all(p.is_meta for p in model.parameters())
-    assert not whole(ol.materialize(on_meta(Rezeroed, mesh)).out.weight).any()
-    assert_same_state(ol.materialize(on_meta(ResetTwice, mesh)), ResetTwice())
-    assert not whole(ol.materialize(on_meta(lambda: Applying(Applying()), mesh)).inner.out.bias).any()
-    assert not ol.materialize(on_meta(lambda: nn.Transformer(4, 2, 1, 1, 4, batch_first=True))).decoder.norm.bias.any()
+    models = [on_meta(build) for _ in range(4)]
+    ol.shard_layer(models[0], mesh, {"0.weight": [ol.Shard(0)], "1.weight": [ol.Shard(1)]})
+    ol.shard_layer(models[1][0], mesh, {"weight": [ol.Shard(0)]})
+    ol.shard_layer(models[2][1], mesh, {"weight": [ol.Shard(0)]})
+    assert all(equal_pairs(ol.materialize(model)) == equal_pairs(build()) for model in models)
+
+
+def test_writes_are_noticed_before_the_first_call_of_oarlock():
+    script = """
+import torch
+model = torch.nn.Linear(2, 2, device="meta")
+model.bias.data.zero_()
+import oarlock as ol
+ol.materialize(model)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert "bias got its value by <module> (<string>:4)" in done.stderr
+
+
+def test_watching_changes_no_result_on_the_meta_device():
+    def step(device):
+        model, counts = nn.Linear(4, 4, device=device), torch.ones(3, dtype=torch.int8, device=device)
+        counts &= 1
+        counts += 2
+        out = model(torch.ones(3, 4, device=device)).clone().mul_(2).relu_().to(torch.float64)
+        out.sum().backward()
+        with pytest.raises(RuntimeError, match="a leaf Variable"):
+            model.weight.zero_()
+        return [(t.shape, t.dtype, t._version, type(t.grad_fn)) for t in (counts, out, model.weight.grad)]
+
+    assert step("meta") == step("cpu")

@@ -239,8 +239,29 @@ def test_an_adapter_that_starts_at_zero_is_not_drawn_at_random():
     with torch.device("meta"):
         model = hf.LlamaForCausalLM(config)
         model.model.layers[0].mlp.adapter = Adapter()
-    with refused("mlp.adapter.up.weight is written to by"):
+    with refused("mlp.adapter.up.weight got its value by"):
         ol.materialize(model)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_post_init_overwrites_only_what_came_before_it(early):
+    class Headed(hf.LlamaPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.head = torch.nn.Linear(4, 4)
+            steps = [self.post_init, self.head.weight.data.zero_]
+            for step in reversed(steps) if early else steps:
+                step()
+
+    config = FAMILIES["llama"]().model.config
+    with torch.device("meta"):
+        model = Headed(config)
+    assert Headed(config).head.weight.any() == early
+    if early:
+        assert ol.materialize(model).head.weight.all()
+    else:
+        with refused("head.weight got its value by"):
+            ol.materialize(model)
 
 
 @pytest.mark.slow

@@ -5,20 +5,20 @@ leave unset is found before the model is touched, and they cannot harm a tensor 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from oarlock import _torch, comm
-from oarlock.checkpoint import init_writes
 from oarlock.checkpoint.coordinator import Coordinator
 from oarlock.checkpoint.format.values import Keys, name_of
 from oarlock.checkpoint.state import shards, stateful
 from oarlock.errors import CheckpointError
 from oarlock.parallel import meta_writes
-from oarlock.tensor import DistTensor
+from oarlock.tensor import DistTensor, reshard
 from oarlock.tensor.local import become, layout_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,7 +28,9 @@ _RECOMPUTED_FROM = ("_g", "_orig")
 """The hooks of `weight_norm`, `spectral_norm` and `prune` compute `weight` from such parameters at each call."""
 _FIX = "Set it in a reset_parameters() of its module, or assign it a real tensor first."
 
-_torch.empty_buffers.watch()  # in case torch was told not to load its plugins
+# In case torch was told not to load its plugins.
+_torch.empty_buffers.watch()
+_torch.meta_history.watch()
 
 
 class _Slot(NamedTuple):
@@ -77,8 +79,8 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         `model`. Its parameters stay the same objects, so ties and optimizers hold.
 
     Raises:
-        CheckpointError: If nothing is on the meta device, or the initialisers leave a tensor unset, or a tensor was
-            also written to outside them, as by an `__init__` that zeroes a layer.
+        CheckpointError: If nothing is on the meta device, or the initialisers leave a tensor unset, or a tensor got
+            another value outside them, as from an `__init__` that zeroes a layer.
 
     Example:
         >>> with torch.device("meta"):
@@ -100,12 +102,13 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         "materialize", comm.group_of(tuple(sorted(ranks)) if comm.rank() in ranks else (comm.rank(),))
     )
     made: dict[int, Tensor] = {}
+    copies: list[tuple[Tensor, Tensor]] = []
 
     def initialise() -> None:
         made.update(_initialised(model, slots, None if device is None else torch.device(device)))
         if unset := [slot.name for slot in slots if _is_unset(made[id(slot.tensor)])]:
             raise CheckpointError(f"no initialiser gives a value to {_listed(unset)}. {_FIX}")
-        _require_repeatable(model, slots)
+        copies.extend(_checked_copies(model, slots))
 
     with _first_ranks_rng(coordinator):
         coordinator.step(initialise)
@@ -114,30 +117,46 @@ def materialize(model: Model, device: torch.device | str | None = None) -> Model
         if type(value) is Tensor:  # it counts as replicated, whatever its initialiser drew from
             coordinator.group.broadcast_(value.detach(), 0)
         become(slot.tensor, value)
+    for copy, original in copies:
+        _copy(copy, original)
     _torch.empty_buffers.forget(model)
     return model
 
 
-def _require_repeatable(model: nn.Module, slots: list[_Slot]) -> None:
-    """Refuse a tensor that, in a model built in memory, would not have the value that its initialisers give."""
-    clones: dict[int, nn.Module] = {}
-    clone = _clone(model, {}, clones)
-    blanks = [_table(clones[id(slot.module)], slot.key)[slot.key] for slot in slots]
-    # As when it was built. An initialiser that reads values cannot have run then.
-    with torch.no_grad(), torch.device("meta"), contextlib.suppress(RuntimeError):
-        _run_initialisers(clone, None, {id(clones[id(slot.module)]): [] for slot in slots}, {}, on_meta=True)
-    repeated: dict[int, int] = {}
-    for slot, blank in zip(slots, blanks, strict=True):
-        repeated[id(slot.tensor)] = max(repeated.get(id(slot.tensor), 0), _torch.tensors.version(blank))
-    reader = init_writes.Reader(model)
-    for slot, blank in zip(slots, blanks, strict=True):
-        is_assigned = _table(clones[id(slot.module)], slot.key)[slot.key] is not blank
-        built = 0 if is_assigned else meta_writes.count(slot.module, slot.key, slot.tensor)
-        if where := reader.lost_write(slot.name, built, repeated[id(slot.tensor)]):
+@torch.no_grad()
+def _copy(target: Tensor, source: Tensor) -> None:
+    if isinstance(target, DistTensor):
+        target.copy_(reshard(source, layout_of(target).mesh, layout_of(target).placements))
+    else:
+        target.copy_(source.full_tensor() if isinstance(source, DistTensor) else source)
+
+
+def _checked_copies(model: nn.Module, slots: list[_Slot]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor that `deepcopy` or `clone` made from another, with that one.
+
+    Refuses a tensor that, in a model built in memory, would not have the value that its initialisers give.
+    """
+    blanks = {id(slot.tensor): meta_writes.blank(slot.tensor) for slot in slots}
+    with torch.no_grad(), torch.device("meta"):
+        results = _run_on_clone(model, slots, blanks, on_meta=True)
+    roots = [(name, type(module)) for name, module in model.named_modules() if stateful.is_transformer(module)]
+    seen, originals = set(), dict[object, Tensor]()
+    for slot, result in zip(slots, results, strict=True):
+        if id(slot.tensor) in seen or result is None or not result.is_meta or slot.name in _declared_ties(model):
+            continue
+        seen.add(id(slot.tensor))
+        root = next((kind for name, kind in roots[::-1] if not name or slot.name.startswith(name + ".")), None)
+        built, repeated = (meta_writes.history(slot.module, slot.key, tensor) for tensor in (slot.tensor, result))
+        if where := meta_writes.lost_write(built, repeated, root):
             raise CheckpointError(
-                f"{slot.name} is written to {where}, which did nothing on the meta device and cannot be repeated. "
-                "Move that into a reset_parameters() of the module, or load the weights, or build the model in memory."
+                f"{slot.name} got its value {where}. That did nothing on the meta device, and the initialisers would "
+                "give it another. Set it in a reset_parameters() of its module or one above, or assign it a real "
+                "tensor, or load the weights, or build the model in memory."
             )
+        if (write := meta_writes.origin(built, repeated, root)) and write.numel == slot.tensor.numel():
+            original = originals.setdefault((id(write), slot.tensor.shape), slot.tensor)
+            if original is not slot.tensor:
+                yield slot.tensor, original
 
 
 @contextlib.contextmanager
@@ -193,10 +212,27 @@ def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | No
     """A new value for each of these tensors, by its id."""
     made = {id(slot.tensor): slot.tensor for slot in slots}
     made = {key: _poisoned(shards.empty_like(tensor, device)) for key, tensor in made.items()}
+    with torch.device(device or shards.real_device()):
+        results = _run_on_clone(model, slots, made)
+    for slot, result in zip(slots, results, strict=True):
+        value = made[id(slot.tensor)]
+        if result is not value and result is not None and not shards.is_meta(result):
+            value.copy_(result)
+    return made
+
+
+def _declared_ties(model: nn.Module) -> Container[str]:
+    """`transformers` ties these only after all initialisers have run, so what is written to them does not count."""
+    return getattr(model, "all_tied_weights_keys", ())
+
+
+def _run_on_clone(
+    model: nn.Module, slots: list[_Slot], made: dict[int, Tensor], on_meta: bool = False
+) -> list[Tensor | None]:
+    """Run the initialisers on `made`, and return what each slot then holds: they may assign a new tensor."""
     clones: dict[int, nn.Module] = {}
     clone = _clone(model, made, clones)
-    # `transformers` ties these only after all initialisers have run, so what is written to them does not count.
-    declared = getattr(model, "all_tied_weights_keys", {})
+    declared = _declared_ties(model)
     firsts = {id(slot.tensor): slot for slot in sorted(slots, key=lambda slot: slot.name in declared)[::-1]}
     owners: dict[int, list[str]] = {id(clones[id(slot.module)]): [] for slot in slots}
     for slot in slots:
@@ -205,14 +241,8 @@ def _initialised(model: nn.Module, slots: list[_Slot], device: torch.device | No
             _table(module, slot.key)[slot.key] = _meta_like(slot.tensor)
         elif first.module is not slot.module:
             owners[id(module)].append(slot.key)
-    with torch.device(device or shards.real_device()):
-        _run_initialisers(clone, None, owners, {})
-    for slot in slots:  # an initialiser may assign a new tensor, instead of writing to the old one
-        value = made[id(slot.tensor)]
-        result = _table(clones[id(slot.module)], slot.key)[slot.key]
-        if result is not value and result is not None and not shards.is_meta(result):
-            value.copy_(result)
-    return made
+    _run_initialisers(clone, None, owners, {}, on_meta)
+    return [_table(clones[id(slot.module)], slot.key)[slot.key] for slot in slots]
 
 
 def _table(module: nn.Module, key: str) -> dict[str, Any]:
@@ -239,37 +269,54 @@ def _clone(module: nn.Module, made: dict[int, Tensor], clones: dict[int, nn.Modu
 
 
 def _run_initialisers(
-    module: Any, model_init: Any, owners: dict[int, list[str]], done: dict[int, bool], on_meta: bool = False
+    module: Any, model_init: Any, owners: dict[int, list[str]], done: dict[int, bool], on_meta: bool
 ) -> bool:
     """Children first, as when it is built. `model_init` is the nearest `_init_weights(module)` above.
 
     `owners` has the modules that hold a tensor to set, each with its keys that are tied to an earlier module's.
-    With `on_meta`, those that `transformers` skips on that device are skipped.
+    With `on_meta`, an initialiser may fail by reading values. It cannot have run when the model was built.
     """
     if id(module) not in done:
-        if init_writes.takes(getattr(module, "_init_weights", None), module):
-            model_init = None if on_meta and stateful.is_transformer(module) else module._init_weights
+        if _takes(getattr(module, "_init_weights", None), module):
+            model_init = module._init_weights
         below = [_run_initialisers(child, model_init, owners, done, on_meta) for child in module.children()]
         done[id(module)] = id(module) in owners or any(below)
         if done[id(module)]:
-            with _untied(module, owners.get(id(module), [])):
-                for name in init_writes.resets_of(module):
+            with _untied(module, owners.get(id(module), []), on_meta), contextlib.suppress(*[RuntimeError] * on_meta):
+                for name in _resets_of(module):
                     getattr(module, name)()
                 if model_init is not None:
                     model_init(module)
     return done[id(module)]
 
 
+def _takes(function: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _resets_of(module: nn.Module) -> list[str]:
+    """The names of its initialisers that take no argument."""
+    # In `transformers`, `init_weights` applies `_init_weights` to all modules again.
+    names = [*_torch.modules.RESET_METHODS, "_init_weights"] + ["init_weights"] * (not stateful.is_transformer(module))
+    return [name for name in names if _takes(getattr(module, name, None))]
+
+
 @contextlib.contextmanager
-def _untied(module: nn.Module, keys: list[str]) -> Iterator[None]:
+def _untied(module: nn.Module, keys: list[str], on_meta: bool) -> Iterator[None]:
     """A head is tied to its embedding after both have values, and then has the embedding's, padding row and all."""
     tied = [(table := _table(module, key), key, table[key]) for key in keys]
     for table, key, tensor in tied:
-        table[key] = _poisoned(shards.empty_like(tensor))
+        table[key] = meta_writes.blank(tensor) if on_meta else _poisoned(shards.empty_like(tensor))
     yield
     for table, key, tensor in tied:
         own, table[key] = table[key], tensor
-        if _is_unset(tensor):
+        if on_meta:
+            meta_writes.fill_blank(tensor, own)
+        elif _is_unset(tensor):
             _local(tensor).copy_(_local(own))
 
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from oarlock._torch import empty_buffers
+from oarlock._torch import empty_buffers, meta_history
 from oarlock._torch.backends import register_oarlock
 
 
 def register() -> None:
     register_oarlock(_create)
     empty_buffers.watch()
+    meta_history.watch()
 
 
 def _create(options: Any, _: Any) -> Any:
