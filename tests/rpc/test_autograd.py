@@ -9,6 +9,7 @@ from torch import nn
 from oarlock import rpc
 from oarlock.rpc import autograd, state
 from tests.rpc.jobs import eventually
+from tests.sparse.recipes import LR, Net
 
 # Nothing here depends on the transport; test_hosts.py has a backward pass between hosts.
 pytestmark = pytest.mark.parametrize("workers", ["direct"], indirect=True)
@@ -157,6 +158,17 @@ def test_a_split_model_trains_as_in_one_process():
             optimizer.step(context_id)
         torch.testing.assert_close(loss, want)
     torch.testing.assert_close([rref.to_here() for rref in rrefs], list(whole.parameters()))
+
+
+def test_a_table_steps_with_a_distributed_optimizer():
+    models, ids = (Net(), Net(dense=True)), torch.tensor([1, 4, 4])
+    for model in models:
+        optimizer = rpc.DistributedOptimizer(torch.optim.SGD, [rpc.RRef(p) for p in model.parameters()], lr=LR)
+        for _ in range(3):
+            with autograd.context() as context_id:
+                autograd.backward(context_id, [model(ids)])
+                optimizer.step(context_id)
+    torch.testing.assert_close(*(model.weights() for model in models))
 
 
 def explode_in_backward(x):

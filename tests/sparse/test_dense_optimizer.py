@@ -262,3 +262,13 @@ def test_a_static_step_refuses_to_clip_or_scale():
     (scaler := torch.amp.GradScaler("cpu")).scale(torch.ones(()))
     with pytest.raises(ol.UnsupportedError, match="under a GradScaler"):
         ol.to_static(whole_step(model, scale=scaler.scale))(IDS)
+
+
+def test_clipping_inside_a_step_is_refused():
+    class Clipped(torch.optim.SGD):
+        def step(self):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+            super().step()
+
+    with pytest.raises(ol.UnsupportedError, match="Clip before step"):
+        follow(recipes.plain, model := Net(), Clipped(model.parameters(), lr=LR))

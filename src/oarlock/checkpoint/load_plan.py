@@ -240,13 +240,21 @@ class LoadPlan:
         appliers = {
             k: self._match(own.get(k), saved[k], (*keys, k)) for k in saved if k not in ("state", "param_groups")
         }
-        appliers["param_groups"] = self._fresh(saved["param_groups"], (*keys, "param_groups"))
-        optimizers.require_same_groups(own["param_groups"], appliers["param_groups"](), name)
+        fresh = self._fresh(saved["param_groups"], (*keys, "param_groups"))
+        candidates = functools.cache(lambda: [optimizer] if optimizer else self._owners.optimizers(own))
+        renamed = optimizers.add_tables(own, fresh(), candidates)
+
+        def groups() -> Any:
+            optimizers.add_tables(own, loaded := fresh(), candidates)
+            return loaded
+
+        appliers["param_groups"] = groups
+        optimizers.require_same_groups(own["param_groups"], groups(), name)
         listed = {key for group in own["param_groups"] for key in group["params"]}
         states: dict[Any, Apply] = {}
         absent: list[tuple[Any, Any, Node, StoredTensor, dict[Any, Apply]]] = []
         for key, entry in self._items(saved["state"], (*keys, "state")).items():
-            at = (*keys, "state", key)
+            at, key = (*keys, "state", key), renamed.get(key, key)
             if key not in listed:  # another rank's parameter, or state that belongs to none
                 if key in own["state"]:
                     states[key] = self._match(own["state"][key], entry, at)

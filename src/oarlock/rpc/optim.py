@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from oarlock import _torch
 from oarlock.rpc import state
 from oarlock.rpc.api import rpc_async
 from oarlock.rpc.errors import RpcTypeError, RpcValueError
@@ -80,6 +81,9 @@ def _step(rref: RRef, context_id: int) -> None:
     context = state.agent().contexts.get(context_id)
     gradients = context.gradients if context else {}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    # A sparse table's gradient is on its parameter, and not in the context.
+    tables = [p for p in parameters if _torch.optim.owner_of_stand_in(p) is not None]
+    parameters = [p for p in parameters if _torch.optim.owner_of_stand_in(p) is None]
     with _stepping:
         before = [parameter.grad for parameter in parameters]
         try:
@@ -87,5 +91,7 @@ def _step(rref: RRef, context_id: int) -> None:
                 parameter.grad = gradients.get(parameter)
             optimizer.step()
         finally:
+            for parameter in tables:
+                parameter.grad = None
             for parameter, gradient in zip(parameters, before, strict=True):
                 parameter.grad = gradient

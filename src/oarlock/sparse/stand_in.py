@@ -1,13 +1,12 @@
 """The empty parameter that stands for a table's rows. It refuses what would seem to change them, and would not."""
 
-import sys
-import traceback
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.overrides import redispatch_function
 
 from oarlock import _torch
+from oarlock._util.callsite import frames
 from oarlock.errors import UnsupportedError
 
 METADATA = {"dim", "size", "numel", "nelement", "stride", "storage_offset", "element_size", "data_ptr", "get_device"}
@@ -59,6 +58,8 @@ class Rows(Tensor):
         name, kwargs = name_of(func), kwargs or {}
         if name == "__set__" and isinstance(args[1], Uncomputed):
             Uncomputed.refuse()
+        if name == "__get__" and func.__self__.__name__ == "grad":
+            _check_clipping(args[0])
         if name in METADATA and not (name == "__set__" and func.__self__.__name__ == "data"):
             with _torch.dispatch.no_dispatch():
                 return func(*args, **kwargs)
@@ -127,6 +128,19 @@ def _is_step_by_hand(target: Any, operands: list[Tensor]) -> bool:
     return table is not None and not table.stepper.is_held and any(hasattr(x, "values_of_rows") for x in operands)
 
 
+def _is_called_from(*modules: str) -> bool:
+    return any(frame.f_globals.get("__name__") in modules for frame in frames())
+
+
+def _check_clipping(parameter: Tensor) -> None:
+    table = _table_of(parameter)
+    if table is not None and table.stepper.hidden is not None and _is_called_from("torch.nn.utils.clip_grad"):
+        raise UnsupportedError(
+            "clipping inside an optimizer's step() comes too late for a sparse table. Clip before step(), or in its"
+            " closure."
+        )
+
+
 def _check_writes(name: str, args: tuple, kwargs: dict[str, Any]) -> None:
     if "out" in kwargs:
         args = (kwargs["out"], *args)
@@ -141,8 +155,7 @@ def _check_writes(name: str, args: tuple, kwargs: dict[str, Any]) -> None:
             is_harmless = all(_parameter_of(x) is _parameter_of(target) for x in operands if isinstance(x, Rows))
         else:
             is_harmless = _is_step_by_hand(target, operands)
-        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-        if not is_harmless and not any(caller in _EXEMPT_MODULES for caller in callers):
+        if not is_harmless and not _is_called_from(*_EXEMPT_MODULES):
             raise UnsupportedError(
                 f"{'.data =' if name == '__set__' else name}: a sparse table's parameter is empty, so writing to it"
                 " cannot average, copy or change the rows. Use table.export() and table.assign(), or load_state_dict(),"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from oarlock import _torch
 from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.state import shards
 from oarlock.checkpoint.state.owners import Owners
@@ -28,6 +29,25 @@ def is_optimizer_state(state: Any) -> bool:
         return False
     groups = state.get("param_groups")
     return isinstance(groups, list) and all(isinstance(group, Mapping) and "params" in group for group in groups)
+
+
+def add_tables(own: Mapping[str, Any], saved: Any, candidates: Callable[[], list[Optimizer]]) -> dict[Any, Any]:
+    """Put sparse tables' parameters into groups that 0.1 saved without them. Returns the others' keys, by saved key."""
+    sizes = [len(group["params"]) for group in saved]
+    for optimizer in candidates() if sizes != [len(group["params"]) for group in own["param_groups"]] else ():
+        tables = {k for k, p in parameters_of(optimizer, own).items() if _torch.optim.owner_of_stand_in(p) is not None}
+        dense = [[key for key in group["params"] if key not in tables] for group in own["param_groups"]]
+        if list(map(len, dense)) != sizes:
+            continue
+        renamed: dict[Any, Any] = {}
+        for group, theirs, keys in zip(own["param_groups"], saved, dense, strict=True):
+            renamed.update(zip(theirs["params"], keys, strict=True))
+            theirs["params"] = list(group["params"])
+            for i, key in enumerate(group["params"]):
+                if key in tables and "param_names" in theirs:
+                    theirs["param_names"].insert(i, group["param_names"][i] if "param_names" in group else "table")
+        return renamed
+    return {}
 
 
 def require_same_groups(own: list[dict[str, Any]], saved: Any, name: str) -> None:
