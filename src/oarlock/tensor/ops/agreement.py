@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from oarlock.tensor.views import record_write
 
 _STEP = digest("step")
 _NOT_SETTINGS = ("params", "param_names")
+_GRAD, _MADE, _WRITTEN, _CLEARED = map(attrgetter, ("grad", "_made", "_writes.last", "_writes.grad_cleared"))
 _UNSEEN_WRITE = (
     "Its to_local() was written to or used differently on each rank. Write alike on all replicas, or take it with "
     "to_local(grad_placements=[ol.Partial()]), so that backward adds the ranks' gradients up."
@@ -91,14 +93,10 @@ def _before_step(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
 
 
 def _compare_step(optimizer: Any, ranks: tuple[int, ...], parameters: list[Any], settings: list[Any]) -> None:
-    grads = [parameter.grad for parameter in parameters]
     own = set(map(id, parameters))
-    moments = [
-        t for p, state in optimizer.state.items() if id(p) in own and type(state) is dict for t in state.values()
-    ]
-    operands = [t for t in (*parameters, *grads, *moments) if type(t) is DistTensor and t._spec.peers == ranks]
-    parents = [t._made for t in operands] + [t._writes.last for t in operands]
-    parents += [parameter._writes.grad_cleared for parameter in parameters]
+    moments = [t for p, kept in optimizer.state.items() if id(p) in own and type(kept) is dict for t in kept.values()]
+    operands = [t for t in (*parameters, *map(_GRAD, parameters), *moments) if type(t) is DistTensor]
+    parents = [*map(_MADE, operands), *map(_WRITTEN, operands), *map(_CLEARED, parameters)]
     numbers: list[Any] = []
     plains: list[Tensor] = []
     scan(settings, parents, numbers, plains)
