@@ -104,10 +104,40 @@ def _values_read(op: Op, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def fingerprinted(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Run a call under its fingerprint, and give that to its results."""
+    """Run a call under its fingerprint, and give that to its results. The usual operands are scanned in line."""
     state = origin.state
     if state.is_inside:
         return op.run(op, args, kwargs)
+    first = args[0] if args else None
+    if kwargs or type(first) is not DistTensor or op.inplace or op.name in _FORM_ONLY or _is_traced():
+        return _any_call(op, args, kwargs)
+    parents: tuple[int, ...] = ()
+    numbers: tuple[float, ...] = ()
+    for value in args:
+        if type(value) is DistTensor:
+            parents += value._made, value._writes.last
+        elif type(value) is int:
+            numbers += (MINUS_ONE if value == -1 else value,)
+        else:
+            return _any_call(op, args, kwargs)
+    if not first._spec.peers:
+        return op.run(op, args, kwargs)
+    outer, fingerprint = state.fingerprint, note(op.name, op.salt + _tracks(), parents, numbers)
+    try:
+        state.fingerprint, state.is_inside = fingerprint, True
+        result = op.run(op, args, kwargs)
+    finally:
+        state.fingerprint, state.is_inside = outer, False
+    if type(result) is DistTensor:
+        if result is not first and not result._made:
+            result._made = fingerprint
+    elif isinstance(result, tuple | list):
+        number_results(op.name, result, fingerprint, args)
+    return result
+
+
+def _any_call(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    state = origin.state
     if op.on_lists and args and isinstance(args[0], list | tuple):
         return _on_lists(op, args, kwargs)
     parents: list[int] = []
