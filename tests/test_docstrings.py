@@ -13,7 +13,8 @@ from torch import nn
 
 import oarlock as ol
 
-PACKAGES = ["oarlock", *(f"oarlock.{name}" for name in "checkpoint compat ops paddle rpc sparse static".split())]
+SUBPACKAGES = ("checkpoint", "compat", "ops", "paddle", "rpc", "sparse", "static")
+PACKAGES = ["oarlock", *(f"oarlock.{name}" for name in SUBPACKAGES)]
 SOURCE = Path(ol.__file__).parent
 WITH_EXAMPLES = [
     ".".join(("oarlock", *path.relative_to(SOURCE).with_suffix("").parts)).removesuffix(".__init__")
