@@ -71,7 +71,7 @@ def ancestry(fingerprint: int) -> list[Any]:
             if (code, offset) not in sites:
                 line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
                 sites[code, offset] = f"{code.co_filename}:{line}"
-            found.append([made, name, sites[code, offset], parents, numbers, plain])
+            found.append([made, name, sites[code, offset], list(parents), list(numbers), plain])
     return found[::-1]
 
 
