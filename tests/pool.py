@@ -3,9 +3,11 @@
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import socket
 import time
 import traceback
+from pathlib import Path
 
 import cloudpickle
 
@@ -17,6 +19,13 @@ _CONTEXT.set_forkserver_preload(_PRELOADED)
 def preload(*modules):
     """Import these once, for all ranks to come. Too late once a pool has started."""
     _CONTEXT.set_forkserver_preload([*_PRELOADED, *modules])
+
+
+def freeze(pid):
+    """SIGSTOP arrives later than `kill` returns, and other threads run on until then."""
+    os.kill(pid, signal.SIGSTOP)
+    while any(f.read_text().rpartition(") ")[2][0] != "T" for f in Path(f"/proc/{pid}/task").glob("*/stat")):
+        time.sleep(0.001)
 
 
 class RankError(Exception):

@@ -13,6 +13,7 @@ import torch
 from oarlock import rpc
 from oarlock.rpc import autograd, state
 from oarlock.rpc.transport import link
+from tests.pool import freeze
 from tests.rpc.jobs import TRANSPORTS, Process, echo, environment, eventually, free_endpoint, job, serve
 
 both_transports = pytest.mark.parametrize("extra", TRANSPORTS.values(), ids=TRANSPORTS)
@@ -91,7 +92,7 @@ def test_a_death_in_backward_is_an_error_everywhere():
 
 def test_a_stopped_worker_times_out_and_comes_back():
     with job(2) as (other,):
-        os.kill(other.pid, signal.SIGSTOP)
+        freeze(other.pid)
         with pytest.raises(TimeoutError, match="echo on worker 'w1'"):
             rpc.rpc_sync("w1", echo, (bytes(8 << 20),), timeout=0.2)  # more than the socket holds
         os.kill(other.pid, signal.SIGCONT)
@@ -101,7 +102,7 @@ def test_a_stopped_worker_times_out_and_comes_back():
 @pytest.mark.parametrize("has_call", [False, True])
 def test_shutdown_gives_up_a_frozen_worker_and_names_it(has_call):
     with job(3, heartbeat_timeout=0.5) as (frozen, other):
-        os.kill(frozen.pid, signal.SIGSTOP)
+        freeze(frozen.pid)
         if has_call:
             rpc.remote("w1", list)
         with pytest.raises(rpc.WorkerLostError, match=r"'w1'.*frozen"):

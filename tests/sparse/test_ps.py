@@ -12,7 +12,7 @@ import oarlock as ol
 from oarlock import rpc, sparse
 from oarlock.sparse.ps import server
 from oarlock.sparse.storage import import_export
-from tests.pool import Pool, RankError
+from tests.pool import Pool, RankError, freeze
 from tests.sparse.common import assert_same, pushes, trained
 
 WORKERS = ["w0", "w1", "w2", "w3"]
@@ -262,7 +262,7 @@ def test_a_stopped_or_dead_worker_is_an_error():
         pids = {name: rpc.rpc_sync(name, os.getpid) for name in ("w1", "w2")}
         table = counting_table(sparse.Servers(["w1"], ["w0"], timeout=60))
         count_up(table, 1)
-        os.kill(pids["w1"], signal.SIGSTOP)
+        freeze(pids["w1"])
         table.backend._timeout = 0.3
         with pytest.raises(sparse.ServerError, match="'w1' has not answered"):
             count_up(table, 1)
