@@ -17,7 +17,7 @@ from oarlock.layout.layout import read_placements
 from oarlock.tensor.dist_tensor import DistTensor, mesh_may_override, whole_of, wrap
 from oarlock.tensor.mesh import require_in_job
 from oarlock.tensor.operands import is_dense, placeholder, refuse_lost_gradient
-from oarlock.tensor.replica_check import checksum_of, compare, digest_of, is_readable, require_same
+from oarlock.tensor.replica_check import checksum_of, compare, digest_of, require_same
 from oarlock.tensor.resharding.cross_mesh import CrossMesh
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, contiguous_strides, spec_for
@@ -206,7 +206,7 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
         return wrap(meta, spec_for(Layout.parse(mesh, shape, placed), local.dtype, local.device))
     layout, strides, made = _joined_layout(local, mesh, placed, None if shape is None else list(shape))
     spec = spec_for(layout, local.dtype, local.device, strides)
-    if spec.has_replicas and is_readable(local):
+    if spec.has_replicas:
         name, fix = "from_local: the replicated part", "Use Shard or Partial for parts that differ."
         require_same(mesh, {name: checksum_of(local)}, fix, {name: layout})
     for axis, placement in enumerate(placed):

@@ -55,19 +55,14 @@ def checksum_of(tensor: Tensor) -> str:
     return f"{text} with checksum {_values_digest(tensor):016x}" if _has_values(tensor) and tensor.numel() else text
 
 
-def is_readable(tensor: Tensor) -> bool:
-    """Whether its values may be hashed at every step. Reading a device's would wait for it, so that is asked for."""
-    return tensor.is_cpu or comm.checking()
-
-
 def digest_of(plain: Tensor) -> int:
-    """A plain operand's part in a fingerprint. It depends on the shape and the values, and never waits for a device."""
+    """A plain operand's part in a fingerprint. It depends on the shape and the values, so it waits for a device."""
     if plain.is_nested or plain.layout is not torch.strided:
-        return digest(checksum_of(plain)) if is_readable(plain) else 0
+        return digest(checksum_of(plain))
     usual = type(plain) is Tensor and plain.is_cpu and not plain.is_quantized
     if usual and plain.is_contiguous() and plain.nbytes < _LARGE and not _torch.dispatch.is_transformed(plain):
         return hash((_bytes_digest(plain), *plain.shape))
-    if not (is_readable(plain) and _has_values(plain)):
+    if not _has_values(plain):
         return hash(plain.shape)
     with _torch.dispatch.unobserved():
         return hash((_values_digest(plain) if plain.nbytes < _LARGE else _large_digest(plain), *plain.shape))

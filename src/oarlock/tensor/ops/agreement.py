@@ -15,7 +15,7 @@ from oarlock.layout import Mesh
 from oarlock.tensor.dispatch.fingerprints import digest_all, fingerprint_of, scan
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.local import layout_of, peers_of
-from oarlock.tensor.replica_check import checksum_of, compare, compare_backward, is_readable, require_same
+from oarlock.tensor.replica_check import checksum_of, compare, compare_backward, require_same
 from oarlock.tensor.views import record_write
 
 _STEP = digest("step")
@@ -118,7 +118,7 @@ def _checksums(parameters: dict[int, Any]) -> dict[str, Any]:
     for i, parameter in parameters.items():
         tensors[f"optimizer.step: parameter {i}"] = parameter
         tensors[f"optimizer.step: the gradient of parameter {i}"] = parameter.grad
-    return {name: t for name, t in tensors.items() if t is not None and is_readable(t._local)}
+    return {name: t for name, t in tensors.items() if t is not None}
 
 
 def _compare_values(mesh: Mesh, parameters: dict[int, Any], fix: str) -> None:
