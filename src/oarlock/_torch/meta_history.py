@@ -7,14 +7,14 @@ neither real nor fake tensors have. Notes belong to the storage, so views and `.
 
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-from oarlock._util.callsite import frames
 
 _C: Any = torch._C
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -125,7 +125,8 @@ def _note(tensor: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, An
 
 def _stack() -> tuple[str, frozenset[str], frozenset[type]]:
     where, callers, unfinished = "", set(), set()
-    for frame in frames():
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
         code = frame.f_code
         if not where and not code.co_filename.startswith((_TORCH, _OARLOCK)):
             where = f"by {code.co_qualname} ({code.co_filename}:{frame.f_lineno})"
@@ -134,6 +135,7 @@ def _stack() -> tuple[str, frozenset[str], frozenset[type]]:
             built = frame.f_locals.get(code.co_varnames[0])
             if isinstance(built, nn.Module) and "all_tied_weights_keys" not in vars(built):
                 unfinished.add(type(built))
+        frame = frame.f_back
     return where, frozenset(callers), frozenset(unfinished)
 
 
