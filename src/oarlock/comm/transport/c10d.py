@@ -104,10 +104,6 @@ class C10dTransport(TcpTransport):
         if tensor.numel():
             self._run(call, "broadcast", options, [as_bytes(tensor)])
 
-    def barrier(self, call: Call, checksum: int = 0) -> None:
-        if self.name == "gloo" or settings.checking:
-            super().barrier(call, checksum)
-
     def _reduce(self, call: Call, flat: Tensor, op: str) -> None:
         if not flat.numel():
             return
