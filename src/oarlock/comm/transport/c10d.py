@@ -1,8 +1,7 @@
 """Collectives through c10d's backends: Gloo between hosts, and NCCL for CUDA tensors.
 
 Given calls that do not match, Gloo mixes up the data or aborts the process. So members first compare their calls over
-the control plane, which also tells a rank whom it is waiting for. NCCL calls only queue work on a stream and should not
-wait for other hosts, so they are compared under OARLOCK_CHECK=1 alone.
+the control plane, which also tells a rank whom it is waiting for. That waits for their processes, and not for a device.
 """
 
 import ctypes
