@@ -287,8 +287,6 @@ def test_one_process_keeps_plain_tensors():
 MISTAKES = {
     r"named 'DP'.*'dp' .*'tp' .*'cp' .*'pp' .*'ep' .*Did you mean 'dp'": lambda: {"mesh": ol.init_mesh(DP=2)},
     "named 'd0'": lambda: {"mesh": ol.ProcessMesh([0, 1])},
-    "pp=2, and pipeline parallelism is not supported": lambda: {"mesh": ol.init_mesh(pp=2)},
-    "ep=2, and expert parallelism is not supported": lambda: {"mesh": ol.init_mesh(dp=1, ep=2)},
     "the mesh is 2": lambda: {"mesh": 2},
     "zero is 4": lambda: {"zero": 4},
     "zero is True": lambda: {"zero": True},

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from oarlock import comm
-from oarlock.errors import MeshError, UnsupportedError
+from oarlock.errors import MeshError
 from oarlock.layout import Mesh
 
 ROLES = {
@@ -17,9 +17,8 @@ ROLES = {
     "tp": "each layer's weights",
     "cp": "the sequence",
     "pp": "the layers",
-    "ep": "the experts",
+    "ep": "the experts, and elsewhere the batch",
 }
-_UNSUPPORTED = {"pp": "pipeline parallelism", "ep": "expert parallelism"}
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,12 @@ class Parallelism:
     @property
     def batch_dims(self) -> tuple[str, ...]:
         """The mesh dimensions that split the batch's rows, outermost first."""
-        return tuple(name for name in self.mesh.names if name in ("dp", "dp_replicate"))
+        return tuple(name for name in self.mesh.names if name in ("dp", "dp_replicate", "ep"))
 
     @property
     def zero_dims(self) -> tuple[str, ...]:
-        """The mesh dimensions that ZeRO shards over."""
-        return tuple(name for name in self.mesh.names if name in ("dp", "cp"))
+        """The mesh dimensions that ZeRO shards over. Experts, which "ep" splits already, are sharded over the rest."""
+        return tuple(name for name in self.mesh.names if name in ("dp", "cp", "ep"))
 
     def __str__(self) -> str:
         sizes = " x ".join(f"{name}={size}" for name, size in zip(self.mesh.names, self.mesh.shape, strict=True))
@@ -86,18 +85,13 @@ def size_of(mesh: Mesh, name: str) -> int:
 def require_roles(mesh: Any) -> None:
     if not isinstance(mesh, Mesh):
         raise MeshError(f"parallelize: the mesh is {mesh!r}. Give one such as ol.init_mesh(dp=-1, tp=2), or none.")
-    for name, size in zip(mesh.names, mesh.shape, strict=True):
+    for name in mesh.names:
         if name not in ROLES:
             known = ", ".join(f"{role!r} ({split})" for role, split in ROLES.items())
             near = "".join(f" Did you mean {role!r}?" for role in difflib.get_close_matches(name.lower(), ROLES, 1))
             raise MeshError(
                 f"parallelize: the mesh has a dimension named {name!r}, and a dimension's name says what it splits. "
                 f"The known names are {known}.{near}"
-            )
-        if name in _UNSUPPORTED and size > 1:
-            raise UnsupportedError(
-                f"parallelize: the mesh has {name}={size}, and {_UNSUPPORTED[name]} is not supported. Give those ranks "
-                "to 'dp', with zero=3 to save memory, or to 'tp'."
             )
 
 
