@@ -1,6 +1,8 @@
 """Gradient bucketing, as in DDP: reduce in a few large collectives that overlap with backward, then add to `.grad`."""
 
+import contextlib
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from oarlock import _torch, comm
 from oarlock.comm import world
+from oarlock.comm.intercept import active_interceptor
+from oarlock.comm.pairing import signature, trail
 from oarlock.layout import Layout
 from oarlock.tensor.resharding.steps import Cut
 
@@ -141,10 +145,93 @@ class _Backward:
         self.open, self.started = {}, []
 
 
+@dataclass
+class _Term:
+    leaf: Tensor
+    total: Tensor
+    elements: int
+    count: int = 1
+
+
+class _Terms:
+    """This rank's terms of the gradients that one group is to sum, added up over many backward passes."""
+
+    def __init__(self, group: comm.Group, axes: frozenset[int]) -> None:
+        self.group, self.axes = group, axes
+        self.leaf_ids: dict[int, _Term] = {}
+
+    def add(self, leaf: Tensor, grad: Tensor, elements: int) -> None:
+        if (term := self.leaf_ids.get(id(leaf))) is not None:
+            term.total.add_(grad)
+            term.count += 1
+            return
+        # The gradient's memory may be another node's too, or a buffer that the program fills again.
+        self.leaf_ids[id(leaf)] = _Term(leaf, grad.clone(memory_format=torch.contiguous_format), elements)
+        if not _torch.dispatch.is_recorded():
+            unfinished[self] = None
+
+    def finish(self) -> None:
+        unfinished.pop(self, None)
+        terms, self.leaf_ids = self.leaf_ids, {}
+        if not terms:
+            return
+        # An exception may have stopped the members after different numbers of passes.
+        counts = [term.count for term in terms.values()]
+        sizes = hash(tuple([term.elements for term in terms.values()]))
+        leaves, buckets = [term.leaf for term in terms.values()], _Backward()
+        with signature.Fingerprinted(trail.note("the sum of accumulated gradients", sizes, (), counts)):
+            with torch.no_grad():
+                for leaf in leaves:
+                    term = terms.pop(id(leaf))  # so that each is freed once its bucket has a copy
+                    buckets.add(leaf, term.total, self.group, term.elements)
+            buckets.finish()
+            for call in after_accumulation:
+                call(leaves, self.axes)
+
+
+class _Accumulation:
+    def __init__(self) -> None:
+        self.interceptor = active_interceptor()
+        self.terms: dict[tuple[comm.Group, frozenset[int]], _Terms] = {}
+
+
+_accumulations: list[_Accumulation] = []
 _running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
-unfinished: dict[_Backward, None] = {}
-"""The passes that owe gradients, oldest first."""
+unfinished: dict[_Backward | _Terms, None] = {}
+"""Whatever owes gradients, oldest first."""
 world.on_change.append(unfinished.clear)
+after_accumulation: list[Callable[[list[Tensor], frozenset[int]], None]] = []
+"""Each is given the leaves whose terms were just summed, and the mesh dimensions of the sum."""
+
+
+@contextlib.contextmanager
+def accumulating() -> Iterator[None]:
+    """DDP's `no_sync`: backward passes, on any thread, keep their terms of replicated parameters' gradients.
+
+    The terms are summed once, when the block ends. A `.grad` that is read or set before then, or after an exception,
+    is summed first. A parameter with a hook is summed in every pass, since the hook must see each whole gradient.
+    """
+    if _accumulations and _accumulations[-1].interceptor is active_interceptor():
+        yield
+        return
+    _accumulations.append(own := _Accumulation())
+    try:
+        yield
+    finally:
+        _accumulations.remove(own)
+    # In one order on all ranks, whichever groups each is in and whatever order its passes had.
+    for terms in sorted(own.terms.values(), key=lambda terms: (terms.group.ranks, sorted(terms.axes))):
+        terms.finish()
+
+
+def add(leaf: Tensor, grad: Tensor, group: comm.Group, axes: frozenset[int], elements: int) -> None:
+    """Have `group`, which spans these mesh dimensions, sum this term of a leaf's gradient later."""
+    # A dry run or a trace that starts inside the block must be complete in itself.
+    if _accumulations and (own := _accumulations[-1]).interceptor is active_interceptor():
+        terms = own.terms.get((group, axes)) or own.terms.setdefault((group, axes), _Terms(group, axes))
+        terms.add(leaf, grad, elements)
+    else:
+        running().add(leaf, grad, group, elements)
 
 
 def can_wait(leaf: Tensor, node: Any) -> bool:
@@ -162,7 +249,7 @@ def running() -> _Backward:
 
 
 def flush(leaf: Tensor) -> None:
-    """This gradient is about to be read or replaced, by a hook or after a backward pass that raised."""
+    """This gradient is about to be read or replaced: by a hook, inside `accumulating`, or after an exception."""
     for backward in list(dict.fromkeys([*unfinished, *_running.values()])):
         if id(leaf) in backward.leaf_ids:
             backward.finish()

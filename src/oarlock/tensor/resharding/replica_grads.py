@@ -54,6 +54,15 @@ def after_backward(roots: Iterable[Any]) -> None:
     _agreed.update((leaf, True) for leaf, _, _ in found)
 
 
+def _after_accumulation(leaves: list[Tensor], summed: frozenset[int]) -> None:
+    if _known and not _torch.dispatch.is_recorded():
+        found = [(leaf, _known[leaf][1], summed) for leaf in leaves if leaf in _known]
+        _unify(sorted(found, key=lambda each: _known[each[0]][0]))
+
+
+grad_buckets.after_accumulation.append(_after_accumulation)
+
+
 def note_plain_backward(grad: Tensor) -> None:
     """A hook on a plain result, from which backward may start and pass `after_backward` by."""
     _agreed.clear()

@@ -109,7 +109,7 @@ def _defer_gradient(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
     """Give a leaf's partial gradient to a bucket or its store, past autograd, if that saves anything."""
     store = grad_buckets.store_of(leaf)
     if store is None and how.sum_group:
-        grad_buckets.running().add(leaf, grad, how.sum_group, how.source.largest)
+        grad_buckets.add(leaf, grad, how.sum_group, how.summed_axes, how.source.largest)
         return True
     back = how.transposed if store is None else resharder(how.target.dual(), store.layout)
     if back.scatter and back.scatter.elements * grad.itemsize <= grad_buckets.SMALL_BYTES:
