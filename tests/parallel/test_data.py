@@ -47,7 +47,7 @@ def test_loaders_that_differ_between_ranks_are_refused():
         ol.shard_dataloader(DataLoader(DATA, sampler=DistributedSampler(DATA, 2, ol.rank())), job_mesh(), "tp")
     with pytest.raises(ol.CommError, match="batch 1 differs between ranks"):
         list(ol.shard_dataloader([DATA, DATA + ol.rank()], job_mesh(), "tp"))
-    with pytest.raises(ol.CommError, match="at its end on rank 0"):
+    with pytest.raises(ol.CommError, match="ended after 1 batch on rank 0, and has more on rank"):
         list(ol.shard_dataloader([DATA] * (1 + ol.rank()), job_mesh(), "tp"))
     with pytest.raises(ol.MeshError, match="no dimension 'dp'"):
         ol.shard_dataloader([DATA], job_mesh())

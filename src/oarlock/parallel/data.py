@@ -36,7 +36,7 @@ def shard_dataloader(
     Raises:
         LayoutError: The loader has a `DistributedSampler`, or `load` does not suit it.
         MeshError: The mesh lacks `dim`, or the loader is sharded already over another mesh.
-        CommError: While iterating, if the ranks' batches differ.
+        CommError: While iterating, if the ranks' batches differ, or one rank's loader ends before another's.
 
     Example:
         >>> (batch,) = ol.shard_dataloader([{"x": torch.ones(8, 3)}], ol.init_mesh(dp=2))

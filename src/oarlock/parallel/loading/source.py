@@ -5,16 +5,14 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import warnings
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
 from oarlock import comm
-from oarlock.comm.pairing.signature import digest
-from oarlock.errors import CheckpointError, LayoutError, MeshError
+from oarlock.comm.pairing.signature import digest, name_ranks
+from oarlock.errors import CheckpointError, CommError, LayoutError, MeshError
 from oarlock.layout import Mesh
 from oarlock.parallel.loading import parts
 from oarlock.parallel.loading.generators import Generators, States
@@ -158,17 +156,12 @@ class Source:
         # A rank whose loader is longer meets this with its next batch, instead of waiting for ever.
         reports = parts.gather(split, AT_END if batch is END else parts.summary(batch))
         ended = [rank for rank, report in reports.items() if report == AT_END]
-        is_stream = not isinstance(self.loader, Sized) or isinstance(
-            getattr(self.loader, "dataset", None), IterableDataset
-        )
-        if is_stream and 0 < len(ended) < len(reports):
-            warnings.warn(
-                f"shard_dataloader: the stream ended after {number} batches on ranks {ended}, so it ends there on all. "
-                'If each rank is meant to read a part of its own, pass load="split".',
-                stacklevel=3,
-            )
-            return END
         fix = f'{parts.FIX} If each rank is meant to read a part of its own, pass load="split".'
+        if 0 < len(ended) < len(reports):
+            raise CommError(
+                f"shard_dataloader: the loader ended after {number} batch{'es' * (number != 1)} on "
+                f"{name_ranks(ended)}, and has more on {name_ranks(reports.keys() - ended)}. {fix}"
+            )
         parts.require_equal(f"batch {number}", reports, fix)
         return END if batch is END else split.whole_batch(batch)
 
