@@ -134,3 +134,9 @@ def _own() -> Overrides:
 def _tidy(overrides: Overrides) -> None:
     if not overrides.frames and overrides.observer is None:
         del overridden[get_ident()]
+
+
+def outside_kernel(op: Any, site: Any, device: Any) -> Callable[..., Any] | None:
+    """What a rank outside the mesh runs in place of `op.func` on meta tensors, if the mesh has something for that."""
+    make = getattr(site.choice.inputs[0].mesh, "outside_kernel", None)
+    return make and make(op, site, device)
