@@ -27,7 +27,7 @@ from oarlock.comm.pairing import signature, sketches, trail
 from oarlock.comm.pairing.signature import Call, LocalError, Mismatch
 from oarlock.comm.recording import active, note_collective
 from oarlock.comm.transport.base import CHECKSUM_MASK, Transport
-from oarlock.comm.transport.device import DeviceTransport
+from oarlock.comm.transport.device import COMPARING, DeviceTransport
 from oarlock.comm.transport.device_p2p import DeviceP2P
 from oarlock.comm.transport.selection import connect, connect_device
 from oarlock.comm.transport.staging import PLAIN, blank, check_reduction, write
@@ -44,6 +44,8 @@ class Group:
         """Members must give the same `ranks` and `name`. They connect in their first call."""
         self.ranks, self.size = ranks, len(ranks)
         self.index = ranks.index(rank) if rank in ranks else -1
+        self.mismatches = 0
+        """How many calls have not matched. Members count alike, and the group stays usable."""
         self._devices: dict[str, DeviceTransport] = {}
         self._cpu: Transport | None = None
         self._lock = threading.Lock()
@@ -173,7 +175,7 @@ class Group:
     def compare_sketches(self, device: torch.device) -> None:
         """Share the sketches of plain operands on `device`, where no collective may follow. All members call it."""
         if self.size > 1 and not interceptors:
-            self._on_device(("comparing plain operands", device.type, None, None), device, _share_sketches, None)
+            self._on_device((COMPARING, device.type, None, None), device, _share_sketches, None)
 
     def run(
         self,
@@ -288,6 +290,7 @@ class Group:
             sent, expected = (" ".join(str(list(t.shape)) for t in side) for side in (request.sent, request.expected))
             own += f", sending {sent} and expecting {expected}"
         # All members stopped at the same point, so the group stays usable.
+        self.mismatches += 1
         sketches.start_over()
         report = [own, signature.describe(call), trail.ancestry(signature.origin.state.fingerprint)]
         descriptions, calls, ancestries = zip(*self.channel.gather(report, call), strict=True)

@@ -23,6 +23,7 @@ from typing import Any
 from oarlock._util.net import listen
 from oarlock._util.secret import Key
 
+READER = "oarlock-endpoint"
 _LENGTHS = struct.Struct("<IQ")
 _HELLO = struct.Struct("<8s32sI")
 _VERSION = b"oarlock2"
@@ -74,7 +75,7 @@ class Endpoint:
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._closed = False
         _endpoints.add(self)
-        threading.Thread(target=self._serve, name="oarlock-endpoint", daemon=True).start()
+        threading.Thread(target=self._serve, name=READER, daemon=True).start()
 
     def connect(self, rank: int, info: dict[str, Any], timeout: float) -> None:
         connection = socket.create_connection((info["address"], info["port"]), timeout)

@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from oarlock.comm.control.job import EXITED, Job
+from oarlock.comm.control.sockets import READER
 from oarlock.comm.pairing import signature
 from oarlock.comm.settings import settings
+from oarlock.comm.work import WORKER
 from oarlock.errors import CommError
 
 _T = TypeVar("_T")
@@ -18,12 +20,8 @@ POLL = 0.05
 GRACE = 1.0  # seconds for data that a rank sent before it ended to arrive
 _HEARTBEAT = 0.5  # seconds between the reports that a waiting rank makes to the others
 _DEADLOCK = 4  # reports that every rank in a cycle of waits must make from the same wait
-_HARMLESS_THREADS = (
-    "oarlock-endpoint",
-    "oarlock-work-queue",
-    "oarlock-nccl",
-    "QueueFeederThread",
-)  # and tqdm's TMonitor
+NCCL_WATCHER = "oarlock-nccl"
+_HARMLESS_THREADS = (READER, WORKER, NCCL_WATCHER, "QueueFeederThread")  # and tqdm's TMonitor
 _IDLE, _IDLE_WORK = 10.0, 1.0  # threads are idle once so many seconds have cost them less than so much processor time
 _callers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()  # the threads that have waited for another rank
 _numbers = itertools.count()

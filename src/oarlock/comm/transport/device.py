@@ -15,7 +15,8 @@ from oarlock.comm.transport.staging import write
 from oarlock.comm.transport.tcp import TcpTransport
 from oarlock.comm.work import Work
 
-_SKETCHES: Call = ("comparing plain operands", "", None, None)
+COMPARING = "comparing plain operands"
+_SKETCHES: Call = (COMPARING, "", None, None)
 
 
 class DeviceTransport(TcpTransport):

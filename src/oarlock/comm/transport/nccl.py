@@ -18,6 +18,7 @@ from torch import Tensor
 from oarlock import _torch
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.control.job import EXITED, Job
+from oarlock.comm.control.watchdog import NCCL_WATCHER
 from oarlock.comm.pairing.signature import Call
 from oarlock.comm.settings import settings
 from oarlock.comm.transport.base import Transport
@@ -78,7 +79,7 @@ _watched: "weakref.WeakKeyDictionary[Job, list[Communicator]]" = weakref.WeakKey
 def _watch(job: Job, communicator: Communicator) -> None:
     if job not in _watched:
         threading.Thread(
-            target=_end_if_stuck, args=(_watched.setdefault(job, []),), name="oarlock-nccl", daemon=True
+            target=_end_if_stuck, args=(_watched.setdefault(job, []),), name=NCCL_WATCHER, daemon=True
         ).start()
     _watched[job].append(communicator)
 
