@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oarlock import _torch, comm
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout, Mesh
-from oarlock.parallel import meta_writes
+from oarlock.parallel import experts, meta_writes
 from oarlock.parallel.devices import sharded_models
 from oarlock.parallel.plans import apply
 from oarlock.parallel.plans.patterns import Patterns, asked_layouts
@@ -71,6 +71,7 @@ def shard_layer(model: Model, mesh: Mesh, plan: Plan | Patterns | None = None) -
     if not is_seeded_by_rank(mesh):
         share_random_state(mesh)
     meta_writes.note(model)
+    experts.adopt(model)
     _shard_parameters(layouts)
     if follow is not None:
         follow()

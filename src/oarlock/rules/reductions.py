@@ -29,6 +29,14 @@ def total(call: Call) -> Factors | None:
     return Factors(inputs, _reduced(call, dims), summed=dims, linear=linear, kernel=kernel, empty_ok=True)
 
 
+@rule_for("histc")
+def histogram(call: Call) -> Factors | None:
+    """With no range given, the values' own is taken. Counts in half precision would be rounded on each rank."""
+    if call["min"] == call["max"] or call.x.itemsize < 4:
+        return None
+    return Factors({call.x: range(call.x.ndim)}, [[None]], summed=range(call.x.ndim))
+
+
 @rule_for("amax amin all any prod linalg_vector_norm logsumexp special_logsumexp")
 def repeatable(call: Call) -> Factors | None:
     """Those for which reducing each shard, and then the ranks' results, gives the same value."""

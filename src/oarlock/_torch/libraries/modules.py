@@ -44,6 +44,10 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def drop_forward_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
     for table in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, hook in table.items() if unwanted(hook)]:

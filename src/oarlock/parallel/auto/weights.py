@@ -1,4 +1,4 @@
-"""Give a model's parameters their layouts: tensor parallel, then ZeRO, then this rank's device."""
+"""Give a model's parameters their layouts: expert and tensor parallel, then ZeRO, then this rank's device."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from oarlock import _torch, comm
 from oarlock.errors import PlanError
-from oarlock.layout import Layout, Mesh
+from oarlock.layout import REPLICATE, Layout, Mesh, Placement
+from oarlock.layout.layout import read_placements
 from oarlock.parallel.auto import data_parallel, tensor_parallel
 from oarlock.parallel.auto.roles import Parallelism, size_of
 from oarlock.parallel.devices import sharded_models
 from oarlock.parallel.dry_run.fake_model import require_traceable
 from oarlock.parallel.dry_run.run import CONCRETE_BYTES, Example
+from oarlock.parallel.experts import adopt, stacks
 from oarlock.parallel.layers import shard_layer
-from oarlock.parallel.planner.trace import Trace
+from oarlock.parallel.planner.trace import PARAMETER, Trace
 from oarlock.parallel.plans import apply
 from oarlock.parallel.zero.following import shard_parameters
 from oarlock.parallel.zero.splitting import layout_in_use, setting_of
@@ -25,6 +27,7 @@ from oarlock.tensor.replica_check import require_same
 
 _GUESSED = "_oarlock_guessed"
 """An attribute of a parameter that was split by its shape alone, and waits for the model's first call."""
+_PICKS = ("__getitem__", "select", "unbind", "index_select", "split", "chunk")
 
 
 def waiting(model: nn.Module) -> list[Tensor]:
@@ -38,6 +41,7 @@ class Weights:
 
     def __init__(self, model: nn.Module, example: Example | None, is_call: bool = False) -> None:
         self.model, self.example, self.is_call = model, example and _beside(model, example), is_call
+        adopt(model)
 
     @cached_property
     def trace(self) -> Trace | None:
@@ -60,11 +64,22 @@ class Weights:
         kept: dict[Tensor, Layout] = {
             p: layout_in_use(p) for p in parameters if isinstance(p, DistTensor) and _GUESSED not in vars(p)
         }
-        split = {}
+        splits: dict[str, Mapping[Tensor, Placement]] = {}
+        if (parts := size_of(mesh, "ep")) > 1:
+            splits["ep"] = stacks.split_experts(self.model, parts, self._never_indexed)
         if (parts := size_of(mesh, "tp")) > 1 and len(kept) < len(parameters):
-            fixed = {p: layout.placements[mesh.axis("tp")] for p, layout in kept.items()}
-            split = tensor_parallel.split_weights(self.model, parts, self.trace, fixed)
-        return {p: kept.get(p) or Layout.parse(mesh, p.shape, {"tp": split[p]} if split else {}) for p in parameters}
+            fixed = {p: shard or REPLICATE for p, shard in stacks.split_inside(self.model, parts).items()}
+            fixed |= {p: layout.placements[mesh.axis("tp")] for p, layout in kept.items()}
+            splits["tp"] = fixed | tensor_parallel.split_weights(self.model, parts, self.trace, fixed)
+        return {p: kept.get(p) or _layout(mesh, p, splits) for p in parameters}
+
+    def _never_indexed(self) -> set[Tensor]:
+        if self.trace is None:
+            return set()
+        picks = [node for node in self.trace.nodes if node.kind.name in _PICKS and node.operands]
+        picked = {node.operands[0].storage for node in picks}
+        names = {n.site.module for n in self.trace.nodes if n.kind is PARAMETER and n.results[0].storage not in picked}
+        return {parameter for name, parameter in self.model.named_parameters() if name in names}
 
     def lay_out(self, parallelism: Parallelism, layouts: Mapping[Any, Layout]) -> None:
         # One rank alone keeps plain tensors, and so runs as fast as it did.
@@ -82,10 +97,20 @@ class Weights:
         if not all(isinstance(p, DistTensor) for p in layouts):
             shard_layer(model, mesh)
         shard_parameters(layouts, parallelism.zero_dims, parallelism.zero)
-        waits = guessed and size_of(mesh, "tp") > 1 and not self.is_call and self.trace is None
+        is_unsure = size_of(mesh, "ep") > 1 and len(stacks.stacks_of(model)) > len(stacks.routed_stacks(model))
+        waits = guessed and (size_of(mesh, "tp") > 1 or is_unsure) and not self.is_call and self.trace is None
         for parameter in guessed:
             vars(parameter).pop(_GUESSED, None)
             vars(parameter).update({_GUESSED: True} if waits else {})
+
+
+def _layout(mesh: Mesh, parameter: Tensor, splits: Mapping[str, Mapping[Tensor, Placement]]) -> Layout:
+    placements = {name: split[parameter] for name, split in splits.items() if parameter in split}
+    layout = Layout(mesh, tuple(parameter.shape), read_placements(mesh, placements))
+    # Two splits of one dimension may not fit together, and "ep" then gives way.
+    return Layout.parse(
+        mesh, parameter.shape, placements | {"ep": REPLICATE} if layout.misfit() and "ep" in splits else placements
+    )
 
 
 def _dummy_inputs(model: nn.Module) -> Example | None:
