@@ -6,8 +6,9 @@ Any other factor, and any dimension labelled None, must be whole.
 """
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -47,8 +48,8 @@ class Factors:
     """An operand that is added to a sum, so must be counted once."""
     linear: Sequence[Tensor] = ()
     """If all of these are partial sums, so is the result."""
-    kernel: str | None = None
-    """The code that runs on the shards, where the operation itself would not do."""
+    kernel: str | Callable[[Any], Any] | None = None
+    """What runs on the shards, where the operation itself would not do: a builder of `local_kernels`, or its name."""
     empty_ok: bool = False
     """Whether the operation is known to run, and to build the same graph, on an empty shard."""
 

@@ -61,6 +61,10 @@ class Writes:
     """Whether `to_local` has handed the shard out since an optimizer last compared its replicas."""
     grad_cleared = 0
     """How many backward passes its ranks had made when its gradient was last dropped."""
+    twins: tuple = ()
+    """Those of its copies on other stages of a pipeline."""
+    is_stale = False
+    """Whether such a copy has been written to."""
 
 
 class DistTensor(Tensor):

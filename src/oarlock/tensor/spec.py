@@ -2,6 +2,7 @@
 
 import weakref
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,8 +36,11 @@ class Spec:
         self.is_reduced = self.coordinate is not None and not layout.has_partial
         """Whether this rank's shard holds final values."""
         mesh, job = layout.mesh, set(range(comm.world_size()))
-        spanned = set((mesh.parent or mesh).ranks)
-        self.peers = mesh.ranks if len(job) > 1 and spanned <= job and getattr(mesh, "compares_ranks", True) else ()
+        whole = getattr(mesh, "whole", None) or mesh
+        self.stage: Any = None if whole is mesh else mesh
+        """Its mesh, if that is one stage of a pipeline. The ranks of all stages then compare fingerprints."""
+        spanned = set((whole.parent or whole).ranks)
+        self.peers = whole.ranks if len(job) > 1 and spanned <= job and getattr(mesh, "compares_ranks", True) else ()
         """The ranks that compare its fingerprints. If there are none, it gets none."""
         self.leaves_ranks_out = bool(self.peers) and spanned != job
         self.has_replicas = any(n > 1 and p == REPLICATE for n, p in zip(mesh.shape, layout.placements, strict=True))

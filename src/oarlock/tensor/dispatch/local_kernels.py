@@ -29,7 +29,7 @@ class Site:
     func: Callable[..., Any]
     call: rules.Call
     result: Any
-    kernel: str | None
+    kernel: str | Callable[["Site"], Kernel | None] | None
     choice: rules.Choice
     coordinate: Any
 
@@ -88,7 +88,8 @@ def build_kernel(site: Site) -> Kernel | None:
     """What to call in place of the operation, with the same arguments."""
     if site.kernel == "wide_terms":
         return _wide_terms(site)
-    if site.kernel is None or (kernel := _BUILDERS[site.kernel](site)) is None:
+    build = _BUILDERS[site.kernel] if isinstance(site.kernel, str) else site.kernel
+    if build is None or (kernel := build(site)) is None:
         return None
     if len(site.call.operands) == 1 and site.call.args and site.call.args[0] is site.call.operands[0]:
         return lambda x, *_, **__: kernel(x)

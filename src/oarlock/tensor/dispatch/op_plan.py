@@ -17,7 +17,7 @@ from oarlock.errors import LayoutError
 from oarlock.layout import Layout
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.fallback import retake
-from oarlock.tensor.dispatch.hooks import PlacementHint, plan_rewriters
+from oarlock.tensor.dispatch.hooks import PlacementHint, outside_kernel, plan_rewriters
 from oarlock.tensor.dispatch.local_kernels import Site, build_kernel
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dispatch.reshard_cache import cached_reshard
@@ -37,7 +37,9 @@ class OpPlan:
         device = next(t.device for t in request.operands if isinstance(t, DistTensor))
         call, choice = site.call, site.choice
         self.op, self.outside = op, site.coordinate is None
-        self.func: Callable[..., Any] = op.func if self.outside else build_kernel(site) or op.func
+        kernel = outside_kernel(op, site, device) if self.outside else build_kernel(site)
+        self.func: Callable[..., Any] = kernel or op.func
+        self._on_meta, self._takes_operands = self.outside and kernel is None, False
         reshards = [resharder(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
         slots = {id(value): slot for slot, value in enumerate(call.args)}
         self.reshards = [
@@ -70,24 +72,31 @@ class OpPlan:
         """Likewise, if it is a view of the first operand that needs no reshard."""
 
     def _is_simple(self) -> bool:
-        return not (self.outside or self.reduces_target) and all(slot >= 0 for _, slot, _ in self.reshards)
+        unusual = self._on_meta or self.reduces_target or self._takes_operands
+        return not unusual and all(slot >= 0 for _, slot, _ in self.reshards)
 
-    def replace_func(self, func: Callable[..., Any], resharded: Collection[int]) -> None:
-        """Call `func` on the shards instead. It reshards the operands at these positions itself."""
+    def replace_func(self, func: Callable[..., Any], resharded: Collection[int], takes_operands: bool = False) -> None:
+        """Call `func` on the shards instead. It reshards the operands at these positions itself.
+
+        With `takes_operands`, its first argument is the list of the call's own operands.
+        """
         self.func, self.reshards = func, [entry for entry in self.reshards if entry[0] not in resharded]
+        self._takes_operands = takes_operands
         self.simple = self._is_simple()
 
     def run(self, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:
         """The general case."""
-        inputs = [t._local if isinstance(t, DistTensor) else placeholder(t) if self.outside else t for t in operands]
+        inputs = [t._local if isinstance(t, DistTensor) else placeholder(t) if self._on_meta else t for t in operands]
         for i, _, how in self.reshards:
             # The target of a write must not be a cached reshard, which others may still read.
             inputs[i] = (
                 how(inputs[i]) if self.reduces_target and i == 0 else cached_reshard(operands[i], inputs[i], how)
             )
         local_args, local_kwargs = replace_tensors((args, kwargs), inputs)
-        if self.outside and "device" in kwargs:
+        if self._on_meta and "device" in kwargs:
             local_kwargs["device"] = "meta"
+        if self._takes_operands:
+            local_args = (operands, *local_args)
         result = self.func(*local_args, **local_kwargs)
         if not self.op.inplace:
             return self.finish(result, args, kwargs, operands)
