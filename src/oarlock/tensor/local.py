@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock import _torch
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Layout
-from oarlock.tensor.dist_tensor import _STATE, DistTensor, wrap
+from oarlock.tensor.dist_tensor import _STATE, DistTensor, counter_of, wrap
 from oarlock.tensor.interop import is_dtensor
 from oarlock.tensor.resharding import replica_grads
 from oarlock.tensor.resharding.resharder import resharder
@@ -62,6 +62,13 @@ def is_linked(tensor: Any) -> bool:
 def write_counter(tensor: Any) -> Any:
     """The `views.WriteCounter` that it shares with its views, or None if it has none."""
     return tensor._write_counter
+
+
+def counter_of_whole(tensor: Any) -> Any:
+    """The write counter of a parameter or a view, if it spans all the memory that is counted and no write is missed."""
+    if tensor._partial_view or tensor._exposed or tensor._link is not None:
+        return None
+    return counter_of(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor._write_counter
 
 
 def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
