@@ -240,7 +240,8 @@ def _embedding(site: Site) -> Kernel | None:
 
 
 def _draws(site: Site) -> Kernel | None:
-    if len(site.choice.outputs[0].mesh.ranks) == 1:
+    mesh = site.choice.outputs[0].mesh
+    if len(getattr(mesh, "whole", mesh).ranks) == 1:
         return None
 
     def kernel(*locals_: Tensor) -> Any:

@@ -37,6 +37,9 @@ class OpPlan:
         device = next(t.device for t in request.operands if isinstance(t, DistTensor))
         call, choice = site.call, site.choice
         self.op, self.outside = op, site.coordinate is None
+        if self.outside and call.kwargs.get("device") is not None:  # a placeholder cannot tell where a result went
+            with _torch.dispatch.unobserved():
+                device = torch.empty(0, device=call.kwargs["device"]).device
         kernel = outside_kernel(op, site, device) if self.outside else build_kernel(site)
         self.func: Callable[..., Any] = kernel or op.func
         self._on_meta, self._takes_operands = self.outside and kernel is None, False
