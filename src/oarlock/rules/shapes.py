@@ -1,7 +1,7 @@
 """Operations that rearrange elements without computing anything: views, repeats, joins and splits."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -15,26 +15,30 @@ def rearranged(call: Call, source: Labels, result: Labels, kernel: str | None = 
     return Factors({call.x: source}, [result], linear=[call.x], kernel=kernel, empty_ok=True)
 
 
+def carried_splits(old: Sequence[int], new: Sequence[int], shard: Shard, parts: int) -> Iterator[tuple[Shard, Shard]]:
+    """Splits like `shard` that a reshape leaves in place, each with what it becomes."""
+    shard = shard.canonical(old[shard.dim], parts)
+    repeats = math.prod(old[: shard.dim]) * shard.groups
+    period, stride = math.prod(old) // repeats, math.prod(old[shard.dim + 1 :])
+    indivisible = period == shard.unit * stride
+    for dim, size in enumerate(new):
+        groups, misaligned = divmod(repeats, math.prod(new[:dim]))
+        if misaligned or size % groups:
+            continue
+        new_stride = math.prod(new[dim + 1 :])
+        unit = math.lcm(shard.unit * stride, new_stride)
+        if unit < period or indivisible:
+            before, after = Shard(shard.dim, shard.groups, unit // stride), Shard(dim, groups, unit // new_stride)
+            yield before.canonical(old[shard.dim], parts), after.canonical(size, parts)
+
+
 class Reshape(Factors):
     """Dimensions merge and divide, so a split is carried by where it cuts the flat sequence of elements."""
 
     def options(self, call: Call, operand: Tensor, shard: Shard, parts: int) -> Iterator[Option]:
-        if operand.numel() == 0:
-            return
-        old, new = operand.shape, call.out.shape
-        shard = shard.canonical(old[shard.dim], parts)
-        repeats = math.prod(old[: shard.dim]) * shard.groups
-        period, stride = operand.numel() // repeats, math.prod(old[shard.dim + 1 :])
-        indivisible = period == shard.unit * stride
-        for dim, size in enumerate(new):
-            groups, misaligned = divmod(repeats, math.prod(new[:dim]))
-            if misaligned or size % groups:
-                continue
-            new_stride = math.prod(new[dim + 1 :])
-            unit = math.lcm(shard.unit * stride, new_stride)
-            if unit < period or indivisible:
-                before, after = Shard(shard.dim, shard.groups, unit // stride), Shard(dim, groups, unit // new_stride)
-                yield Option((before.canonical(old[shard.dim], parts),), (after.canonical(size, parts),))
+        if operand.numel() > 0:
+            for before, after in carried_splits(operand.shape, call.out.shape, shard, parts):
+                yield Option((before,), (after,))
 
     def options_giving(self, call: Call, result: int, shard: Shard, parts: int) -> Iterator[Option]:
         back = Call(call.name, (), (), {}, [call.out], [call.x])
@@ -99,7 +103,7 @@ def repeat(call: Call) -> Factors | None:
 
 @rule_for("repeat_interleave")
 def repeat_interleave(call: Call) -> Factors | None:
-    if len(call.operands) > 1 or call.get("dim") is None or not call["repeats"]:
+    if len(call.operands) > 1 or (call.get("dim") is None and call.x.ndim != 1) or not call["repeats"]:
         return None
     if call["output_size"] is not None:  # which is that of the whole dimension
         return rearranged(call, range(call.x.ndim), all_but(call.x.ndim, call.dims("dim")))
