@@ -11,7 +11,7 @@ from oarlock.layout import Layout
 from oarlock.tensor.dispatch.hooks import plan_rewriters
 from oarlock.tensor.dispatch.op_plan import PlanRequest
 from oarlock.tensor.local import spec_or_none
-from oarlock.tensor.sequence import attention, products, reshapes, shifts
+from oarlock.tensor.sequence import attention, flex, products, reshapes, shifts  # noqa: F401
 from oarlock.tensor.sequence.layouts import axes_of, context_axes
 
 _PLANNERS = {

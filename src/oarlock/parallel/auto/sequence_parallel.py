@@ -1,0 +1,134 @@
+"""Sequence parallelism (Megatron's): under "tp", norms and residuals are split along the sequence.
+
+A layer's pending sum is reduce-scattered where it would be all-reduced, and gathered again for the next split weight.
+The bytes are the same, and a rank saves only its share of the norms' tensors. Both are placement hints, so they change
+no value.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import _torch
+from oarlock.layout import REPLICATE, SUM, Layout, Mesh, Shard
+from oarlock.parallel.auto.roles import size_of
+from oarlock.tensor import DistTensor
+from oarlock.tensor.dispatch import hooks
+
+LEAST_TOKENS = 256
+"""With fewer, activations are small beside the weights, and twice as many collectives would cost more."""
+
+Change = Callable[[list[Layout], int], list[Layout] | None]
+"""From a call's layouts and the axis of "tp", the layouts to choose from."""
+
+
+def _scattered(actual: list[Layout], axis: int) -> list[Layout] | None:
+    shape = next((at.shape for at in actual if at.placements[axis] == SUM and len(at.shape) == 3), None)
+    hinted = [at.with_placement(axis, Shard(1)) if at.shape == shape else at for at in actual]
+    return None if shape is None or any(at.has_empty_shard for at in hinted) else hinted
+
+
+def _gathered(position: int) -> Change:
+    """For a product whose tokens are this operand, and whose weight the next. It must not gather the weight."""
+
+    def change(actual: list[Layout], axis: int) -> list[Layout] | None:
+        if len(actual) < position + 2:
+            return None
+        x, weight = actual[position : position + 2]
+        by_tokens = isinstance(split := x.placements[axis], Shard) and split.dim < len(x.shape) - 1
+        if not (by_tokens and isinstance(weight.placements[axis], Shard)):
+            return None
+        return [*actual[:position], x.with_placement(axis, REPLICATE), *actual[position + 1 :]]
+
+    return change
+
+
+class _Hint(hooks.PlacementHint):
+    def __init__(self, change: Change) -> None:
+        super().__init__(())
+        self.change = change
+
+    def layouts(self, actual: Sequence[Layout]) -> list[Layout] | None:
+        mesh = actual[0].mesh
+        return self.change(list(actual), mesh.axis("tp")) if size_of(mesh, "tp") > 1 else None
+
+
+class _ByName(Mapping[tuple[str, int], hooks.PlacementHint]):
+    """The same hint for every call of a name."""
+
+    def __init__(self, hints: dict[str, _Hint]) -> None:
+        self.hints = hints
+
+    def __getitem__(self, key: tuple[str, int]) -> _Hint:
+        return self.hints[key[0]]
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        return ((name, 0) for name in self.hints)
+
+    def __len__(self) -> int:
+        return len(self.hints)
+
+
+_HINTS = _ByName(
+    dict.fromkeys(["add", "mul", "pow", "square", "to", "float", "layer_norm", "rms_norm"], _Hint(_scattered))
+    | {"linear": _Hint(_gathered(0)), "addmm": _Hint(_gathered(1))}
+)
+
+
+def _is_long(value: Any) -> bool:
+    is_stream = isinstance(value, Tensor) and not value.is_nested and value.ndim == 3 and value.is_floating_point()
+    return is_stream and value.shape[0] * value.shape[1] >= LEAST_TOKENS
+
+
+class _Hook:
+    def __deepcopy__(self, memo: dict) -> "_Hook":
+        return self
+
+    def __reduce__(self) -> tuple:
+        """A pickled model opens with no oarlock. This builtin takes any arguments, and does nothing."""
+        return getattr, ((), "__init__")
+
+
+class _Enter(_Hook):
+    def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        # A reentrant checkpoint's first pass has no grad mode, and its result is the next block's saved input.
+        if (module.training or torch.is_grad_enabled()) and any(map(_is_long, (*args, *kwargs.values()))):
+            hooks.enter(module, _HINTS)
+
+
+class _Leave(_Hook):
+    def __call__(self, module: nn.Module, args: tuple, output: Any) -> None:
+        hooks.leave(module)
+
+
+def install(model: nn.Module, mesh: Mesh) -> None:
+    """After the parameters are laid out. It does nothing unless the mesh has "tp"."""
+    if size_of(mesh, "tp") == 1:
+        return
+    for module in model.modules():
+        _torch.modules.drop_forward_hooks(module, lambda hook: isinstance(hook, _Hook))
+    if any(_is_stack(module) for module in model.modules()):
+        for module in dict.fromkeys(_hinted(model)):
+            module.register_forward_pre_hook(_Enter(), with_kwargs=True)
+            module.register_forward_hook(_Leave(), always_call=True)
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A list of blocks, as against a chain of single layers, which has no residuals."""
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    return is_list and any(next(block.children(), None) is not None for block in module.children())
+
+
+def _hinted(module: nn.Module, is_block: bool = False) -> Iterator[nn.Module]:
+    """The blocks, and the layers outside them that have a matrix, such as the head.
+
+    Each block has its own hints, since a checkpoint around it follows only those that are given inside.
+    """
+    has_matrix = any(isinstance(p, DistTensor) and p.ndim == 2 for p in module.parameters(recurse=False))
+    if type(module).forward is not nn.Module.forward and (is_block or has_matrix):
+        yield module
+    if not is_block or type(module).forward is nn.Module.forward:
+        for child in module.children():
+            yield from _hinted(child, _is_stack(module))
