@@ -1,20 +1,12 @@
-"""How much memory a rank has, and how much a way of spreading a model needs, as `ol.plan` counts it."""
+"""How much memory a rank has, and what a model's need of it consists of."""
 
 import contextlib
-import functools
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor, nn
-
 from oarlock import _torch, comm
-from oarlock.layout import Layout, Mesh
-from oarlock.parallel.auto.roles import Parallelism
-from oarlock.parallel.zero.splitting import split_layout
-from oarlock.tensor.local import strides_of
-from oarlock.tensor.operands import is_dense
+from oarlock.layout import Mesh
 
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -48,21 +40,6 @@ def _of_host() -> int:
         with contextlib.suppress(OSError, ValueError):  # no container, or one with no limit
             limits.append(int(Path(path).read_text()))
     return min(limits)
-
-
-def need_of(model: nn.Module, parallelism: Parallelism, layouts: Mapping[Tensor, Layout], activations: int) -> Need:
-    stage, weights, training = parallelism.zero, sum(b.nbytes for b in model.buffers() if is_dense(b)), 0
-    for parameter, layout in layouts.items():
-        part = _part(layout, strides_of(parameter), parallelism.zero_dims, stage == 3)
-        state, gradient, value = (parameter.itemsize * (part if stage >= s else layout.largest) for s in (1, 2, 3))
-        weights += value
-        training += (gradient + 2 * state) * parameter.requires_grad
-    return Need(weights, training, activations)
-
-
-@functools.lru_cache(maxsize=1024)
-def _part(layout: Layout, strides: tuple[int, ...], dims: tuple[str, ...], gathered_in_use: bool) -> int:
-    return split_layout(layout, strides, dims, gathered_in_use).largest
 
 
 def readable(nbytes: float) -> str:

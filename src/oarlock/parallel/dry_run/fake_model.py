@@ -1,14 +1,10 @@
 """Swap a model's tensors for fake ones, so that it runs unchanged, with no weights and in any layouts."""
 
 import contextlib
-import copy
 import logging
 import random
 import sys
-from collections import deque
 from collections.abc import Iterator, Mapping
-from enum import Enum
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +15,7 @@ from oarlock import _torch, comm
 from oarlock.comm.world import FIRST_FAKE_RANK
 from oarlock.errors import PlanError
 from oarlock.layout import Layout, Mesh
+from oarlock.parallel.dry_run.copies import Copies
 from oarlock.tensor import DistTensor
 from oarlock.tensor.dist_tensor import wrap
 from oarlock.tensor.local import shard_of, spec_of
@@ -53,13 +50,13 @@ def require_traceable(name: str, model: Any) -> None:
             raise PlanError(f"{name}: {path} has no shape yet. Run the model once first.")
 
 
-class FakeTensors:
+class FakeTensors(Copies):
     """Makes the substitutes: torch's fake tensors, or with `concrete` real ones, for code that reads their values."""
 
     def __init__(self, concrete: bool) -> None:
+        super().__init__(lambda tensor: self._of_input(tensor) if is_dense(tensor) else tensor)
         self.concrete = concrete
         self._mode = _torch.compiler.fake_mode()
-        self._made: dict[int, Any] = {}
         self._drawn: dict[tuple, Tensor] = {}
         self._replaces = False
         """Whether the model's own layouts give way to a plan's."""
@@ -88,31 +85,7 @@ class FakeTensors:
                 vars(module).update(attributes)
 
     def made(self) -> list[Tensor]:
-        return [value for value in self._made.values() if isinstance(value, Tensor)]
-
-    def of(self, value: Any, objects: int = 0) -> Any:
-        """A container's copy, with its tensors substituted. So too for `objects` levels of objects, as in a cache."""
-        if id(value) in self._made:
-            return self._made[id(value)]
-        if isinstance(value, Tensor):
-            return self._made.setdefault(id(value), self._of_input(value)) if is_dense(value) else value
-        if type(value) is tuple or hasattr(type(value), "_make"):
-            return getattr(value, "_make", tuple)([self.of(item, objects) for item in value])
-        is_object = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType | Enum)
-        holds = is_object and (objects > 0 or any(isinstance(field, Tensor) for field in vars(value).values()))
-        if not (holds or isinstance(value, dict | list | set | deque)):
-            return value
-        try:
-            copied = self._made[id(value)] = copy.copy(value)
-            if isinstance(value, dict | list | deque):
-                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    if (fake := self.of(item, objects)) is not item:
-                        copied[key] = fake
-        except TypeError:  # it is frozen, or holds a handle
-            self._made[id(value)] = copied = value
-        if holds and copied is not value:
-            vars(copied).update({name: self.of(field, max(objects - 1, 0)) for name, field in vars(value).items()})
-        return copied
+        return [value for value in self._made.values() if isinstance(value, Tensor) and is_dense(value)]
 
     def _of_state(self, tensor: Tensor, layout: Layout | None) -> Tensor:
         is_float, is_parameter = tensor.is_floating_point() or tensor.is_complex(), isinstance(tensor, nn.Parameter)

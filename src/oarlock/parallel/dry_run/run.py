@@ -5,6 +5,7 @@ It finds the step's collectives and the tensors that it saves for backward, and 
 
 import bisect
 import contextlib
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,7 @@ from oarlock.comm.recording import Collective
 from oarlock.errors import PlanError
 from oarlock.layout import Layout, Mesh
 from oarlock.parallel.dry_run.fake_model import FakeTensors
+from oarlock.parallel.experts import adopt
 from oarlock.parallel.plans import apply
 from oarlock.parallel.plans.plan import Plan, layouts_of
 from oarlock.parallel.plans.records import Site, Traffic
@@ -112,6 +114,7 @@ class DryRun:
     def run(self, mesh: Mesh | None = None, plan: Plan | None = None, backward: bool = True) -> None:
         """Under this plan on this mesh, or with none, in the layouts that the model has."""
         model, real = self.model, list(map(shard_of, self.model.parameters()))
+        adopt(model)
         layouts = None if plan is None or mesh is None else layouts_of(plan, model, mesh)
         with (
             self.fakes.swapped_into(model, layouts),
@@ -264,6 +267,17 @@ def graph_of(tensors: list[Tensor]) -> set[Any]:
             nodes.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return nodes
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """What a model has to say about a dry run's inputs is nothing to the user."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def attempt(name: str, model: nn.Module, run: Callable[[bool], Result]) -> Result:

@@ -71,6 +71,23 @@ class Node:
 PARAMETER, INPUT, OUTPUT = Kind("parameter"), Kind("input"), Kind("output")
 
 
+class Kinds:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Kind] = {}
+
+    def of(self, op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor], whole: bool) -> Kind:
+        key = (op, whole, _signature((args, kwargs), op.ignores_numbers))
+        if key not in self._known:
+            dense = all(t.layout is torch.strided and not t.is_nested for t in tensors)
+            reading = read_call(op, args, kwargs, tensors) if tensors and dense and not whole else None
+            kind = self._known[key] = Kind(op.name)
+            if isinstance(reading, Reading):
+                call = reading.call
+                kind.reading, kind.inplace, kind.flops = reading, op.inplace, _count_flops(op, call)
+                kind.is_view = not op.inplace and _torch.tensors.shares_storage(call.out, call.operands[0])
+        return self._known[key]
+
+
 class Trace(DryRun):
     def __init__(self, model: nn.Module, example: Example, concrete: bool) -> None:
         super().__init__(model, example, concrete)
@@ -79,7 +96,7 @@ class Trace(DryRun):
         """The inputs that the model writes to, which must stay whole for the caller to see it."""
         self._values: dict[Hashable, Value] = {}
         self._alive: list[Tensor] = []
-        self._kinds: dict[Hashable, Kind] = {}
+        self._kinds = Kinds()
         self._by_mark: dict[int, Node] = {}
         self._inputs: dict[str, tuple[Tensor, int]] = {}
 
@@ -125,7 +142,7 @@ class Trace(DryRun):
     def watch(self, op: Op, args: tuple, kwargs: dict[str, Any], run: Callable[[], Any], whole: bool) -> Any:
         tensors = tensors_in((args, kwargs))
         operands, mark = [self._value(t) for t in tensors], len(self.marks)
-        kind = self._kind(op, args, kwargs, tensors, whole)
+        kind = self._kinds.of(op, args, kwargs, tensors, whole)
         result = super().watch(op, args, kwargs, run, whole)
         results = tensors[:1] if op.inplace else tensors_in([result])
         handed_on = len(self.marks) > mark + 1
@@ -153,18 +170,6 @@ class Trace(DryRun):
             return fresh
         # An autograd Function, or checkpointing, hands on another object for the same memory.
         return self._values.get(id(shard_of(tensor))) or self._values.get((fresh.storage, fresh.shape), fresh)
-
-    def _kind(self, op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor], whole: bool) -> Kind:
-        key = (op, whole, _signature((args, kwargs), op.ignores_numbers))
-        if key not in self._kinds:
-            dense = all(t.layout is torch.strided and not t.is_nested for t in tensors)
-            reading = read_call(op, args, kwargs, tensors) if tensors and dense and not whole else None
-            kind = self._kinds[key] = Kind(op.name)
-            if isinstance(reading, Reading):
-                call = reading.call
-                kind.reading, kind.inplace, kind.flops = reading, op.inplace, _count_flops(op, call)
-                kind.is_view = not op.inplace and _torch.tensors.shares_storage(call.out, call.operands[0])
-        return self._kinds[key]
 
 
 def trace_of(model: nn.Module, example: Example, concrete: bool) -> Trace:
