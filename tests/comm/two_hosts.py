@@ -2,8 +2,10 @@
 
 import copy
 import os
+import re
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +25,31 @@ def check_collectives(ranks, transport):
     assert all(map(torch.equal, outs, values))
     assert group.transport == transport
     return group
+
+
+def check_bytes_between_hosts(ranks):
+    """Each value crosses the cable once each way. Flat Gloo sends half as much again, or more."""
+
+    def crossed():
+        everyone.barrier()
+        counts = re.search(r"(?:near|far):(.*)", Path("/proc/self/net/dev").read_text())[1].split()
+        everyone.barrier()
+        return int(counts[0]) + int(counts[8])
+
+    everyone, whole = comm.group_of((0, 1, 2, 3)), torch.ones(3 << 20)
+    group = check_collectives(ranks, "shared memory and gloo") if ol.rank() in ranks else None
+    pieces, own = whole.chunk(len(ranks)), whole.new_ones(len(whole) // len(ranks))
+    for call, crossings in (
+        (lambda: group.all_reduce_(whole), 2),
+        (lambda: group.reduce_scatter_into(own, pieces), 1),
+        (lambda: group.all_gather_into(pieces, own), 1),
+    ):
+        before = crossed()
+        if group:
+            call()
+        # TCP sends some packets twice.
+        assert crossings <= (crossed() - before) / whole.nbytes < 1.3 * crossings
+    assert not group or whole.eq(len(ranks) ** 2).all()
 
 
 def check_training():
@@ -56,7 +83,8 @@ def main():
     assert ol.world_size() == 4 and len(os.environ["OARLOCK_SECRET"]) == 64
     within = check_collectives((0, 1) if rank < 2 else (2, 3), "shared memory")
     across = check_collectives((rank % 2, rank % 2 + 2), "gloo")
-    check_collectives((0, 1, 2, 3), "gloo")
+    check_bytes_between_hosts((0, 1, 2, 3))
+    check_bytes_between_hosts((0, 2, 1))
     check_training()
     ol.barrier()
     ol.init(timeout=TIMEOUT)

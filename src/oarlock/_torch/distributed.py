@@ -1,6 +1,7 @@
-"""Process groups, futures, RPC and DistributedDataParallel."""
+"""Process groups, futures, RPC, DistributedDataParallel, and whether the profiler watches them."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +17,8 @@ on_unwrap: Callable[[Any, Callable[[Any], None]], None] = _C.Future._set_unwrap_
 AllgatherOptions: Any = _C._distributed_c10d.AllgatherOptions
 ASYNC_RPC_MARK = "_wrapped_async_rpc_function"
 """The attribute that `torch.distributed.rpc.functions.async_execution` sets on a function."""
+is_profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+"""Every collective asks, so it runs no Python frame."""
 
 
 def gloo_options(address: str, timeout: timedelta) -> Any:

@@ -11,12 +11,13 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from oarlock._torch.distributed import is_profiling
 from oarlock._util.signals import handlers, refuse_in_handler, watch
 from oarlock.comm import declarations
 from oarlock.comm.control.channel import Channel
@@ -25,7 +26,7 @@ from oarlock.comm.declarations import Kind, Request
 from oarlock.comm.intercept import active_interceptor, call_unobserved, interceptors
 from oarlock.comm.pairing import signature, sketches, trail
 from oarlock.comm.pairing.signature import Call, LocalError, Mismatch
-from oarlock.comm.recording import active, note_collective
+from oarlock.comm.recording import active, observed
 from oarlock.comm.transport.base import CHECKSUM_MASK, Transport
 from oarlock.comm.transport.device import COMPARING, DeviceTransport
 from oarlock.comm.transport.device_p2p import DeviceP2P
@@ -64,7 +65,7 @@ class Group:
 
     @property
     def transport(self) -> str | None:
-        """What carries CPU tensors: "shared memory" or "gloo". None before the first call."""
+        """What carries CPU tensors: "shared memory", "gloo" or "shared memory and gloo". None before the first call."""
         return self._cpu.name if self._cpu else None
 
     @property
@@ -89,7 +90,7 @@ class Group:
         # A training step makes dozens of small ones, whose cost is all in Python.
         if (
             cpu
-            and not (async_op or active or interceptors or handlers or self._queue.last)
+            and not (async_op or active or interceptors or handlers or self._queue.last or is_profiling())
             and type(tensor) in PLAIN
             and tensor.is_cpu
             and tensor.is_contiguous()
@@ -150,8 +151,8 @@ class Group:
         if interceptors and (interceptor := active_interceptor()):
             request = Request(declarations.SEND, self.ranks, self.index, [], [tensor], root=dst_index, tag=tag)
             return call_unobserved(interceptor.run, request, async_op)
-        self._check_peer("send", tensor, dst_index)
-        return self._p2p.send(tensor, self.ranks[dst_index], tag, async_op)
+        self._check_peer("send", dst_index)
+        return self._observe("send", tensor.nbytes, self._p2p.send, tensor, self.ranks[dst_index], tag, async_op)
 
     def recv_(
         self, tensor: Tensor, src_index: int | None, tag: int = 0, async_op: bool = False, exact: bool = False
@@ -160,8 +161,9 @@ class Group:
         if interceptors and (interceptor := active_interceptor()):
             request = Request(declarations.RECV, self.ranks, self.index, [tensor], [], root=src_index, tag=tag)
             return call_unobserved(interceptor.run, request, async_op)
-        self._check_peer("recv", tensor, src_index)
-        return self._p2p.recv(tensor, None if src_index is None else self.ranks[src_index], tag, async_op, exact)
+        self._check_peer("recv", src_index)
+        src = None if src_index is None else self.ranks[src_index]
+        return self._observe("recv", tensor.nbytes, self._p2p.recv, tensor, src, tag, async_op, exact)
 
     def gather_json(self, value: Any, name: str = "gather_json") -> list[Any]:
         """Every member's `value`, as JSON gives it back. Members must give the same `name`. Not recorded."""
@@ -169,13 +171,16 @@ class Group:
         if interceptors and any(each.offline and each.applies() for each in interceptors[:]):
             return [value] * self.size
         text = json.dumps(value)
-        texts = [text] if self.size == 1 else self._start(_gather_text, (name, "", None, None), text, False)
+        if self.size == 1:
+            return [json.loads(text)]
+        texts = self._observe(name, None, self._start, _gather_text, (name, "", None, None), text, False)
         return [json.loads(text) for text in texts]
 
     def compare_sketches(self, device: torch.device) -> None:
         """Share the sketches of plain operands on `device`, where no collective may follow. All members call it."""
         if self.size > 1 and not interceptors:
-            self._on_device((COMPARING, device.type, None, None), device, _share_sketches, None)
+            call = COMPARING, device.type, None, None
+            self._observe(COMPARING, None, self._on_device, call, device, _share_sketches, None)
 
     def run(
         self,
@@ -213,14 +218,21 @@ class Group:
                 if out is not tensor:
                     write(out, blank(tensor).copy_(tensor.detach()))
             return Work() if async_op else None
-        if active:
-            note_collective(name, sum(t.nbytes for t in ins) or sum(t.nbytes for t in outs), self.ranks)
+        start: Callable[..., Any]
+        args: tuple[Any, ...]
         if device is not None:
             call = (name, f"{detail}{', ' if detail else ''}on {device.type}", dtype, shapes)
-            return self._on_device(call, device, functools.partial(_launch, async_op), request)
-        if async_op or self._queue.last:
-            return self._start(kind.run, (name, detail, dtype, shapes), request, async_op)
-        return self._execute(kind.run, (name, detail, dtype, shapes), request)
+            start, args = self._on_device, (call, device, functools.partial(_launch, async_op), request)
+        elif async_op or self._queue.last:
+            start, args = self._start, (kind.run, (name, detail, dtype, shapes), request, async_op)
+        else:
+            start, args = self._execute, (kind.run, (name, detail, dtype, shapes), request)
+        if active or is_profiling():
+            return observed(name, sum(t.nbytes for t in ins) or sum(t.nbytes for t in outs), self.ranks, start, *args)
+        return start(*args)
+
+    def _observe(self, name: str, nbytes: int | None, start: Callable[..., Any], *args: Any) -> Any:
+        return observed(name, nbytes, self.ranks, start, *args) if active or is_profiling() else start(*args)
 
     def _route(self, request: Request, sends: declarations.Route, receives: declarations.Route) -> None:
         name, ins, outs = request.kind.name, request.ins, request.outs
@@ -235,13 +247,11 @@ class Group:
         elif sizes[0] != sizes[1]:
             raise CommError(f"{name}: the input is {list(ins[0].shape)}, and the output {list(outs[0].shape)}.")
 
-    def _check_peer(self, name: str, tensor: Tensor, index: int | None) -> None:
+    def _check_peer(self, name: str, index: int | None) -> None:
         refuse_in_handler(name)
         if index == self.index or self.size == 1:
             raise CommError(f"{name}: rank {self.ranks[self.index]} cannot exchange with itself. Use tensor.copy_().")
         self._check_process(name)
-        if active:
-            note_collective(name, tensor.nbytes, self.ranks)
 
     def _check_process(self, name: str) -> None:
         if os.getpid() != self.channel.job.pid:

@@ -1,5 +1,6 @@
 """Asynchronous calls: their handle, as c10d's Work, and the thread that runs them in order."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import torch
 
 from oarlock._util.waits import to_seconds
 from oarlock.comm.pairing import signature
+from oarlock.comm.timing import Timing, current
 from oarlock.errors import CommError
 
 WORKER = "oarlock-work-queue"
@@ -21,6 +23,8 @@ class Work:
 
     is_owed = False
     """Whether the program was told that it is done, so that an exit must see it through."""
+    timing: Timing | None = None
+    """Set while a log is open or the profiler is on."""
 
     def __init__(self, value: Any = None, pending: bool = False) -> None:
         self.error: BaseException | None = None
@@ -36,7 +40,7 @@ class Work:
     def wait(self, timeout: float | timedelta | None = None) -> bool:
         """Block until the call has finished, and raise its error if it failed."""
         seconds = to_seconds(timeout, "the timeout of wait") if timeout else None
-        if self._done is not None and not self._done.wait(seconds):
+        if not self.join(seconds):
             raise CommError(f"the call has not finished after {seconds:g} s. It goes on, and may be waited for again.")
         if self.error is not None:
             raise self.error
@@ -60,10 +64,12 @@ class Work:
                 return
         callback()
 
-    def join(self, timeout: float | None = None) -> None:
-        """Like `wait`, but raises neither the call's error nor a timeout."""
-        if self._done is not None:
-            self._done.wait(timeout)
+    def join(self, timeout: float | None = None) -> bool:
+        """Like `wait`, but raises neither the call's error nor a timeout. Returns whether the host's part is done."""
+        if self._done is None or self._done.is_set():
+            return True
+        with self.timing.blocking("wait for ") if self.timing else contextlib.nullcontext():
+            return self._done.wait(timeout)
 
     def finish(self) -> None:
         with _finishing:
@@ -116,7 +122,7 @@ class WorkQueue:
     def __init__(self, unfinished: set[Work]) -> None:
         self.last: Work | None = None
         self._unfinished = unfinished
-        self._queue: queue.SimpleQueue[tuple[Work, str, int, Callable[[], Any]]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Work, str, int, Timing | None, Callable[[], Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._running = False
 
@@ -125,7 +131,7 @@ class WorkQueue:
         with self._lock:
             self.last = work
             self._unfinished.add(work)
-            self._queue.put((work, signature.site(), signature.origin.state.fingerprint, function))
+            self._queue.put((work, signature.site(), signature.origin.state.fingerprint, current.timing, function))
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._serve, name=WORKER, daemon=True).start()
@@ -141,8 +147,11 @@ class WorkQueue:
                         self._running = False
                         return
 
-    def _execute(self, work: Work, site: str, fingerprint: int, function: Callable[[], Any]) -> None:
+    def _execute(
+        self, work: Work, site: str, fingerprint: int, timing: Timing | None, function: Callable[[], Any]
+    ) -> None:
         signature.origin.site, signature.origin.state.fingerprint = site, fingerprint
+        current.timing, current.since = timing, None
         try:
             work.value = function()
         except BaseException as error:

@@ -6,12 +6,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from oarlock.comm.control.job import EXITED, Job
 from oarlock.comm.control.sockets import READER
 from oarlock.comm.pairing import signature
 from oarlock.comm.settings import settings
+from oarlock.comm.timing import note_arrival
 from oarlock.comm.work import WORKER
 from oarlock.errors import CommError
 
@@ -54,12 +55,18 @@ class Wait:
             self._job.endpoint.broadcast_status("waiting", None)
 
     def until(self, attempt: Callable[[], _T | None], awaited: Sequence[int], any_one: bool = False) -> _T:
-        """Call `attempt` whenever something arrives from another rank, until it gives a result."""
-        changed, checked = self._job.endpoint.changed, self._start
+        """Call `attempt` whenever something arrives from another rank, until it gives a result.
+
+        With `any_one`, one of `awaited` is enough, and the result starts with that rank.
+        """
+        changed, checked, is_late = self._job.endpoint.changed, self._start, False
         while True:
             with changed:
                 if (result := attempt()) is not None:
+                    if is_late and not self._partners:  # a collective's channel knows better who was late
+                        note_arrival(cast(Any, result)[0] if any_one else awaited[0])
                     return result
+                is_late = True
                 # A rank's last message comes before the status that says it ended, so judge both under one lock.
                 failed = self.failed(awaited)
                 if any_one and len(failed) < len(awaited):

@@ -22,7 +22,7 @@ from oarlock.comm.control.watchdog import GRACE, POLL, Wait
 from oarlock.comm.pairing.signature import Call, name_ranks
 from oarlock.comm.settings import settings
 from oarlock.comm.transport.base import COMBINE
-from oarlock.comm.transport.staging import as_bytes, overlaps
+from oarlock.comm.transport.staging import as_bytes, flat, overlaps
 from oarlock.comm.transport.tcp import TcpTransport
 
 OPS = {name: getattr(dist.ReduceOp, name.upper()) for name in ("sum", "avg", "max", "min")}
@@ -55,19 +55,15 @@ class C10dTransport(TcpTransport):
         self._work: Any = None
         channel.job.transports.add(self)
 
-    @torch.inference_mode()
     def all_reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
         self.barrier(call)
-        flat = target.data.view(-1)
-        if target is not source:
-            flat.copy_(source.data.view(-1))
-        self._reduce(call, flat, op)
+        self._reduce(call, flat(source), flat(target), op)
 
     def all_reduce_many(self, call: Call, tensors: Sequence[Tensor], op: str) -> None:
         self.barrier(call)
-        flat = torch.cat([tensor.data.view(-1) for tensor in tensors])
-        self._reduce(call, flat, op)
-        self._unpack(as_bytes(flat), tensors)
+        joined = torch.cat(list(map(flat, tensors)))
+        self._reduce(call, joined, joined, op)
+        self._unpack(as_bytes(joined), tensors)
 
     def all_gather(self, call: Call, checksum: int, outs: Sequence[Tensor], tensor: Tensor) -> None:
         self.barrier(call, checksum)
@@ -110,12 +106,16 @@ class C10dTransport(TcpTransport):
         if tensor.numel():
             self._run(call, "broadcast", options, [as_bytes(tensor)])
 
-    def _reduce(self, call: Call, flat: Tensor, op: str) -> None:
-        if not flat.numel():
+    @torch.inference_mode()
+    def _reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
+        """Both are flat, and are the same memory or do not overlap."""
+        if not source.numel():
             return
+        if target.data_ptr() != source.data_ptr():
+            target.copy_(source)
         options = dist.AllreduceOptions()
         options.reduceOp = OPS[op]
-        keeping_nan(flat, op, lambda values: self._run(call, "allreduce", options, [values]))
+        keeping_nan(target, op, lambda values: self._run(call, "allreduce", options, [values]))
 
     def _exchange(self, call: Call, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> None:
         sent = torch.cat([as_bytes(tensor) for tensor in ins])
@@ -137,8 +137,8 @@ class C10dTransport(TcpTransport):
             self._run(call, "alltoall_base", dist.AllToAllOptions(), *(as_bytes(t[peer]) for t, peer in ends), *sizes)
 
     @torch.inference_mode()
-    def _unpack(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
-        for tensor, piece in zip(tensors, flat.split([tensor.nbytes for tensor in tensors]), strict=True):
+    def _unpack(self, packed: Tensor, tensors: Sequence[Tensor]) -> None:
+        for tensor, piece in zip(tensors, packed.split([tensor.nbytes for tensor in tensors]), strict=True):
             as_bytes(tensor).copy_(piece)
 
     def _connect(self) -> Any:

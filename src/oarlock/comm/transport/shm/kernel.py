@@ -61,11 +61,25 @@ def _spin(address: int, word: int, stamp: int) -> bool:
 
 
 @_compiled
+def _note_if_late(command: Any, member: int, word: int, stamp: int) -> None:
+    if command[p.ARRIVAL] == p.WANTED and load_ordered((word,)) < stamp:
+        command[p.LATE] = member
+
+
+@_compiled
+def _note_arrival(address: int) -> None:
+    command = words_at((address,))
+    if command[p.ARRIVAL] == p.WANTED:
+        command[p.ARRIVAL] = _now(address)
+
+
+@_compiled
 def _await(address: int, stamp: int) -> bool:
     command = words_at((address,))
     asleep = command[p.BASE] + command[p.ME] * command[p.LANE] + 8 * p.ASLEEP
     for member in range(command[p.MEMBERS]):
         word = _slot(command, member, stamp)
+        _note_if_late(command, member, word, stamp)
         if _spin(address, word, stamp):
             continue
         store_ordered((asleep, 1))
@@ -76,6 +90,7 @@ def _await(address: int, stamp: int) -> bool:
         store_ordered((asleep, 0))
         if load_ordered((word,)) < stamp:
             return False
+    _note_arrival(address)
     return True
 
 
@@ -249,8 +264,11 @@ def run(address: int) -> int:
         words_at((ready + command[p.ME] * command[p.LANE],))[0] = command[p.FINISHED] + 1
     if command[p.MODE] == p.ARRIVE:
         for member in range(command[p.MEMBERS]):
-            if not _spin(address, ready + member * command[p.LANE], command[p.FINISHED] + 1):
+            word = ready + member * command[p.LANE]
+            _note_if_late(command, member, word, command[p.FINISHED] + 1)
+            if not _spin(address, word, command[p.FINISHED] + 1):
                 return p.WAITING
+        _note_arrival(address)
         return p.DONE
     more = True
     while more:

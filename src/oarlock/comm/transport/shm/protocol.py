@@ -20,6 +20,8 @@ STAMP, STAMPED_SIGNATURE, STAMPED_CHECKSUM, MORE = range(4)
 
 # Words of the *command*, a private array that holds a call's arguments and its progress.
 BASE, MEMBERS, ME, LANE, CAPACITY, FUTEX, SPIN_TIME, FINISHED, POSTED, SECONDS, NANOSECONDS = range(11)
+# Set ARRIVAL to WANTED, and it becomes the monotonic time at which all members were there. LATE is the last awaited.
+LATE, ARRIVAL, WANTED = 11, 12, -1
 SCRATCH = 16
 STEP, MODE, SIGNATURE, CHECKSUM, KIND, ROWS, TABLE = range(24, 31)
 

@@ -4,6 +4,7 @@ The segment is an anonymous file that members open through the first member's /p
 takes no room in /dev/shm and the kernel frees it with its last user, however that ends.
 """
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -13,7 +14,7 @@ import secrets
 import struct
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from torch import Tensor
 from oarlock._util.memory import anonymous_file
 from oarlock.comm.control.channel import Channel
 from oarlock.comm.pairing.signature import Call, LocalError, Mismatch, call_digest, name_ranks, origin, signature
+from oarlock.comm.recording import active
 from oarlock.comm.settings import settings
+from oarlock.comm.timing import note_arrival
 from oarlock.comm.transport.shm import jit
 from oarlock.comm.transport.shm import protocol as p
 from oarlock.comm.transport.tcp import TcpTransport
@@ -75,12 +78,8 @@ def _attach(path: str, name: str, size: int) -> mmap.mmap:
 
 
 def connect(channel: Channel, call: Call) -> "ShmTransport | None":
-    """Set up a segment with the other members. All get a transport, or none does."""
+    """Set up a segment with the other members, which are on this host. All get a transport, or none does."""
     size = len(channel.ranks) * _lane(len(channel.ranks))
-    offer: dict[str, Any] = {"host": channel.job.host, "wanted": settings.shared_memory}
-    offers = channel.gather(offer, call)
-    if any(other != offer for other in offers) or not settings.shared_memory:
-        return None
     descriptor = memory = problem = place = None
     try:
         try:
@@ -201,6 +200,9 @@ class ShmTransport(TcpTransport):
 
     def all_arrive(self) -> bool:
         _packer(0)(self._command, _ARGUMENTS, 0, p.ARRIVE, 0, 0, 0, 0)
+        if active:
+            with self._noting_arrival():
+                return self._kernel(self._command) == p.DONE
         return self._kernel(self._command) == p.DONE
 
     def _exchange(
@@ -228,8 +230,22 @@ class ShmTransport(TcpTransport):
             self._command = (ctypes.c_int64 * (p.TABLE + len(table)))(*self._command[: p.STEP])
         rows = len(table) // p.ROW
         _packer(len(table))(self._command, _ARGUMENTS, 0, mode, signature(call), checksum, kind, rows, *table)
-        if result := self._kernel(self._command):
+        if active:
+            with self._noting_arrival():
+                self._keep_waiting(call, self._kernel(self._command))
+        elif result := self._kernel(self._command):
             self._keep_waiting(call, result)
+
+    @contextlib.contextmanager
+    def _noting_arrival(self) -> Iterator[None]:
+        command = self._command
+        command[p.LATE] = command[p.ARRIVAL] = p.WANTED
+        try:
+            yield
+        finally:
+            late, arrival, command[p.ARRIVAL] = command[p.LATE], command[p.ARRIVAL], 0
+        if arrival != p.WANTED:
+            note_arrival(None if late == p.WANTED else self._channel.ranks[late], arrival / 1e9)
 
     def _keep_waiting(self, call: Call, result: int) -> None:
         command = self._command
