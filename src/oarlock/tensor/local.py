@@ -78,6 +78,13 @@ def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
     return tensor
 
 
+def wrap_private(shard: Tensor, spec: Spec) -> DistTensor:
+    """`wrap`, for a new shard that nothing else can reach. A tensor that is rebound to it is exposed no longer."""
+    tensor = wrap(shard, spec)
+    tensor._exposed = False
+    return tensor
+
+
 def wrap_borrowed(shard: Tensor, spec: Spec) -> DistTensor:
     """`wrap_exposed`, for a caller's tensor, which may be only a part of its storage."""
     tensor = wrap_exposed(shard, spec)
