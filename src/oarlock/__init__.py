@@ -21,6 +21,7 @@ _EXPORTS = {
     ".static": "to_static Program",
     ".parallel": "shard_layer shard_dataloader shard_optimizer",
     ".parallel.auto": "parallelize",
+    ".parallel.pipeline.running": "forward_backward",
     ".parallel.explain": "explain visualize",
     ".parallel.plans.plan": "Plan",
     ".parallel.planner.search": "plan",

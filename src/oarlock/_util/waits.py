@@ -10,6 +10,8 @@ from datetime import timedelta
 
 from oarlock.errors import CommError
 
+IN_TURN = "oarlock-microbatch"
+"""The name of a thread that runs in the main one's stead, while that and all others of this name wait."""
 _LONGEST = 10 * 365 * 86400.0  # stands for "no limit", and still fits torch's clocks
 
 

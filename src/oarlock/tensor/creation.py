@@ -124,6 +124,7 @@ def reshard_to(x: Tensor, target: Layout) -> DistTensor:
     mesh = target.mesh
     if Partial("avg") in target.placements and not (x.is_floating_point() or x.is_complex()):
         raise LayoutError(f"an average of {x.dtype} terms is not defined. Use Partial('sum'), or a float dtype.")
+    x = _beside(x, mesh)
     if isinstance(x, DistTensor):
         spec, original = x._spec.placed(target), x._local
         local, made = _reshard_local(x, original, target)
@@ -141,6 +142,18 @@ def reshard_to(x: Tensor, target: Layout) -> DistTensor:
     result._exposed, result._made = True, made
     result._partial_view = not dense or getattr(x, "_partial_view", False)
     return result
+
+
+def _beside(x: Tensor, mesh: Any) -> Tensor:
+    """Into and out of a pipeline's stage, a tensor goes by way of the stages' own moves."""
+    stage = x._spec.stage if isinstance(x, DistTensor) else None
+    if stage is not None and stage is not mesh:
+        x = stage.move(x, mesh if getattr(mesh, "whole", None) == stage.whole else stage.whole)
+    if not hasattr(mesh, "whole") or not (x.process_mesh is not mesh if isinstance(x, DistTensor) else x.grad_fn):
+        return x
+    if isinstance(x, DistTensor) and not mesh.whole.same_grid(x.process_mesh):
+        x = reshard_to(x, Layout.replicated(mesh.whole, x.shape))
+    return mesh.move(x, mesh)
 
 
 def _own_memory(local: Tensor, original: Tensor, global_strides: tuple[int, ...]) -> Tensor:

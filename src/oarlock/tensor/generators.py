@@ -83,6 +83,12 @@ def draws_alike(mesh: Mesh, device: torch.device) -> bool:
 world.on_change.append(draws_alike.cache_clear)
 
 
+def skip_draw(device: torch.device) -> None:
+    """Keep step with ranks that are in `seeded_by_shard`."""
+    generator = _torch.devices.default_generator(device)
+    generator.set_offset(generator.get_offset() + _STRIDE)
+
+
 @contextlib.contextmanager
 def seeded_by_shard(layout: Layout, device: torch.device) -> Iterator[None]:
     """Afterwards the generator has moved on by one step, whatever the shard's size. Its state is on the host."""

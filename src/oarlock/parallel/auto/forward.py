@@ -19,6 +19,7 @@ from oarlock._util.progress import progress
 from oarlock.parallel.auto import data_parallel, weights
 from oarlock.parallel.auto.roles import Parallelism, note_parallelism, say
 from oarlock.parallel.dry_run.run import Example, graph_of
+from oarlock.parallel.pipeline import placing
 from oarlock.parallel.plans import apply
 from oarlock.tensor import DistTensor
 from oarlock.tensor.dispatch import hooks
@@ -100,8 +101,14 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mesh, first = self.parallelism.mesh, next(self.module.parameters(), None)
+        if (stage := placing.stage_of(first)) is not None and stage.whole.same_grid(mesh):
+            return placing.call_model(functools.partial(self._call, first, args, kwargs))
         if isinstance(first, DistTensor) and not first.process_mesh.same_grid(mesh):  # as while it is planned for
             return self.__wrapped__(*args, **kwargs)
+        return self._call(first, args, kwargs)
+
+    def _call(self, first: Tensor | None, args: tuple, kwargs: dict[str, Any]) -> Any:
+        mesh = self.parallelism.mesh
         if first is not None and first.device.type not in ("cpu", "meta"):
             args, kwargs = data_parallel.on_device(first.device, self.names, args, kwargs)
         if comm.world_size() == 1:
@@ -130,5 +137,6 @@ class Forward:
                 return
             with torch.inference_mode(False), progress("planning", first=comm.rank() == mesh.ranks[0]):
                 found = weights.Weights(self.module, call, is_call=True)
-                found.lay_out(self.parallelism, found.layouts(mesh))
+                layouts = placing.on_stages(found.layouts(mesh), mesh, placing.cut_of(self.module))
+                found.lay_out(self.parallelism, layouts)
         _checked.add(id(self))

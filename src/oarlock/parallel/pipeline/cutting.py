@@ -87,10 +87,12 @@ def balance(costs: Sequence[Sequence[float]], parts: int) -> list[int]:
 
 def cut(model: nn.Module, ranks: int, stages: Any, uses: Sequence[Use]) -> Cut:
     """`stages` is as `parallelize` takes it. Two for each rank come back with the middle two joined."""
-    if stages is None or (isinstance(stages, Integral) and not isinstance(stages, bool)):
-        starts = _balanced(model, ranks, ranks if stages is None else int(stages), uses)
-    else:
-        starts = _named(model, ranks, stages, uses)
+    is_count = stages is None or (isinstance(stages, Integral) and not isinstance(stages, bool))
+    choose = _balanced if is_count else _named
+    try:
+        starts = choose(model, ranks, ranks if stages is None else stages, uses)
+    except LayoutError:  # a trace may have passed layers by, as LayerDrop does
+        starts = choose(model, ranks, ranks if stages is None else stages, uses := uses_by_size(model))
     if len(starts) + 1 == 2 * ranks:
         del starts[ranks - 1]
     stage_of: dict[Tensor, int] = {}
@@ -121,7 +123,7 @@ def _within(name: str, names: Any) -> str | None:
     return next((each for each in itertools.accumulate(name.split("."), "{}.{}".format) if each in names), None)
 
 
-def _in_running_order(names: Sequence[str], uses: Sequence[Use]) -> list[str]:
+def in_running_order(names: Sequence[str], uses: Sequence[Use]) -> list[str]:
     known = set(names)
     return [name for name in dict.fromkeys(_within(use.module, known) for use in uses) if name is not None]
 
@@ -140,10 +142,10 @@ def _require_count(count: int, ranks: int, given: str) -> None:
         )
 
 
-def _balanced(model: nn.Module, ranks: int, count: int, uses: Sequence[Use]) -> list[str]:
+def _balanced(model: nn.Module, ranks: int, count: Any, uses: Sequence[Use]) -> list[str]:
     _require_count(count, ranks, f"stages is {count}")
     count = count if count == ranks else 2 * ranks
-    blocks = _in_running_order(blocks_of(model), uses)
+    blocks = in_running_order(blocks_of(model), uses)
     if len(blocks) < count:
         raise LayoutError(
             f"parallelize: the model has {len(blocks)} layer{'s' * (len(blocks) != 1)}, too few for {count} stages. "
@@ -172,7 +174,7 @@ def _named(model: nn.Module, ranks: int, stages: Any, uses: Sequence[Use]) -> li
                 f"model.named_modules(), such as {next(reversed(blocks_of(model)), None)!r}."
             )
     _require_count(len(starts) + 1, ranks, f"stages names {len(starts)} cut{'s' * (len(starts) != 1)}")
-    if (running := _in_running_order(starts, uses)) != starts:
+    if (running := in_running_order(starts, uses)) != starts:
         raise LayoutError(
             f"parallelize: stages is {starts}. Name modules that hold weights and do not hold each other, once each, "
             f"in the order in which they run: {running}."

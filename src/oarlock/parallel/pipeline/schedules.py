@@ -106,7 +106,7 @@ def _two_stages(ranks: int, microbatches: int, defers: bool, in_flight: int) -> 
 
 
 def timeline(steps: Sequence[Sequence[Step]], costs: Sequence[StageCost], transfer: float = 0.0) -> list[list[Span]]:
-    """When each rank runs each of its steps. `transfer` is the seconds that a value takes from one stage to the next."""
+    """When each rank runs each of its steps. `transfer` is the seconds that a value takes to the next stage."""
     deferred = {step[1:] for own in steps for step in own if step.kind == WEIGHTS}
     spans: list[list[Span]] = [[] for _ in steps]
     ends: dict[Step, float] = {}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from oarlock import _torch
+from oarlock import _torch, comm
 from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import Layout
 from oarlock.tensor import views
@@ -52,9 +52,12 @@ def take_gradient(grad: Any, of: Spec | None) -> Any:
         raise LayoutError(f"a gradient of shape {list(grad.shape)} was given for a value of shape {list(of.shape)}.")
     if grad.is_sparse and not of.layout.is_whole:
         grad = grad.to_dense()
-    note_gradient(grad, of.peers)
     mesh = of.layout.mesh
+    if of.stage is None:  # other stages run no hooks
+        note_gradient(grad, of.peers)
     if isinstance(grad, DistTensor):
+        if (stage := of.stage or grad._spec.stage) and grad._spec.stage is not of.stage:
+            grad = stage.move(grad, mesh)
         common_mesh("a value and its gradient", [wrap(grad._local, of), grad])
         at = grad._spec.layout
         return resharder(Layout(mesh, at.shape, at.placements, at.order), of.layout.dual())(grad._local)
@@ -114,10 +117,32 @@ def _grad(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     outputs, grads = _roots(args[0], rest.pop("grad_outputs", None))
     with backward_from(_sequence(args[0]), kwargs.get("grad_outputs"), accumulates=False) as fingerprint:
         with views.explain_expired_copies():
-            found = torch.autograd.grad(outputs, _shards(inputs), grads, **rest)
+            found = _local_gradients(outputs, inputs, grads, rest)
         wrapped = tuple(wrap_gradient(grad, spec_or_none(t)) for grad, t in zip(found, inputs, strict=True))
     number_results("grad", wrapped, fingerprint)
     return dict(zip(args[1], wrapped, strict=True)) if isinstance(args[1], dict) else wrapped
+
+
+def _local_gradients(outputs: list[Any], inputs: list[Any], grads: list[Any], options: dict[str, Any]) -> Any:
+    """Backward passes no gradient through the placeholders of a pipeline's other stages, so their owners are asked."""
+    specs = [spec if spec and spec.stage else None for spec in map(spec_or_none, inputs)]
+    if not any(specs):
+        return torch.autograd.grad(outputs, _shards(inputs), grads, **options)
+    found = torch.autograd.grad(outputs, _shards(inputs), grads, **{**options, "allow_unused": True})
+    unused = [i for i, grad in enumerate(found) if grad is None and not _is_elsewhere(specs[i])]
+    if _torch.autograd.backward_id() < 0:
+        everyone = comm.group_of(next(filter(None, specs)).peers).gather_json(unused, "autograd.grad")
+        unused = [i for theirs in everyone for i in theirs]
+    if unused and not options.get("allow_unused"):
+        raise RuntimeError(f"input {unused[0]} of autograd.grad was not used in the graph. Set allow_unused=True.")
+    return [
+        spec.meta() if spec and _is_elsewhere(spec) and i not in unused else grad
+        for i, (spec, grad) in enumerate(zip(specs, found, strict=True))
+    ]
+
+
+def _is_elsewhere(spec: Spec | None) -> bool:
+    return spec is not None and spec.stage is not None and spec.coordinate is None
 
 
 WITHOUT_FINGERPRINT.update((_backward, _grad))
@@ -223,6 +248,8 @@ def _register_hook(self: DistTensor, hook: Callable[[Tensor], Tensor | None]) ->
 
     def call(grad: Tensor) -> Any:
         spec = first if (tensor := wrapper()) is None else tensor._spec
+        if _is_elsewhere(spec):
+            return None
         given = wrap_gradient(grad, spec)
         stamp = None if given is None else views.stamp_of(given)
         result = hook(given)
@@ -237,8 +264,8 @@ def _register_post_accumulate_grad_hook(self: DistTensor, hook: Callable[[Tensor
     wrapper, spec = weakref.ref(self), self._spec
 
     def call(local: Tensor) -> None:
-        tensor = wrapper()
-        return hook(wrap(local, spec) if tensor is None else tensor)
+        if not _is_elsewhere(spec if (tensor := wrapper()) is None else tensor._spec):
+            hook(wrap(local, spec) if tensor is None else tensor)
 
     return self._local.register_post_accumulate_grad_hook(call)
 

@@ -51,11 +51,14 @@ def fallback(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool = False) -> Any:
     """The fallback without its warning, for calls that need whole values by their nature."""
     if observer := hooks.observer():
-        return observer.watch(op, args, kwargs, lambda: _run_whole(op, args, kwargs, plain_results), True)
-    return _run_whole(op, args, kwargs, plain_results)
+        return observer.watch(op, args, kwargs, lambda: run_gathered(op, args, kwargs, plain_results), True)
+    stages = (t._spec.stage for t in tensors_in((args, kwargs)) if type(t) is DistTensor)
+    if (stage := next(filter(None, stages), None)) is not None:
+        return stage.run_whole(op, args, kwargs, plain_results)
+    return run_gathered(op, args, kwargs, plain_results)
 
 
-def _run_whole(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool) -> Any:
+def run_gathered(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool) -> Any:
     operands = tensors_in((args, kwargs))
     distributed = {id(t): t for t in operands if isinstance(t, DistTensor)}
     if not distributed:

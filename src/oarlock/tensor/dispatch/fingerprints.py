@@ -166,7 +166,7 @@ def _any_call(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         for target in _torch.tree.tensors_in([args[:1] if op.inplace else kwargs["out"]]):
             if type(target) is DistTensor:
                 record_write(target, fingerprint)
-            elif target.grad_fn is not None and torch.is_grad_enabled() and operand._spec.coordinate is not None:
+            elif target.grad_fn is not None and torch.is_grad_enabled() and comm.rank() in operand._spec.peers:
                 # Backward may start from this plain tensor, and so pass dispatch by.
                 check = functools.partial(require_same_gradient, op.name, operand._spec.peers, fingerprint, site())
                 _torch.tensors.base_of(target).register_hook(check)

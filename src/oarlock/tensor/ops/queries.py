@@ -105,3 +105,4 @@ def _set(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 WITHOUT_FINGERPRINT.update((_of_wrapper, _of_dtype, _of_strides, _of_shard, _read, _numpy, _raw_memory))
+READS = (_read, _numpy)

@@ -95,7 +95,8 @@ def _local_draw(
     state = torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=source)
     mesh = layout.mesh
     if (coordinate := mesh.coordinate(comm.rank())) is None:
-        return transform(torch.empty(layout.shape, dtype=torch.int64, device="meta"))
+        # One real element tells the dtype sooner than meta kernels do.
+        return torch.empty(layout.shape, dtype=transform(state.new_zeros(1)).dtype, device="meta")
     if any(parts > 1 and p == REPLICATE for parts, p in zip(mesh.shape, layout.placements, strict=True)):
         with comm.unrecorded():  # copies must agree even if their ranks were seeded differently
             comm.group_of(mesh.ranks).broadcast_(state, 0)
@@ -222,7 +223,9 @@ def _is_fused(x: Tensor) -> bool:
     if not (isinstance(x, DistTensor) and x._spec.is_on_gpu):
         return False
     mesh = x.process_mesh
-    return len(mesh.ranks) == 1 or (not _torch.dispatch.is_recorded() and draws_alike(mesh, x.device))
+    if len(mesh.ranks) == 1:
+        return True
+    return not _torch.dispatch.is_recorded() and draws_alike(getattr(mesh, "whole", mesh), x.device)
 
 
 @handles("native_dropout")

@@ -1,0 +1,189 @@
+"""One microbatch under a schedule: its forward and its backward, and what its moves mean for the order of the rest.
+
+Where a rank has one stage, a forward runs whole, and forwards run in one process's order. So Python's own state and the
+generators are one process's. Where it has two, a forward pauses between them. The last rank's never does, and every
+value is compared with that rank's idea of it. The generators are set to where one process would have them.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import _torch, comm
+from oarlock.errors import UnsupportedError
+from oarlock.layout import Mesh
+from oarlock.parallel.pipeline import pausing
+from oarlock.parallel.pipeline.pausing import Coroutine, States
+from oarlock.tensor.stages.flow import Flow, current
+from oarlock.tensor.stages.moves import Move, last_write, line_of
+from oarlock.tensor.stages.weight_grads import add_gradient
+
+
+@dataclass
+class Shared:
+    """By the microbatches of one call."""
+
+    loss_fn: Callable[[Any], Tensor]
+    schedule: str | None
+    """If none was asked for, the model's."""
+    splits_backward: bool
+    whole: Mesh | None = None
+    """The pipeline's mesh, once a value has moved in it."""
+    stages: int = 0
+    second: int | None = None
+    """This rank's second stage, if it has two."""
+    learned: dict[Any, Any] = field(default_factory=dict)
+    key: Any = None
+    draws: tuple[int, ...] | None = None
+    """If forwards pause: how many random numbers each draws after that."""
+    next_states: States | None = None
+    """Those of the generators at the end of the latest forward, which may not have got there yet."""
+    lent: dict[tuple, tuple[Any, Any]] = field(default_factory=dict)
+    """Weights that another stage uses too, each with its copy there."""
+
+    @property
+    def ranks(self) -> int:
+        return len(line_of(self.whole)) if self.whole else 0
+
+    @property
+    def place(self) -> int:
+        return line_of(self.whole).index(comm.rank()) if self.whole and self.ranks else 0
+
+
+class Microbatch(Flow):
+    is_scheduled = True
+
+    def __init__(self, shared: Shared, data: Any, tag: int, on_thread: bool, is_first: bool) -> None:
+        super().__init__()
+        self.shared, self.data, self.tag, self.depth, self.is_first = shared, data, tag, 1, is_first
+        self.defers_weights = shared.splits_backward
+        self.coroutine = Coroutine() if on_thread else None
+        self.loss: Any = None
+        self.is_done = False
+        self.goes_back = False
+        """Whether its backward needs an earlier rank's first. It must then follow its forward at once."""
+        self.is_regular = True
+        """Whether its values only went forward, to the stage that the program had reached."""
+        self.draws: tuple[int, ...] | None = None
+        self.owed: list[tuple[Tensor, Tensor, Tensor]] | None = None
+        """Where the running step leaves the weights' gradients, unless they are to be added at once."""
+        self._reach, self._may_pause = 0, False
+        self._at_second: States | None = None
+
+    def forward(self) -> None:
+        """Until it ends or pauses. Once it has ended this does nothing, and so with `backward`."""
+        if self.loss is None:
+            self._run(self._forward)
+
+    def backward(self) -> None:
+        if not self.is_done:
+            self._run(self._backward)
+
+    def close(self) -> None:
+        if self.coroutine is not None:
+            self.coroutine.close()
+
+    def _run(self, function: Callable[[], None]) -> None:
+        call = functools.partial(self._as_current, function)
+        call() if self.coroutine is None else self.coroutine.run(call)
+
+    def _as_current(self, function: Callable[[], None]) -> None:
+        outer, current.flow = current.flow, self
+        try:
+            function()
+        finally:
+            current.flow = outer
+
+    def _forward(self) -> None:
+        shared = self.shared
+        if shared.next_states is not None:
+            pausing.set_random_states(shared.next_states)
+        loss, self.data = shared.loss_fn(self.data), None
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"forward_backward: loss_fn returned a {type(loss).__name__}. Return the loss, a scalar.")
+        if self._at_second is not None:
+            self._count_draws(self._at_second)
+        elif shared.next_states is not None:
+            shared.next_states = pausing.random_states()
+        self.loss = loss
+
+    def _count_draws(self, before: States) -> None:
+        if (draws := self.shared.draws) is None:
+            self.draws = pausing.draws_between(before, pausing.random_states())
+        elif not pausing.are_same(pausing.advanced(before, draws), pausing.random_states()):
+            raise _changed("drew another count of random numbers")
+
+    def _backward(self) -> None:
+        self._may_pause = True
+        self.loss.backward()
+        self.loss, self.is_done = self.loss.detach(), True
+        self.close()
+
+    def entering(self, entrance: Any, training: bool) -> None:
+        shared = self.shared
+        if not self.is_first or shared.key is not None or shared.whole not in (None, entrance.mesh.whole):
+            return
+        shared.whole, shared.stages, shared.learned = entrance.mesh.whole, entrance.stages, entrance.learned
+        shared.schedule = shared.schedule or entrance.schedule
+        shared.key = getattr(shared.loss_fn, "__code__", type(shared.loss_fn)), training
+        if shared.place < shared.ranks - 1 < shared.stages - 1:
+            shared.second = shared.stages - 1 - shared.place
+        if self.coroutine is not None and self.is_regular and shared.schedule != "1f1b":
+            shared.draws = shared.learned.get(shared.key)
+
+    def moving(self, move: Move, tracked: bool) -> None:
+        shared, source, target = self.shared, move.source, move.target
+        if self.is_first and shared.whole is None:
+            shared.whole = move.whole
+        is_between = source is not None and target is not None and move.whole == shared.whole
+        self.goes_back |= tracked and not (is_between and source.place <= target.place)
+        if not is_between or not source.index < target.index >= self._reach:
+            self.is_regular = False
+            if shared.draws is not None:
+                raise _changed("read a stage's values, or went back to an earlier stage")
+            return
+        self._reach = target.index
+        if shared.second is not None and self._reach >= shared.second and self._at_second is None:
+            self._at_second = pausing.random_states()
+            if shared.draws is not None and self.coroutine is not None:
+                shared.next_states = pausing.advanced(self._at_second, shared.draws)
+                self.coroutine.pause()
+                pausing.set_random_states(self._at_second)
+
+    def moving_back(self, move: Move) -> None:
+        second, is_pausing = self.shared.second, self.shared.draws is not None
+        if is_pausing and second and self._may_pause and self.coroutine and move.target and move.target.index < second:
+            self._may_pause = False
+            self.coroutine.pause()
+
+    def lend(self, weight: Any, mesh: Any, move: Callable[[Any, Any], Any]) -> Any:
+        """It travels once for all microbatches, and so does its gradient."""
+        key = id(weight), id(mesh), last_write(weight)
+        if key not in self.shared.lent:
+            with torch.no_grad():
+                copy = move(weight, mesh)
+            _torch.tensors.mark_parameter(copy.requires_grad_(weight.requires_grad))
+            self.shared.lent[key] = weight, copy
+        return self.shared.lent[key][1]
+
+    def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:
+        if self.loss is None:  # a backward pass of loss_fn's own
+            return False
+        if self.owed is not None:
+            self.owed.append((weight, rows, columns))
+        elif weight.is_leaf and weight.grad is not None:
+            add_gradient(weight, rows, columns)
+        else:
+            return False
+        return True
+
+
+def _changed(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"forward_backward: this microbatch {what}, unlike those of the call before, so its two stages on a rank "
+        "cannot be interleaved with the others'. Cut the model into one stage a rank, or give schedule='1f1b'."
+    )

@@ -1,0 +1,1 @@
+"""Tensors on the stages of a pipeline. Every rank runs the whole program, on placeholders for the other stages."""

@@ -1,0 +1,47 @@
+"""A thread's passage through the stages. A schedule gives each microbatch its own, to see and to pause its moves."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+class Flow:
+    """That of a plain loop."""
+
+    tag = -2
+    """Of its messages in forward. Those in backward have the one below. Programs' own tags are not negative."""
+    is_scheduled = False
+    defers_weights = False
+    """Whether linear layers leave their weights' gradients to `put_off`."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        """How many models and operations are running. Outside those and an optimizer's step, small results are shared."""
+        self.is_stepping = False
+
+    def entering(self, entrance: Any, training: bool) -> None:
+        """The module that begins a stage is about to run."""
+
+    def moving(self, move: Any, tracked: bool) -> None:
+        """Before a value moves."""
+
+    def moving_back(self, move: Any) -> None:
+        """Before its gradient does."""
+
+    def lend(self, weight: Any, mesh: Any, move: Callable[[Any, Any], Any]) -> Any:
+        """A weight on a stage that does not hold it."""
+        return move(weight, mesh)
+
+    def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:
+        """Whether this takes care of adding `rows.mT @ columns` to the gradient of `weight`."""
+        return False
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.flow = Flow()
+
+
+current = _Current()

@@ -1,0 +1,65 @@
+"""The mesh of one stage: a pipeline's mesh with only that stage's ranks left along "pp"."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from oarlock import _torch, comm
+from oarlock.comm import world
+from oarlock.comm.pairing.signature import origin
+from oarlock.layout import Mesh, Placements
+from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.stages import mixing, placeholders, whole_calls
+from oarlock.tensor.stages.moves import move, shared
+
+known: dict[tuple[Mesh, int], "StageMesh"] = {}
+"""All that were ever made, so the same on every rank."""
+world.on_change.append(known.clear)
+
+
+def stage_mesh(whole: Mesh, index: int, place: int) -> "StageMesh":
+    if (whole, index) not in known:
+        mixing.install()
+        known[whole, index] = StageMesh(whole, index, place)
+    return known[whole, index]
+
+
+class StageMesh(ProcessMesh):
+    """Unlike a tensor on any other part of a mesh, one of a stage mixes with the rest, and every rank can read it.
+
+    Attributes:
+        whole: The mesh of all stages.
+        index: Which stage it is, from 0.
+        place: Where its ranks stand along "pp".
+    """
+
+    outside_kernel = staticmethod(placeholders.kernel_for)
+    run_whole = whole_calls.run_whole
+    move = staticmethod(move)
+
+    def __init__(self, whole: Mesh, index: int, place: int) -> None:
+        super().__init__(np.take(whole.tolist(), [place], whole.axis("pp")), whole.names)
+        self.whole, self.index, self.place = whole, index, place
+        self.is_here = comm.rank() in self.ranks
+
+    def submesh(self, dims: Sequence[str | int], rank: int) -> Any:
+        return ProcessMesh(self.tolist(), self.names).submesh(dims, rank)
+
+    def same_grid(self, other: Mesh) -> bool:
+        """Two stages may have the same ranks."""
+        return self is other
+
+    def __repr__(self) -> str:
+        return f"stage {self.index} of {self.whole}"
+
+    def tensor_full_tensor(self, tensor: DistTensor, grad_placements: Placements | None = None) -> Tensor:
+        """A call that is running, or a hook in backward, is on the stage's own ranks alone."""
+        if origin.state.is_inside or _torch.autograd.backward_id() >= 0:
+            return DistTensor.full_tensor.__wrapped__(tensor, grad_placements)  # type: ignore[attr-defined]
+        return shared(tensor).full_tensor(grad_placements)
+
+    def tensor_format(self, tensor: DistTensor, format_spec: str) -> str:
+        return format(tensor.item(), format_spec) if format_spec and not tensor.ndim else repr(tensor)
