@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,7 +18,6 @@ from oarlock.parallel.experts.exchange import Exchange, has_no_values
 from oarlock.parallel.experts.routed import Form, Routed, is_declared
 from oarlock.parallel.experts.rule import ROUTING, ExpertFactors
 from oarlock.tensor import DistTensor
-from oarlock.tensor.dispatch import local_kernels
 from oarlock.tensor.dispatch.local_kernels import Kernel, Site
 
 _running: ContextVar[tuple[Routed, Callable[..., Tensor]] | None] = ContextVar("experts", default=None)
@@ -76,7 +76,7 @@ def _operation(form: Form) -> Callable[..., Tensor]:
         return _compute(form, tensors, tokens, index, gates)
 
     def rule(call: rules.Call) -> rules.Factors:
-        return ExpertFactors({}, [], kernel="experts", empty_ok=True, form=form)
+        return ExpertFactors({}, [], kernel=_kernel, empty_ok=True, form=form)
 
     rules.add_user_rule(experts, rule)
     return experts
@@ -93,9 +93,6 @@ def _kernel(site: Site) -> Kernel | None:
         return exchange(tokens, index, gates, functools.partial(_compute, running[0].form, tensors))
 
     return kernel
-
-
-local_kernels._BUILDERS["experts"] = _kernel
 
 
 def _compute(
@@ -124,6 +121,8 @@ def _imitate(
     up, down = (stack[0] if form.is_transposed else stack[0].t() for stack in tensors[:2])
     with _torch.dispatch.no_autocast():
         rows = activate(tokens.repeat_interleave(gates.shape[1], 0).to(up.dtype) @ up).to(down.dtype) @ down
+    # The real one undoes its sort in this way, which saves the rows once more.
+    rows = torch.empty_like(rows).index_copy(0, torch.arange(len(rows), device=rows.device), rows)
     for tensor in tensors[2:]:
         rows = rows + tensor.flatten()[:0].sum().to(rows.dtype)
     return (rows.view(*gates.shape, -1) * gates.unsqueeze(-1)).sum(1).to(tokens.dtype)
