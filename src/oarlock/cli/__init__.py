@@ -2,10 +2,11 @@
 
 import typer
 
-from oarlock.cli import convert, inspect, run
+from oarlock.cli import convert, inspect, plan, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("run", help=run.HELP, context_settings=run.SETTINGS, add_help_option=False)(run.run)
+app.command("plan", help=plan.HELP)(plan.plan)
 app.command("convert", help=convert.HELP)(convert.convert)
 app.command("inspect", help=inspect.HELP)(inspect.inspect)
 

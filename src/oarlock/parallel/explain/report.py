@@ -3,18 +3,17 @@
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from oarlock import comm
-from oarlock.errors import OarlockError, PlanError
+from oarlock.errors import PlanError
 from oarlock.layout import Mesh
 from oarlock.parallel.dry_run.fake_model import fake_mesh, require_traceable
 from oarlock.parallel.dry_run.run import DryRun, Example, attempt
-from oarlock.parallel.explain import page, table
+from oarlock.parallel.explain import markup, page, table
 from oarlock.parallel.explain.findings import Findings, Row
 from oarlock.parallel.plans.plan import Plan
 from oarlock.parallel.plans.records import Traffic
@@ -38,12 +37,7 @@ class Report:
 
     def to_html(self, path: str | os.PathLike) -> None:
         """Write one page that needs no other file, and runs no script."""
-        target = Path(path)
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(page.render(self._findings), encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise OarlockError(f"cannot write {target}: {error.strerror}. Give a file in a writable folder.") from None
+        markup.write(path, page.render(self._findings))
 
 
 def explain(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from oarlock.comm.recording import Collective
 from oarlock.layout import Partial, Shard
 from oarlock.parallel.dry_run.run import DryRun, Example, Origin
 from oarlock.parallel.planner.cost_model import share
+from oarlock.parallel.planner.repeats import Repeats
 from oarlock.parallel.planner.trace import Kinds
 from oarlock.parallel.plans.records import Traffic
 from oarlock.tensor import DistTensor
@@ -77,14 +78,24 @@ class Part:
 
 
 class Profile(DryRun):
-    """With `fused`, attention is taken to keep only its operands and result, as an accelerator's kernels do."""
+    """With `fused`, attention is taken to keep only its operands and result, as an accelerator's kernels do.
+
+    With `skips`, a block that is like an earlier one is not run. Its part is that one's, with its own parameters.
+    """
 
     def __init__(
-        self, model: nn.Module, example: Example, concrete: bool, blocks: Sequence[str] = (), fused: bool = False
+        self,
+        model: nn.Module,
+        example: Example,
+        concrete: bool,
+        blocks: Sequence[str] = (),
+        fused: bool = False,
+        skips: bool = False,
     ) -> None:
         super().__init__(model, example, concrete)
         self.parts = [Part(None)]
         self._blocks, self._fused, self._kinds = blocks, fused, Kinds()
+        self._repeats = Repeats() if skips else None
         self._part_of_mark: list[Part] = []
         self._names: dict[int, str] = {}
         self._fixed: dict[int, Tensor] = {}
@@ -118,6 +129,8 @@ class Profile(DryRun):
                 part.cached = self._newly_given(_shards_in((args, kwargs)), Part(None))
                 self._begin(Part(None))
 
+        if self._repeats is not None:
+            vars(block)["forward"] = self._repeats.wrap(name, block)
         block.register_forward_pre_hook(enter, with_kwargs=True)
         block.register_forward_hook(leave, with_kwargs=True)
 
@@ -192,6 +205,17 @@ class Profile(DryRun):
             if saved.storage in self._given and self._given[saved.storage][1] is part:
                 part.entering_saved += nbytes
         self._fixed, self._given, self._deferred = {}, {}, {}
+        if self._repeats is not None:
+            models, named = self._repeats.models, {part.block: part for part in reversed(self.parts)}
+            self.parts = [_like(named[models[p.block]], p.block) if p.block in models else p for p in self.parts]
+
+
+def _like(model: Part, block: str) -> Part:
+    def renamed(call: Work) -> Work:
+        names = (f".{name}".replace(f".{model.block}.", f".{block}.", 1)[1:] for name in call.parameters)
+        return call._replace(parameters=tuple(names)) if call.parameters else call
+
+    return replace(model, block=block, work=list(map(renamed, model.work)))
 
 
 def _division(result: Tensor) -> tuple[float, tuple[str, ...]]:

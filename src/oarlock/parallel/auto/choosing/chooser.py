@@ -99,7 +99,7 @@ class Chooser:
             least = min(needs[way].total for way in running)
             return self._choice(min((way for way in running if needs[way].total <= 1.05 * least), key=complexity))
         best = min(needs, key=lambda way: (needs[way].total, complexity(way)))
-        raise refusal("parallelize", self.estimator, best, self.room)
+        raise refusal(self.estimator, best, self.room)
 
     def _sees_activations(self) -> bool:
         """A dry run is spared where only recomputation is open, and the example is far too small to call for it."""
@@ -156,7 +156,7 @@ class Chooser:
         )
 
 
-def refusal(caller: str, estimator: Estimator, best: Arrangement, room: float, usable: float = 1) -> PlanError:
+def refusal(estimator: Estimator, best: Arrangement, room: float, usable: float = 1) -> PlanError:
     """`best` needs the least memory, and more than the `usable` share of `room`."""
 
     def fits(times: int) -> bool:
@@ -176,6 +176,6 @@ def refusal(caller: str, estimator: Estimator, best: Arrangement, room: float, u
     elif need.activations:
         fixes.append("smaller rows, such as shorter sequences, and more ranks")
     return PlanError(
-        f"{caller}: the model does not fit in {readable(room)} a rank, on {ranks} rank{'s' * (ranks > 1)}. "
+        f"parallelize: the model does not fit in {readable(room)} a rank, on {ranks} rank{'s' * (ranks > 1)}. "
         f"At best, with {best}, a rank holds {', '.join(parts)}. It would fit with {', or with '.join(fixes)}."
     )

@@ -3,6 +3,7 @@
 The dry run has the whole example on one data-parallel rank. Other dimensions only divide its figures.
 """
 
+import contextlib
 import functools
 import itertools
 from collections import Counter
@@ -27,6 +28,8 @@ from oarlock.parallel.plans.plan import Plan
 from oarlock.tensor.local import strides_of
 from oarlock.tensor.operands import is_dense
 
+_SHALLOW = 4
+"""With no more blocks than this, none could be skipped."""
 _ELEMENTWISE_BACKWARD = 1.5
 """How much more memory backward touches than forward, in a call that is no product."""
 
@@ -156,12 +159,18 @@ class Workload:
         parameters: dict[str, Any] = {name: [split.get(p, REPLICATE)] for name, p in self.parameters.items()}
         plan = Plan({"tp": tp}, parameters, {}, {name: [REPLICATE] for name in traced.aliases})
 
-        def run(concrete: bool) -> list[Part]:
-            profile = Profile(self.model, example, concrete or traced.fakes.concrete, self._spans, self._is_accelerator)
+        def run(concrete: bool, skips: bool = False) -> list[Part]:
+            profile = Profile(
+                self.model, example, concrete or traced.fakes.concrete, self._spans, self._is_accelerator, skips
+            )
             profile.run(mesh, plan, backward=False)
             return [part for part in profile.parts if part.work or part.block or part.saved or part.traffic]
 
         with torch.inference_mode(False), torch.enable_grad(), quietly():
+            # A model that looks into its blocks, or into the cache that they fill, may miss the skipped ones.
+            with contextlib.suppress(Exception):
+                if len(self._spans) > _SHALLOW:
+                    return Figures(run(False, skips=True), tp)
             return Figures(attempt("parallelize", self.model, run) or [Part(None)], tp)
 
     @functools.cached_property
