@@ -7,7 +7,7 @@ import torch
 import torch._prims_common
 from torch import Tensor
 
-from oarlock._torch.dispatch import unobserved
+from oarlock._torch.dispatch import has_function_modes, is_traced, unobserved
 
 _C: Any = torch._C
 
@@ -63,16 +63,23 @@ def untracked_view(tensor: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
-def hollow(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor with metadata and no data, for shells to be made from.
+def hollow_maker(dtype: torch.dtype, device: torch.device) -> Callable[[tuple[int, ...]], Tensor]:
+    """Makes tensors of any shape with metadata and no data, for shells to be made from.
 
     Two calls pass both dispatch layers. `to_dlpack` fails because the data pointer throws, and `plain.data = shell`
     because the dispatch keys are those of another backend.
     """
     with torch.inference_mode(False), unobserved():
-        tensor = torch.empty((), dtype=dtype, device=device).expand(shape).data
-        _C._set_throw_on_mutable_data_ptr(tensor)
-        return make_subclass(Tensor, tensor, device_for_backend_keys=torch.device("meta"))
+        scalar, meta = torch.empty((), dtype=dtype, device=device), torch.device("meta")
+        _C._set_throw_on_mutable_data_ptr(scalar)
+
+    def hollow(shape: tuple[int, ...]) -> Tensor:
+        if not (is_traced() or has_function_modes() or torch.is_inference_mode_enabled()):
+            return make_subclass(Tensor, scalar.expand(shape).data, device_for_backend_keys=meta)
+        with torch.inference_mode(False), unobserved():
+            return make_subclass(Tensor, scalar.expand(shape).data, device_for_backend_keys=meta)
+
+    return hollow
 
 
 def mark_parameter(tensor: Any) -> None:

@@ -1,10 +1,10 @@
 """A global shape placed on a mesh, and the arithmetic that says which elements each rank holds."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from oarlock.layout.mesh import Mesh
 from oarlock.layout.placements import REPLICATE, Partial, Placement, Replicate, Shard, dual
 
 Placements = Sequence[Placement] | Mapping[str, Placement]
+EVEN, UNEVEN = 0, -1
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,14 @@ class Layout:
             )
         return layout
 
+    def resized(self, shape: tuple[int, ...]) -> "Layout":
+        """The same placements of a shape with as many dimensions."""
+        layout = object.__new__(Layout)
+        layout.__dict__.update(
+            mesh=self.mesh, shape=shape, placements=self.placements, order=self.order, splits=self.splits
+        )
+        return layout
+
     @cached_property
     def splits(self) -> tuple[tuple[tuple[int, Shard], ...], ...]:
         """For each tensor dimension, the axes that split it, outermost first."""
@@ -81,6 +90,19 @@ class Layout:
         """The number of elements on the rank that holds the most."""
         return math.prod(self.local_shape((0,) * self.mesh.ndim))
 
+    def evenness(self, dim: int) -> int:
+        """How the length of a split dimension divides. Lengths with equal answers are resharded by the same steps.
+
+        It is `EVEN`, `UNEVEN` for a plain split that leaves no rank empty, or else the length itself.
+        """
+        size, split, step = self.shape[dim], self.splits[dim], 1
+        for axis, shard in split:
+            step *= self.mesh.shape[axis] * shard.groups * shard.unit
+        if size % step == 0:
+            return EVEN
+        is_plain = len(split) == 1 and step == self.mesh.shape[split[0][0]]
+        return UNEVEN if is_plain and -(-size // step) * (step - 1) < size else size
+
     def misfit(self) -> tuple[Shard, int] | None:
         """A Shard, and a size that it would have to split but cannot."""
         return next(((shard, size) for shard, size, _ in self._cuts() if not shard.fits(size)), None)
@@ -97,7 +119,8 @@ class Layout:
 
     def local_shape(self, coordinate: Sequence[int]) -> tuple[int, ...]:
         shape = list(self.shape)
-        for axis, shard in itertools.chain.from_iterable(self.splits):
+        for axis in self.order:
+            shard: Any = self.placements[axis]
             shape[shard.dim] = shard.length(shape[shard.dim], self.mesh.shape[axis], coordinate[axis])
         return tuple(shape)
 

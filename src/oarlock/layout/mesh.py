@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -51,7 +52,13 @@ class Mesh:
 
     def line(self, axis: int, coordinate: tuple[int, ...]) -> tuple[int, ...]:
         """The ranks whose coordinates differ from this one along `axis` alone."""
-        return tuple(self._through(coordinate, [axis]).tolist())
+        if (line := self._lines.get(key := (axis, *coordinate))) is None:
+            line = self._lines[key] = tuple(self._through(coordinate, [axis]).tolist())
+        return line
+
+    @cached_property
+    def _lines(self) -> dict[tuple, tuple[int, ...]]:
+        return {}
 
     def submesh(self, dims: Sequence[str | int], rank: int) -> Self:
         """The part of the mesh that spans `dims` and holds `rank`."""

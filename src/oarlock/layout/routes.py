@@ -34,7 +34,16 @@ class Step:
     axis: int
     before: Layout
     after: Layout
-    cost: float
+
+    @functools.cached_property
+    def cost(self) -> float:
+        rounds = _STEPS[type(self.before.placements[self.axis]), type(self.after.placements[self.axis])][1]
+        share = 1 - 1 / self.before.mesh.shape[self.axis]
+        # Local steps are nearly free, but not quite, so that no route takes one that it does not need.
+        return LATENCY + rounds * share * max(self.before.largest, self.after.largest) if rounds else 1e-3
+
+    def resized(self, shape: tuple[int, ...]) -> "Step":
+        return Step(self.kind, self.axis, self.before.resized(shape), self.after.resized(shape))
 
 
 @dataclass(frozen=True)
@@ -84,11 +93,7 @@ def _steps_from(layout: Layout, target: Layout) -> Iterator[Step]:
                 continue
             result = layout.with_placement(axis, after)
             if _is_allowed(before, after, result, target):
-                kind, rounds = _STEPS[type(before), type(after)]
-                share = 1 - 1 / layout.mesh.shape[axis]
-                # Local steps are nearly free, but not quite, so that no route takes one that it does not need.
-                cost = LATENCY + rounds * share * max(layout.largest, result.largest) if rounds else 1e-3
-                yield Step(kind, axis, layout, result, cost)
+                yield Step(_STEPS[type(before), type(after)][0], axis, layout, result)
 
 
 def _is_allowed(before: Placement, after: Placement, result: Layout, target: Layout) -> bool:

@@ -6,7 +6,7 @@ from oarlock.rules.elementwise import is_pointwise, pointwise
 from oarlock.rules.factors import Factors
 from oarlock.rules.lookup import Operation, add_user_rule, describe, has_user_rule
 from oarlock.rules.notation import Notation
-from oarlock.rules.solver import Choice, solve
+from oarlock.rules.solver import Choice, is_best_at_any_size, solve
 
 __all__ = [
     "Call",
@@ -18,6 +18,7 @@ __all__ = [
     "add_user_rule",
     "describe",
     "has_user_rule",
+    "is_best_at_any_size",
     "is_pointwise",
     "pointwise",
     "solve",

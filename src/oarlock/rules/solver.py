@@ -41,6 +41,17 @@ def solve(
     return min(choices, key=cost, default=None)
 
 
+def is_best_at_any_size(call: Call, factors: Factors, layouts: Sequence[Layout], choice: Choice) -> bool:
+    """Whether it moves only what every choice must, so that no comparison of sizes could favour another."""
+    for position, (layout, wanted) in enumerate(zip(layouts, choice.inputs, strict=True)):
+        for step in find_route(layout, wanted).steps:
+            if step.kind not in ("keep_shard", "keep_term"):
+                options = _options(call, factors, layouts, step.axis)
+                if any(option.inputs[position] not in (REPLICATE, FANNED) for option in options):
+                    return False
+    return True
+
+
 def legal_choices(call: Call, factors: Factors, layouts: Sequence[Layout]) -> Iterator[Choice]:
     """Each way to run the call in which every axis splits a factor that some operand has split already, or none."""
     mesh = layouts[0].mesh

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
+from oarlock.comm import world
 from oarlock.layout import REPLICATE, Layout
+
+
+class Kind:
+    """The specs that differ only in their sizes, strides and compute layouts."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.specs: weakref.WeakValueDictionary[tuple, Spec] = weakref.WeakValueDictionary()
+        self.hollow = _torch.tensors.hollow_maker(dtype, device)
 
 
 class Spec:
@@ -20,19 +29,20 @@ class Spec:
     A tensor with a `compute_layout` is only stored in `layout`, and a plan rewriter reshards it for each use.
     """
 
+    form: tuple | None = None
+    """Kept here by `dispatch.templates`."""
+
     def __init__(
         self,
+        kind: Kind,
         layout: Layout,
         dtype: torch.dtype,
         device: torch.device,
         strides: tuple[int, ...],
         compute_layout: Layout | None,
     ) -> None:
-        self.layout, self.dtype, self.device, self.strides = layout, dtype, device, strides
-        self.compute_layout = compute_layout
-        self.shape = torch.Size(layout.shape)
+        self.kind, self.dtype, self.device = kind, dtype, device
         self.coordinate = layout.mesh.coordinate(comm.rank())
-        self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
         self.is_reduced = self.coordinate is not None and not layout.has_partial
         """Whether this rank's shard holds final values."""
         mesh, job = layout.mesh, set(range(comm.world_size()))
@@ -47,7 +57,28 @@ class Spec:
         self.is_on_gpu = device.type not in ("cpu", "meta")
         self.replicas_may_differ = bool(self.is_on_gpu and self.has_replicas and self.peers and self.coordinate)
         """In their last bits, as a GPU's atomic adds make them."""
-        self.template = _torch.tensors.hollow(layout.shape, dtype, device)
+        self._of_any_size = dict(vars(self))
+        self._set_sizes(layout, strides, compute_layout)
+
+    def _set_sizes(self, layout: Layout, strides: tuple[int, ...], compute_layout: Layout | None) -> None:
+        self.layout, self.strides, self.compute_layout = layout, strides, compute_layout
+        self.shape = torch.Size(layout.shape)
+        self.local_shape = layout.shape if self.coordinate is None else layout.local_shape(self.coordinate)
+        self.is_contiguous = strides == contiguous_strides(layout.shape)
+        self.dense_size = None
+        """The bytes that it covers, if its strides leave no gap and no overlap."""
+        if self.is_contiguous or _is_dense(layout.shape, strides):
+            self.dense_size = self.shape.numel() * self.dtype.itemsize
+        self.template = self.kind.hollow(layout.shape)
+
+    def resized(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Spec":
+        """The same placements of a shape with as many dimensions, and no compute layout."""
+        if (spec := self.kind.specs.get(key := (shape, strides, None))) is None:
+            spec = object.__new__(Spec)
+            spec.__dict__ = {**self._of_any_size, "_of_any_size": self._of_any_size}
+            spec._set_sizes(self.layout.resized(shape), strides, None)
+            spec = self.kind.specs.setdefault(key, spec)
+        return spec
 
     def meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
@@ -75,21 +106,22 @@ class Spec:
 
     def conformed(self, shard: Tensor) -> Tensor:
         """The shard, or a differentiable copy if it is not dense as the global tensor is."""
-        return shard if self.dense_size is None or self.is_dense(shard) else self.compact_copy(shard)
-
-    @cached_property
-    def dense_size(self) -> int | None:
-        """The bytes that it covers, if its strides leave no gap and no overlap."""
-        reach = 1
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1 and stride != reach:
-                return None
-            reach *= size
-        return reach * self.dtype.itemsize
+        if self.is_contiguous and shard.is_contiguous():
+            return shard
+        return shard if self.is_dense(shard) or self.dense_size is None else self.compact_copy(shard)
 
     @cached_property
     def gradient(self) -> "Spec":
         return self.placed(self.layout.reduced())
+
+
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != reach:
+            return False
+        reach *= size
+    return True
 
 
 def _is_ordered(shard: Tensor, order: list[int]) -> bool:
@@ -101,7 +133,7 @@ def _is_ordered(shard: Tensor, order: list[int]) -> bool:
     return True
 
 
-_specs: weakref.WeakValueDictionary[tuple, Spec] = weakref.WeakValueDictionary()
+_kinds: weakref.WeakValueDictionary[tuple, Kind] = weakref.WeakValueDictionary()
 
 
 def spec_for(
@@ -113,13 +145,16 @@ def spec_for(
 ) -> Spec:
     if strides is None:
         strides = contiguous_strides(layout.shape)
-    key = (layout, layout.mesh.parent, dtype, device, strides, compute_layout, comm.rank())
-    return _specs.get(key) or _specs.setdefault(key, Spec(layout, dtype, device, strides, compute_layout))
+    mesh, job = layout.mesh, world.current()
+    shared = (mesh, mesh.parent, layout.placements, layout.order, dtype, device, job.rank, job.size)
+    kind = _kinds.get(shared) or _kinds.setdefault(shared, Kind(dtype, device))
+    specs, key = kind.specs, (layout.shape, strides, compute_layout)
+    return specs.get(key) or specs.setdefault(key, Spec(kind, layout, dtype, device, strides, compute_layout))
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))
+        step *= size or 1
+    return tuple(strides[::-1])

@@ -21,13 +21,13 @@ from oarlock.comm import world
 from oarlock.comm.settings import settings
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
-from oarlock.tensor.dispatch import totals
+from oarlock.tensor.dispatch import templates, totals
 from oarlock.tensor.dispatch.fallback import fallback, run_whole
 from oarlock.tensor.dispatch.fingerprints import fingerprinted
 from oarlock.tensor.dispatch.hooks import PlacementHint, op_adapters, overridden
 from oarlock.tensor.dispatch.modes import refuse_lost_gradient, refuse_observers
 from oarlock.tensor.dispatch.op import HANDLERS, WITHOUT_FINGERPRINT, Handler, Op
-from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
+from oarlock.tensor.dispatch.op_plan import OpPlan
 from oarlock.tensor.dispatch.reshard_cache import cached_reshard
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.interop import is_dtensor, with_dist_tensors
@@ -159,10 +159,9 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _NOT_LOOKE
 def _plan_and_cache(
     key: tuple, op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], hint: PlacementHint | None
 ) -> Any:
-    distributed = any(isinstance(t, DistTensor) for t in operands)
-    if not distributed or (op.inplace and not (args and isinstance(args[0], DistTensor))):
+    if DistTensor not in map(type, operands) or (op.inplace and not (args and isinstance(args[0], DistTensor))):
         return None
-    plan = make_plan(op, args, kwargs, operands, hint)
+    plan = templates.plan_for(key, op, args, kwargs, operands, hint)
     # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
     if plan is not None or len({t.dtype for t in operands if t.is_floating_point()}) < 2:
         if len(_plans) >= MAX_PLANS:
@@ -245,6 +244,7 @@ def op_for(func: Any) -> Op:
 def forget_plans() -> None:
     _ops.clear()
     _plans.clear()
+    templates.forget()
 
 
 world.on_change.append(forget_plans)

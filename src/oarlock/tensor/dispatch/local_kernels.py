@@ -5,7 +5,7 @@ Each builder is called once for a plan, and returns a function of the local oper
 
 import math
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,10 +16,12 @@ from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock.layout import REPLICATE, SUM, Layout, Placement, Shard
 from oarlock.rules.losses import MEAN, NONE
 from oarlock.tensor.generators import seeded_by_shard
-from oarlock.tensor.resharding.resharder import resharder
+from oarlock.tensor.resharding.resharder import Resharder, resharder
 
 Kernel = Callable[..., Any]
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+SUIT_ANY_SIZE = ("contiguous", "cross_entropy", "embedding", "wide_terms")
+"""The kernels that know no size but that of a vocabulary, and so serve all calls of one form: see `templates`."""
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Site:
     kernel: str | Callable[["Site"], Kernel | None] | None
     choice: rules.Choice
     coordinate: Any
+    _combiners: dict[tuple, Resharder] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -55,11 +58,12 @@ class Site:
 
     def _combine(self, local: Tensor, shape: tuple[int, ...], placement: Placement, axes: list[int]) -> Tensor:
         # Only ranks along these axes exchange, and they agree on the local shape, so it can serve as the global one.
-        whole = Layout.replicated(self.choice.inputs[0].mesh, shape)
-        source = whole
-        for axis in axes:
-            source = source.with_placement(axis, placement)
-        return resharder(source, whole)(local)
+        if (how := self._combiners.get(key := (placement is SUM, len(shape), *axes))) is None:
+            source = whole = Layout.replicated(self.choice.inputs[0].mesh, shape)
+            for axis in axes:
+                source = source.with_placement(axis, placement)
+            how = self._combiners[key] = resharder(source, whole)
+        return how.resized(shape)(local)
 
     def add_up(self, local: Tensor, axes: list[int]) -> Tensor:
         return self._combine(local, tuple(local.shape), SUM, axes)

@@ -40,9 +40,8 @@ class OpPlan:
         if self.outside and call.kwargs.get("device") is not None:  # a placeholder cannot tell where a result went
             with _torch.dispatch.unobserved():
                 device = torch.empty(0, device=call.kwargs["device"]).device
-        kernel = outside_kernel(op, site, device) if self.outside else build_kernel(site)
-        self.func: Callable[..., Any] = kernel or op.func
-        self._on_meta, self._takes_operands = self.outside and kernel is None, False
+        self._device, self._takes_operands = device, False
+        self.build(site)
         reshards = [resharder(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
         slots = {id(value): slot for slot, value in enumerate(call.args)}
         self.reshards = [
@@ -53,15 +52,12 @@ class OpPlan:
         self.simple = self._is_simple()
 
         self._reductions: list[Resharder | None] = []
-        self._specs: list[Spec] = []
+        self.specs: list[Spec] = []
         for meta, layout in zip(call.outputs, choice.outputs, strict=True):
             # A scalar is reduced at once, so that one rank alone can read a loss.
             final = layout.reduced() if meta.ndim == 0 and not op.inplace else layout
             self._reductions.append(None if final == layout else resharder(layout, final))
-            self._specs.append(
-                spec_for(final, meta.dtype, device, meta.stride(), compute_layouts.get(len(self._specs)))
-            )
-        self.layouts = [spec.layout for spec in self._specs]
+            self.specs.append(spec_for(final, meta.dtype, device, meta.stride(), compute_layouts.get(len(self.specs))))
         self._bases = [
             next((i for i, t in enumerate(call.operands) if _torch.tensors.shares_storage(meta, t)), None)
             for meta in call.outputs
@@ -73,6 +69,24 @@ class OpPlan:
         self.fresh_strides: tuple[int, ...] = ()
         self.view: Spec | None = None
         """Likewise, if it is a view of the first operand that needs no reshard."""
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [spec.layout for spec in self.specs]
+
+    def build(self, site: Site) -> None:
+        """Choose what is called on the shards."""
+        kernel = outside_kernel(self.op, site, self._device) if self.outside else build_kernel(site)
+        self.func: Callable[..., Any] = kernel or self.op.func
+        self._on_meta = self.outside and kernel is None
+
+    def resized(self, shapes: Sequence[tuple[int, ...]] | None, specs: list[Spec]) -> "OpPlan":
+        """The same plan, which has not run yet, for operands and results of other sizes: see `templates`."""
+        plan = object.__new__(OpPlan)
+        plan.__dict__ = {**self.__dict__, "specs": specs}
+        if shapes and self.reshards:
+            plan.reshards = [(i, slot, how.resized(shapes[i])) for i, slot, how in self.reshards]
+        return plan
 
     def _is_simple(self) -> bool:
         unusual = self._on_meta or self.reduces_target or self._takes_operands
@@ -142,7 +156,7 @@ class OpPlan:
         return tensors[0] if isinstance(result, Tensor) else replace_tensors(result, tensors)
 
     def _confirm(self, position: int, local: Tensor) -> Spec:
-        spec = self._specs[position]
+        spec = self.specs[position]
         if local.shape != spec.local_shape:
             raise LayoutError(
                 f"{self.op.name}: by its sharding rule, result {position} has the local shape {list(spec.local_shape)}"
@@ -150,7 +164,7 @@ class OpPlan:
             )
         device = spec.device if self.outside else local.device
         if local.dtype is not spec.dtype or device != spec.device:  # autocast, or a change of device
-            spec = self._specs[position] = spec_for(spec.layout, local.dtype, device, spec.strides, spec.compute_layout)
+            spec = self.specs[position] = spec_for(spec.layout, local.dtype, device, spec.strides, spec.compute_layout)
         return spec
 
 
@@ -189,6 +203,17 @@ def make_plan(
     op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], hint: PlacementHint | None = None
 ) -> OpPlan | Shortcut | None:
     """None if the call must take the fallback, which also raises whatever one process would."""
+    if not isinstance(request := request_for(op, args, kwargs, operands, hint), PlanRequest):
+        return request
+    if (plan := rewritten(request)) is not NotImplemented:
+        return plan
+    choice = request.solve(request.layouts)
+    return None if choice is None else OpPlan(request, request.site(choice), {})
+
+
+def request_for(
+    op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any], hint: PlacementHint | None = None
+) -> PlanRequest | Shortcut | None:
     mesh = common_mesh(op.name, operands)
     if not isinstance(reading := read_call(op, args, kwargs, operands), Reading):
         return reading
@@ -196,17 +221,19 @@ def make_plan(
         Layout(mesh, at.shape, at.placements, at.order)
         for at in (t._spec.layout if isinstance(t, DistTensor) else Layout.replicated(mesh, t.shape) for t in operands)
     ]
-    request = PlanRequest(op, reading, operands, layouts, hint)
-    for rewrite in plan_rewriters:
-        if (plan := rewrite(request)) is not NotImplemented:
-            return plan
-    choice = request.solve(layouts)
-    return None if choice is None else OpPlan(request, request.site(choice), {})
+    return PlanRequest(op, reading, operands, layouts, hint)
+
+
+def rewritten(request: PlanRequest) -> Any:
+    """What the first plan rewriter that acts returns, or NotImplemented."""
+    return next(
+        (plan for rewrite in plan_rewriters if (plan := rewrite(request)) is not NotImplemented), NotImplemented
+    )
 
 
 def read_call(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Reading | Shortcut | None:
     with _torch.dispatch.unobserved(), torch.inference_mode(False), torch.no_grad():
-        metas = [t._spec.meta() if isinstance(t, DistTensor) else _meta(t) for t in operands]
+        metas = [meta_of(t) for t in operands]
         meta_args, meta_kwargs = replace_tensors((args, kwargs), metas)
         call = rules.Call(op.name, op.schemas, meta_args, meta_kwargs, metas)
         shape = metas[0].shape
@@ -228,6 +255,10 @@ def read_call(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) 
     if factors and factors.summed and not (factors.kernel or op.user_rule or op.inplace) and len(operands) > 1:
         factors = replace(factors, kernel="wide_terms")
     return None if factors is None else Reading(call, result, factors)
+
+
+def meta_of(operand: Tensor) -> Tensor:
+    return operand._spec.meta() if isinstance(operand, DistTensor) else _meta(operand)
 
 
 def _meta(plain: Tensor, dtype: torch.dtype | None = None) -> Tensor:

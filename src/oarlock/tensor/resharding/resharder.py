@@ -16,14 +16,20 @@ from oarlock.layout import Layout, find_route
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.steps import Cut, bind_step
 
+_OF_ANY_SIZE: tuple[str, ...] = ("rank", "buckets_grads", "is_identity", "key", "keeps_memory", "sum_group", "steps")
+_OF_ANY_SIZE += ("_coordinate", "_actions")
+
 
 class Resharder:
     """Reshards this rank's shard when called. The result may share memory with the input."""
 
+    _like: "Resharder | None" = None
+    """The one that it was resized from."""
+
     def __init__(self, source: Layout, target: Layout, rank: int, buckets_grads: bool = False) -> None:
         """With `buckets_grads`, a small leaf's gradient may wait for others, to share a reduce-scatter."""
         self.source, self.target, self.rank, self.buckets_grads = source, target, rank, buckets_grads
-        coordinate = source.mesh.coordinate(rank)
+        self._coordinate = coordinate = source.mesh.coordinate(rank)
         self.steps = find_route(source, target).steps
         self._actions = [] if coordinate is None else [bind_step(step, coordinate) for step in self.steps]
         backward = find_route(target.dual(), source.dual()).steps
@@ -36,6 +42,22 @@ class Resharder:
         """Set if backward is nothing but an all-reduce, over these ranks."""
         if coordinate is not None and backward and all(step.kind == "all_reduce" for step in backward):
             self.sum_group = comm.group_of(source.mesh.submesh(sorted(s.axis for s in backward), rank).ranks)
+
+    def resized(self, shape: tuple[int, ...]) -> "Resharder":
+        """For a shape that the shards of both layouts divide as they do this one."""
+        if shape == self.source.shape:
+            return self
+        source, target = self.source.resized(shape), self.target.resized(shape)
+        if len(self.steps) > 1:  # whose order depends on the sizes
+            return resharder(source, target)
+        new = object.__new__(Resharder)
+        new.__dict__ = {name: self.__dict__[name] for name in _OF_ANY_SIZE}
+        new.source, new.target, new._like = source, target, self._like or self
+        if self.steps:
+            new.steps = (step := self.steps[0].resized(shape),)
+            if self._coordinate is not None and step.kind not in ("all_reduce", "keep_term"):
+                new._actions = [bind_step(step, self._coordinate)]
+        return new
 
     def __call__(self, local: Tensor) -> Tensor:
         if self.is_identity:
@@ -54,6 +76,8 @@ class Resharder:
 
     @cached_property
     def transposed(self) -> "Resharder":
+        if self._like is not None:
+            return self._like.transposed.resized(self.source.shape)
         return Resharder(self.target.dual(), self.source.dual(), self.rank)
 
     @cached_property
@@ -121,8 +145,31 @@ def _defer_gradient(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
 
 
 _differentiable = _torch.autograd.native_apply(_Reshard)
-_cached = functools.lru_cache(maxsize=2048)(Resharder)
-world.on_change.append(_cached.cache_clear)
+
+
+@functools.lru_cache(maxsize=2048)
+def _cached(source: Layout, target: Layout, rank: int) -> Resharder:
+    if 0 in source.shape:
+        return Resharder(source, target, rank)
+    first = _of_form(rank, len(source.shape), _form(source), _form(target))
+    if not first:
+        first.append(Resharder(source, target, rank))
+    elif len(first[0].steps) > 1:
+        return Resharder(source, target, rank)
+    return first[0].resized(source.shape)
+
+
+def _form(at: Layout) -> tuple:
+    return at.mesh, at.placements, at.order, *[at.evenness(dim) for dim, split in enumerate(at.splits) if split]
+
+
+@functools.lru_cache(maxsize=2048)
+def _of_form(*form: Any) -> list[Resharder]:
+    """Holds the first that was made for layouts which differ only in their sizes."""
+    return []
+
+
+world.on_change.extend([_cached.cache_clear, _of_form.cache_clear])
 
 
 def resharder(source: Layout, target: Layout) -> Resharder:

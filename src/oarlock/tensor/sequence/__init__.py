@@ -10,6 +10,7 @@ from typing import Any
 from oarlock.layout import Layout
 from oarlock.tensor.dispatch.hooks import plan_rewriters
 from oarlock.tensor.dispatch.op_plan import PlanRequest
+from oarlock.tensor.dispatch.templates import exact_calls
 from oarlock.tensor.local import spec_or_none
 from oarlock.tensor.sequence import attention, flex, products, reshapes, shifts  # noqa: F401
 from oarlock.tensor.sequence.layouts import axes_of, context_axes
@@ -19,6 +20,7 @@ _PLANNERS = {
     **dict.fromkeys(["matmul", "bmm", "baddbmm"], products.plan),
     **dict.fromkeys(["__getitem__", "narrow"], shifts.plan_slice),
     **dict.fromkeys(["pad", "constant_pad_nd"], shifts.plan_pad),
+    "__setitem__": shifts.plan_write,
     "conv1d": shifts.plan_convolution,
     **dict.fromkeys(["view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"], reshapes.plan),
 }
@@ -38,9 +40,10 @@ def may_rewrite(name: str, operands: Sequence[Layout]) -> bool:
 
 def _rewrite_plan(request: PlanRequest) -> Any:
     op = request.op
-    if not may_rewrite(op.name, request.layouts) or request.hint is not None or op.inplace or op.user_rule:
+    if not may_rewrite(op.name, request.layouts) or request.hint is not None or op.user_rule:
         return NotImplemented
-    planner = _PLANNERS[op.name]
+    if (planner := _PLANNERS[op.name]) is not shifts.plan_write and op.inplace:
+        return NotImplemented
     # ZeRO splits parameters over the same ranks, and those are no sequences.
     stored = [spec is not None and spec.compute_layout is not None for spec in map(spec_or_none, request.operands)]
     if any(stored[:1] if planner is shifts.plan_convolution else stored):
@@ -49,3 +52,4 @@ def _rewrite_plan(request: PlanRequest) -> Any:
 
 
 plan_rewriters.append(_rewrite_plan)
+exact_calls.append(may_rewrite)
