@@ -6,11 +6,13 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import oarlock as ol
+from oarlock._util.waits import IN_TURN
 from oarlock.comm.control import watchdog
 from oarlock.comm.control.sockets import Endpoint
 from tests.comm.jobs import by_hand, here, succeed_by_hand
@@ -131,6 +133,18 @@ def test_ranks_that_wait_for_each_other_in_different_groups():
         assert f"rank 2: recv(float32[1], src=0) at {here()}" in str(raised.value)
 
     succeed_by_hand(3, train)
+
+
+def test_threads_that_run_in_the_main_ones_stead_find_a_deadlock():
+    def train(rank):
+        ol.barrier()
+        watchdog._IDLE = 1000
+        threading.Thread(target=time.sleep, args=(1000,), name=IN_TURN, daemon=True).start()
+        with ThreadPoolExecutor(initializer=lambda: setattr(threading.current_thread(), "name", IN_TURN)) as pool:
+            error = pool.submit(ol.recv, torch.ones(1), 1 - rank).exception()
+        assert "ranks 0 and 1 wait for each other" in str(error)
+
+    succeed_by_hand(2, train, OARLOCK_TIMEOUT="40")
 
 
 def test_an_idle_thread_does_not_hide_a_deadlock():

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from oarlock._util.waits import IN_TURN
 from oarlock.comm.control.job import EXITED, Job
 from oarlock.comm.control.sockets import READER
 from oarlock.comm.pairing import signature
@@ -22,7 +23,7 @@ GRACE = 1.0  # seconds for data that a rank sent before it ended to arrive
 _HEARTBEAT = 0.5  # seconds between the reports that a waiting rank makes to the others
 _DEADLOCK = 4  # reports that every rank in a cycle of waits must make from the same wait
 NCCL_WATCHER = "oarlock-nccl"
-_HARMLESS_THREADS = (READER, WORKER, NCCL_WATCHER, "QueueFeederThread")  # and tqdm's TMonitor
+_HARMLESS_THREADS = (READER, WORKER, NCCL_WATCHER, IN_TURN, "QueueFeederThread")  # and tqdm's TMonitor
 _IDLE, _IDLE_WORK = 10.0, 1.0  # threads are idle once so many seconds have cost them less than so much processor time
 _callers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()  # the threads that have waited for another rank
 _numbers = itertools.count()
@@ -123,7 +124,8 @@ class Wait:
             settings.say(
                 f"rank {self._job.rank} has waited {waited:.0f} s in {self._where()} for {self._whom(awaited)}"
             )
-        if waited > self._next_heartbeat and threading.current_thread() is threading.main_thread():
+        thread = threading.current_thread()
+        if waited > self._next_heartbeat and (thread is threading.main_thread() or thread.name == IN_TURN):
             self._next_heartbeat = waited + _HEARTBEAT
             self._check_cycle(self._publish(list(awaited) if blocked and self._no_thread_can_help() else []))
 
