@@ -1,4 +1,4 @@
-"""Time calls between two workers on one host: oarlock's direct path, its ZeroMQ path, and torch.distributed.rpc.
+"""Time calls between two workers on one host: oarlock against torch.distributed.rpc.
 
 Each library gets its own pair of processes, and they take turns, so that a busy moment hits all of them.
 PyTorch's are paused between turns: its shared-memory transport spins when idle, and would slow whoever was timed.
@@ -74,7 +74,6 @@ def start(context, library, cleanup):
         "GLOO_SOCKET_IFNAME": "lo",
         "TP_SOCKET_IFNAME": "lo",
         "OARLOCK_SECRET": secrets.token_hex(32),
-        "OARLOCK_RPC_TRANSPORT": "zmq" if library == "zmq" else "auto",
     }
     pipes, processes = [], []
     for rank in range(2):
@@ -105,15 +104,15 @@ def main():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
     with contextlib.ExitStack() as cleanup:
-        jobs = {library: start(context, library, cleanup) for library in ["direct", "zmq", *TORCH]}
-        print("microseconds a call         oarlock  PyTorch  ratio   ZeroMQ  ratio  PyTorch's best")
+        jobs = {library: start(context, library, cleanup) for library in ["oarlock", *TORCH]}
+        print("microseconds a call         oarlock  PyTorch  ratio  PyTorch's best")
         for case in CASES:
             rounds = [{library: take_turn(case) for library, take_turn in jobs.items()} for _ in range(ROUNDS)]
             us = {library: statistics.median(times[library] for times in rounds) for library in jobs}
             best = min(TORCH, key=us.get)
             print(
-                f"{case:26}{us['direct']:9.0f}{us[best]:9.0f}{us[best] / us['direct']:6.1f}x"
-                f"{us['zmq']:9.0f}{us[best] / us['zmq']:6.2f}x  {best} (default: {us['default']:.0f})"
+                f"{case:26}{us['oarlock']:9.0f}{us[best]:9.0f}{us[best] / us['oarlock']:6.1f}x"
+                f"  {best} (default: {us['default']:.0f})"
             )
 
 

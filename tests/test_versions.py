@@ -17,7 +17,7 @@ from oarlock._torch.patches import replacing
 from oarlock._util.memory import anonymous_file
 from tests.comm.jobs import succeed_by_hand
 from tests.oracle import assert_same, seeded
-from tests.rpc.jobs import ZMQ, Process, echo, free_endpoint
+from tests.rpc.jobs import TCP, Process, echo, free_endpoint
 
 
 def python(source):
@@ -182,10 +182,10 @@ def test_an_anonymous_file_needs_no_memfd_create(monkeypatch):
         anonymous_file("long" * 100)
 
 
-def test_one_host_needs_neither_memfd_create_nor_pyzmq():
+def test_one_host_needs_neither_memfd_create_nor_cryptography():
     def run(rank):
         vars(os).pop("memfd_create", None)
-        sys.modules["zmq"] = None
+        sys.modules["cryptography"] = None
         ol.all_reduce(total := torch.ones(1))
         assert total == 2 and ol.comm.group_of((0, 1)).transport == "shared memory"
         rpc.init_rpc(f"w{rank}")
@@ -197,11 +197,11 @@ def test_one_host_needs_neither_memfd_create_nor_pyzmq():
 
 def _join(rank, endpoint):
     if rank:
-        sys.modules["zmq"] = None
+        sys.modules["cryptography"] = None
     rpc.init_rpc(f"w{rank}", rank, 2, endpoint)
 
 
-def test_every_worker_hears_of_a_host_without_pyzmq():
+def test_every_worker_hears_of_a_host_without_cryptography():
     endpoint = free_endpoint()
-    with Process(_join, 0, endpoint, extra=ZMQ) as first, Process(_join, 1, endpoint, extra=ZMQ) as second:
-        assert all("'w1'] cannot import. Run `pip install pyzmq`" in each.outcome() for each in (first, second))
+    with Process(_join, 0, endpoint, extra=TCP) as first, Process(_join, 1, endpoint, extra=TCP) as second:
+        assert all("'w1'] cannot do. Run `pip install cryptography`" in each.outcome() for each in (first, second))

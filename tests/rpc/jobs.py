@@ -14,8 +14,8 @@ import tests.pool  # noqa: F401  (has the fork server load torch once)
 from oarlock import rpc
 
 CONTEXT = multiprocessing.get_context("forkserver")
-ZMQ = {"OARLOCK_RPC_TRANSPORT": "zmq", "OARLOCK_SECRET": "only for this test"}
-TRANSPORTS = {"direct": {}, "zmq": ZMQ}
+TCP = {"OARLOCK_RPC_TRANSPORT": "zmq", "OARLOCK_SECRET": "only for this test"}
+TRANSPORTS = {"direct": {}, "tcp": TCP}
 _OUTSIDE = ("OARLOCK_SECRET", "OARLOCK_RPC_TRANSPORT", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 

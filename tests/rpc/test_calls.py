@@ -58,7 +58,7 @@ def test_workers_are_found_by_name_rank_or_info(workers):
     assert [(info.name, info.id, info.rank, info.ip) for info in infos] == [
         (f"w{rank}", rank, rank, "127.0.0.1") for rank in range(3)
     ]
-    assert all(bool(info.port) == (workers == "zmq") for info in infos)
+    assert all(bool(info.port) == (workers == "tcp") for info in infos)
     assert rpc.get_worker_info() == rpc.get_current_worker_info() == infos[0]
     assert rpc.rpc_sync(1, rpc.get_all_worker_infos) == infos
     for to in ("w2", 2, np.int64(2), rpc.get_worker_info("w2")):

@@ -14,7 +14,7 @@ from oarlock import rpc
 from oarlock.rpc import autograd, state
 from oarlock.rpc.transport import link
 from tests.pool import freeze
-from tests.rpc.jobs import TRANSPORTS, Process, echo, environment, eventually, free_endpoint, job, serve
+from tests.rpc.jobs import TRANSPORTS, Process, echo, eventually, free_endpoint, job, serve
 
 both_transports = pytest.mark.parametrize("extra", TRANSPORTS.values(), ids=TRANSPORTS)
 
@@ -102,12 +102,25 @@ def test_a_stopped_worker_times_out_and_comes_back():
 @pytest.mark.parametrize("has_call", [False, True])
 def test_shutdown_gives_up_a_frozen_worker_and_names_it(has_call):
     with job(3, heartbeat_timeout=0.5) as (frozen, other):
+        rpc.rpc_sync("w2", echo, (1,))  # it has joined, for which it needed w1
         freeze(frozen.pid)
         if has_call:
             rpc.remote("w1", list)
         with pytest.raises(rpc.WorkerLostError, match=r"'w1'.*frozen"):
             rpc.shutdown()
         assert not rpc.is_initialized() and "'w1'" in other.outcome()
+
+
+def test_between_hosts_a_stopped_worker_is_lost_and_a_busy_one_is_not():
+    with job(2, TRANSPORTS["tcp"], heartbeat_timeout=0.7) as (other,):
+        held = rpc.rpc_async("w1", hold_the_interpreter, (2,))
+        assert rpc.rpc_sync("w1", len, (bytes(24 << 20),)) == 24 << 20  # more than the socket holds
+        assert held.wait() == 0
+        freeze(other.pid)
+        with pytest.raises(rpc.WorkerLostError, match=r"'w1'.*silent for 0.7 s"):
+            rpc.rpc_sync("w1", echo, (1,), timeout=30)
+        os.kill(other.pid, signal.SIGCONT)
+        assert other.outcome() == "done"
 
 
 def test_shutdown_waits_for_a_worker_that_is_only_busy():
@@ -117,8 +130,8 @@ def test_shutdown_waits_for_a_worker_that_is_only_busy():
         assert (held.wait(), other.outcome()) == (0, "done")
 
 
-def hold_the_interpreter():
-    return ctypes.PyDLL(None).sleep(1)
+def hold_the_interpreter(seconds=1):
+    return ctypes.PyDLL(None).sleep(seconds)
 
 
 def hop(left):
@@ -178,12 +191,16 @@ def test_a_job_leaves_no_threads_or_descriptors():
     def usage():
         gc.collect()
         names = [thread.name for thread in threading.enumerate()]
-        return len(os.listdir("/proc/self/fd")), names.count("oarlock-rpc") + names.count("oarlock-rpc-clock")
+        kinds = ("oarlock-rpc", "oarlock-rpc-timer", "oarlock-rpc-heartbeat")
+        return len(os.listdir("/proc/self/fd")), sum(map(names.count, kinds))
 
-    before = usage()
-    with environment({}):
-        for _ in range(3):
-            rpc.init_rpc("alone")
-            assert rpc.rpc_async("alone", echo, (torch.ones(1 << 16),)).wait().sum() == 1 << 16
+    def run(size, extra):
+        with job(size, extra):
+            assert rpc.rpc_async(size - 1, echo, (torch.ones(1 << 16),)).wait().sum() == 1 << 16
             rpc.shutdown()
+
+    run(2, TRANSPORTS["tcp"])  # the store and the fork server keep descriptors from their first use
+    before = usage()
+    for size in (1, 1, 2):
+        run(size, TRANSPORTS["tcp"])
     assert all(now <= then for now, then in zip(usage(), before, strict=True))

@@ -63,7 +63,7 @@ def watch_the_cable(action):
 def drive():
     rpc.init_rpc("w0", 0, 3, MASTER, rpc_backend_options=rpc.RpcBackendOptions(**BRISK))
     assert [worker.ip for worker in rpc.get_all_worker_infos()] == ["192.0.2.1", "192.0.2.1", "192.0.2.2"]
-    assert [type(link).__name__ for link in state.agent().connections.links] == ["UnixLink", "UnixLink", "ZmqLink"]
+    assert [type(link).__name__ for link in state.agent().connections.links] == ["UnixLink", "UnixLink", "TcpLink"]
     x = torch.randn(1 << 20, requires_grad=True)
     with rpc.autograd.context() as context_id:
         far = rpc.remote("w2", torch.sin, (x,))

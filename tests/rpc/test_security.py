@@ -9,15 +9,15 @@ import random
 import socket
 import struct
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
-import zmq
 
 from oarlock import rpc
 from oarlock.rpc import state
-from oarlock.rpc.transport import connections, link, rendezvous, unix
-from tests.rpc.jobs import ZMQ, Process, echo, environment, eventually, free_endpoint, job, serve
+from oarlock.rpc.transport import connections, link, noise, rendezvous, tcp, unix
+from tests.rpc.jobs import TCP, Process, echo, environment, eventually, free_endpoint, job, serve
 
 SECRET = {"OARLOCK_SECRET": "the right one"}
 
@@ -49,11 +49,11 @@ def join_and_list(endpoint):
     return found
 
 
-@pytest.mark.parametrize(("extra", "ports"), [({}, 0), (ZMQ, 1)])
-def test_only_loopback_is_listened_on(extra, ports):
+@pytest.mark.parametrize("extra", [{}, TCP])
+def test_once_the_job_has_formed_only_the_store_listens_and_on_loopback(extra):
     endpoint = free_endpoint()
     with Process(join_and_list, endpoint, extra=extra) as zero, Process(serve, "w1", 1, 2, endpoint, extra=extra):
-        assert zero.outcome() == (["0100007F"] * (1 + ports), ["0100007F"] * ports)
+        assert zero.outcome() == (["0100007F"], [])
 
 
 def test_a_port_is_never_opened_without_a_secret():
@@ -73,33 +73,82 @@ def test_another_workers_peer_info_cannot_open_a_port_without_a_secret():
         assert "without a secret" in zero.outcome()
 
 
-def test_strangers_at_the_network_port(tmp_path):
-    with job(2, ZMQ), zmq.Context() as context:
-        worker, network = rpc.get_worker_info("w1"), state.agent().connections.zmq_transport
+def connect_after_strangers(endpoint, folder):
+    """Worker w1, which first tries w0's port in every way but the right one."""
+    connect = tcp.Network._connect
+
+    def after_strangers(network, peer, is_heartbeat):
+        def knock():
+            stranger = socket.create_connection((peer.ip, peer.port), 60)
+            return stranger, stranger.recv(noise.KEY + noise.TAG, socket.MSG_WAITALL)
+
+        def answer(greeting, rank=1):
+            handshake = network._handshake(0)
+            handshake.read(greeting)
+            return handshake.write(tcp._CLAIM.pack(rank, is_heartbeat))
+
+        assert listening() == ["0100007F"]
+        (silent, overheard), (unfinished, greeting) = knock(), knock()
+        unfinished.sendall(answer(greeting)[:-1])
         for stray in (
-            b"GET / HTTP/1.1\r\n\r\n",
-            random.Random(0).randbytes(100_000),
-            call_that_touches(tmp_path / "a"),
+            lambda _: b"GET / HTTP/1.1\r\n\r\n" * 9,
+            lambda _: bytes(100),
+            lambda _: random.Random(0).randbytes(100_000),
+            lambda _: call_that_touches(folder / "a"),
+            lambda _: answer(overheard),
+            lambda greeting: answer(greeting, rank=0),
+            lambda greeting: answer(greeting)[: -noise.TAG] + call_that_touches(folder / "b"),
         ):
-            with socket.create_connection((worker.ip, worker.port)) as stranger, contextlib.suppress(ConnectionError):
-                stranger.sendall(stray)
-        # No encryption, the wrong server key, and the right one with a client key of the stranger's own.
-        for i, server_key in enumerate((None, zmq.curve_keypair()[0], zmq.curve_public(network._server_key))):
-            # A monitor is named after its file descriptor by default, which the next socket may get too.
-            with context.socket(zmq.PUSH) as stranger, stranger.get_monitor_socket(addr=f"inproc://{i}") as events:
-                stranger.linger = 0
-                if server_key:
-                    stranger.curve_serverkey = server_key
-                    stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
-                stranger.connect(f"tcp://{worker.ip}:{worker.port}")
-                stranger.send(struct.pack("<I", 0) + call_that_touches(tmp_path / "b"))
-                while (event := struct.unpack_from("H", events.recv_multipart()[0])[0]) != zmq.EVENT_DISCONNECTED:
-                    assert event != zmq.EVENT_HANDSHAKE_SUCCEEDED
-        assert rpc.rpc_sync("w1", echo, (1,)) == 1
-        assert not list(tmp_path.iterdir())
-        # The same bytes from a worker of the job are unpickled, so the check above can fail.
-        state.agent().connections.links[1]._write([call_that_touches(tmp_path / "c")])
-        eventually((tmp_path / "c").exists)
+            stranger, greeting = knock()
+            with stranger, contextlib.suppress(ConnectionError):
+                stranger.sendall(stray(greeting))
+                assert stranger.recv(1) == b""
+        with silent, unfinished:
+            return connect(network, peer, is_heartbeat)
+
+    tcp.Network._connect = after_strangers
+    rpc.init_rpc("w1", 1, 2, endpoint)
+    assert rpc.rpc_sync("w0", echo, (1,)) == 1
+    assert not list(folder.iterdir())
+    # The same bytes from a worker of the job are unpickled, so the check above can fail.
+    state.agent().connections.links[0]._write([call_that_touches(folder / "c")])
+    eventually((folder / "c").exists)
+    return "done"
+
+
+def test_strangers_at_the_network_port(tmp_path):
+    endpoint = free_endpoint()
+    with (
+        Process(serve, "w0", 0, 2, endpoint, extra=TCP),
+        Process(connect_after_strangers, endpoint, tmp_path, extra=TCP) as one,
+    ):
+        assert one.outcome() == "done"
+
+
+def why_lost(rank):
+    return state.agent().connections.links[rank].lost
+
+
+def test_a_message_that_is_changed_repeated_or_dropped_is_not_run(tmp_path):
+    with job(5, TCP):
+        links = state.agent().connections.links
+        for rank, change in (
+            (1, lambda record: record[:30] + bytes([record[30] ^ 1]) + record[31:]),
+            (2, lambda record: spy.call_args_list[0].args[0]),
+            (3, lambda record: b"\0\0" + record),
+        ):
+            send = links[rank]._send
+            with mock.patch.object(links[rank], "_send", side_effect=send) as spy:
+                links[rank].send(link.PONG)
+                spy.side_effect = lambda record, send=send, change=change: send(change(record))
+                with pytest.raises(rpc.WorkerLostError):
+                    rpc.rpc_sync(rank, Path.touch, (tmp_path / "a",))
+            assert "changed on the way" in rpc.rpc_sync("w4", rpc.rpc_sync, (rank, why_lost, (0,)))
+        with mock.patch.object(links[4], "_send"):
+            links[4].send(link.PONG)
+        with pytest.raises(rpc.WorkerLostError):
+            rpc.rpc_sync(4, Path.touch, (tmp_path / "a",))
+    assert not list(tmp_path.iterdir())
 
 
 def first_peer_info(endpoint):

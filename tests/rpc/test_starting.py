@@ -190,7 +190,7 @@ if os.environ["RANK"] == "0":
     try:
         rpc.rpc_sync(1, refuse)
     except Refused:
-        print("caught", bool(os.environ["OARLOCK_SECRET"]), sorted({"numba", "zmq"} & set(sys.modules)))
+        print("caught", bool(os.environ["OARLOCK_SECRET"]), sorted({"numba", "cryptography"} & set(sys.modules)))
 rpc.shutdown()
 """
 

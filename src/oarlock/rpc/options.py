@@ -14,7 +14,7 @@ class WorkerInfo:
         name: What it passed to `init_rpc`.
         rank: Its rank.
         ip: The address at which it listens.
-        port: Its TCP port; 0 if it shares a host with all the others, and so opens none.
+        port: The TCP port at which other hosts joined it; 0 if it shares a host with all the others, and so opens none.
     """
 
     name: str

@@ -90,8 +90,6 @@ class Agent:
             link.handler = self
 
     def start(self) -> None:
-        if self.connections.zmq_transport:
-            self.connections.zmq_transport.start()
         self.pool.start()
         self._timer.start()
 
@@ -306,8 +304,8 @@ class Agent:
                 time.sleep(1)
 
     def _check_timeouts(self, now: float) -> None:
-        if self.connections.zmq_transport:
-            self.connections.zmq_transport.check()
+        if self.connections.network:
+            self.connections.network.check()
         for call in list(self._pending.values()):
             if call.deadline <= now and call.future is not None:
                 call.deadline = math.inf
@@ -325,12 +323,14 @@ class Agent:
         self._timer.join()
         for call in list(self._pending.values()):
             self._complete(call, None)
-        if self.connections.zmq_transport:
-            self.connections.zmq_transport.close()
+        if self.connections.network:
+            self.connections.network.stop()
         self.close_descriptors()
         self.contexts.clear()
 
     def close_descriptors(self) -> None:
         for link in self.connections.all_links():
             link.close()
+        if self.connections.network:
+            self.connections.network.close()
         self.pool.close()

@@ -13,35 +13,37 @@ from oarlock.rpc.transport.pool import Pool
 from oarlock.rpc.transport.rendezvous import PeerInfo, Rendezvous, host_identity
 
 if TYPE_CHECKING:
-    from oarlock.rpc.transport.zeromq import ZmqTransport
+    from oarlock.rpc.transport.tcp import Network
 
 
 class Connections:
     """`links[rank]` carries this worker's calls to `rank`. Calls to itself come out of `self_end`."""
 
     def __init__(self, name: str, rendezvous: Rendezvous, pool: Pool, options: RpcBackendOptions) -> None:
-        self.zmq_transport: ZmqTransport | None = None
+        self.network: Network | None = None
         self.rendezvous, rank, size = rendezvous, rendezvous.rank, rendezvous.world_size
         limit = int(min(options.max_message_bytes, 1 << 62))
         links: dict[int, Link] = {}
         with contextlib.closing(unix.Listener()) as listener, contextlib.ExitStack() as on_failure:
             # The error's frames would keep the store, and a retry would meet there.
             on_failure.callback(rendezvous.leave_store)
-            own = PeerInfo(rank, size, name, _host(rendezvous), listener.address, rendezvous.ip, *this_script(), limit)
-            rendezvous.exchange(own)
+            place = _host(rendezvous), listener.address, rendezvous.ip
+            silence = float(min(options.heartbeat_timeout, 1e9))
+            rendezvous.exchange(PeerInfo(rank, size, name, *place, *this_script(), limit, silence))
             self.peers = rendezvous.peers
             limits = [min(limit, peer.limit) for peer in self.peers]
             same_host = [peer.rank for peer in self.peers if peer.host == self.peers[rank].host]
             self.workers = [WorkerInfo(peer.name, peer.rank) for peer in self.peers]
             if len(same_host) < size:
-                from oarlock.rpc.transport import zeromq
+                from oarlock.rpc.transport import tcp
 
-                self.zmq_transport = zeromq.ZmqTransport(rendezvous, pool, options.heartbeat_timeout)
-                on_failure.callback(self.zmq_transport.close)
-                ports = rendezvous.share_port(self.zmq_transport.port)
+                self.network = tcp.Network(rendezvous, pool)
+                on_failure.callback(self.network.close)
+                on_failure.callback(self.network.stop)
+                ports = rendezvous.share_port(self.network.port)
                 self.workers = [WorkerInfo(peer.name, peer.rank, peer.ip, ports[peer.rank]) for peer in self.peers]
                 others = {worker: limits[worker.rank] for worker in self.workers if worker.rank not in same_host}
-                links |= self.zmq_transport.connect_all(others)
+                links |= self.network.connect_all(others)
             # Connecting comes last, so a worker that is linked to all knows that they are done with the store.
             ends = listener.connect_all(rendezvous, same_host)
             on_failure.pop_all()

@@ -94,6 +94,7 @@ class Link:
 
     def close(self) -> None:
         """Close this process's descriptors, and do nothing that a process which shares them would notice."""
+        raise NotImplementedError
 
     def is_stopped(self) -> bool:
         """Whether the peer's process is known to be stopped, by a signal or a debugger."""
@@ -101,7 +102,7 @@ class Link:
 
     def acquire_reader(self) -> bool:
         """Try to take over the reading of this link. After True, use `read_until`, then `release_reader`."""
-        return False
+        raise NotImplementedError
 
     def read_until(self, done: threading.Lock, deadline: float) -> None:
         raise NotImplementedError

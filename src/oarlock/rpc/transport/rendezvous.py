@@ -24,7 +24,7 @@ from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcValueError
 from oarlock.rpc.transport.pool import log
 
 # Rises when messages change. They name functions by module, so moving one changes them.
-PROTOCOL = 3
+PROTOCOL = 4
 # The same in every protocol, so that workers of different versions meet and can report the mismatch.
 _PEERS_KEY = "cards"
 
@@ -52,8 +52,9 @@ class PeerInfo:
     script: str
     script_names: list[str]
     limit: int
+    heartbeat_timeout: float
     protocol: int = PROTOCOL
-    has_zmq: bool = dataclasses.field(default_factory=lambda: importlib.util.find_spec("zmq") is not None)
+    can_encrypt: bool = dataclasses.field(default_factory=lambda: importlib.util.find_spec("cryptography") is not None)
 
 
 def host_identity() -> str:
@@ -129,12 +130,13 @@ class Rendezvous:
                     f"ranks {first[peer.name]} and {peer.rank} are both named {peer.name!r}. "
                     "Worker names must be unique: put the rank in the name."
                 )
-        if len({peer.host for peer in self.peers}) > 1 and (bare := [p.name for p in self.peers if not p.has_zmq]):
-            return f"calls between hosts go over ZeroMQ, which {bare} cannot import. Run `pip install pyzmq` there."
-        # Without a secret anyone can write peer info and derive ZeroMQ's keys, so none may lead to an open port.
+        bare = [peer.name for peer in self.peers if not peer.can_encrypt]
+        if bare and len({peer.host for peer in self.peers}) > 1:
+            return f"calls between hosts are encrypted, which {bare} cannot do. Run `pip install cryptography` there."
+        # Without a secret anyone can write peer info and derive the network's key, so none may lead to an open port.
         if not self.has_secret and any(peer.host != host_identity() for peer in self.peers):
             return f"the job spans hosts, and will not listen beyond loopback without a secret. {_SET_A_SECRET}"
-        # What follows a slash sets apart workers that use ZeroMQ although they share a host.
+        # What follows a slash sets apart workers that use TCP although they share a host.
         spans_hosts = len({peer.host.partition("/")[0] for peer in self.peers}) > 1
         if spans_hosts and (hidden := [peer.name for peer in self.peers if net.is_loopback(peer.ip)]):
             return (

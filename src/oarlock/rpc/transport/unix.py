@@ -1,51 +1,33 @@
 """Links between workers on one host: a Unix socket each, and shared memory for large parts."""
 
-import collections
-import contextlib
+import functools
 import hmac
 import os
-import select
-import selectors
 import socket
 import struct
-import threading
 import time
 from pathlib import Path
 
 from oarlock.rpc.errors import RpcError
 from oarlock.rpc.options import WorkerInfo
 from oarlock.rpc.serialize.buffers import SMALL, Part, copy_into
-from oarlock.rpc.transport.link import BLOCK, FREE, HEADER, Link
+from oarlock.rpc.transport.link import BLOCK, FREE, HEADER
 from oarlock.rpc.transport.pool import Pool
 from oarlock.rpc.transport.rendezvous import Rendezvous
 from oarlock.rpc.transport.shm import RecvArena, SendArena
-from oarlock.rpc.transport.spin_wait import Spinner
+from oarlock.rpc.transport.sockets import CLOSED, SocketLink, accept_all
 
 _HANDSHAKE = struct.Struct("<I32s")  # rank, proof
-_MAX_UNVERIFIED = 256
-_SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) if hasattr(socket, "MSG_NOSIGNAL") else 0
-_CLOSED = "its connection closed, because it was killed, crashed or shut down"
 
 LinkEnd = tuple[socket.socket, SendArena, RecvArena]
 
 
-class UnixLink(Link):
+class UnixLink(SocketLink):
     def __init__(self, peer: WorkerInfo, limit: int, pool: Pool, end: LinkEnd) -> None:
-        super().__init__(peer, limit)
         sock, self._send_arena, self._recv_arena = end
-        sock.setblocking(False)
         self._pid = _credentials(sock)[0]
-        self._pool, self._socket, self._fd = pool, sock, sock.fileno()
         self._buffer = memoryview(bytearray(4 * SMALL))
-        self._reading = threading.Lock()
-        self._readable = select.poll()
-        self._readable.register(sock, select.POLLIN)
-        self._spinner = Spinner()
-        self._writing = threading.Lock()
-        self._backlog: collections.deque[memoryview] = collections.deque()
-        # A second descriptor, so that waiting to write goes on while a caller has taken over reading.
-        self._drain: socket.socket | None = None
-        pool.register(self._fd, select.EPOLLIN, self._on_readable)
+        super().__init__(peer, limit, pool, sock)
 
     def _stage(self, part: Part, chunks: list) -> None:
         size = part.nbytes
@@ -63,118 +45,26 @@ class UnixLink(Link):
             self._parts.append(self._recv_arena.get(start, size))
             self._nbytes += size
 
-    def _write(self, chunks: list) -> None:
+    def _transmit(self, chunks: list) -> None:
         if freed := self._recv_arena.collect():
             chunks[:0] = [HEADER.pack(FREE, 0, start, 0, 0) for start in freed]
-        data = b"".join(chunks)
-        try:
-            with self._writing:
-                sent = 0 if self._backlog or self.lost else self._try_send(data)
-                if sent < len(data) and not self.lost:
-                    self._backlog.append(memoryview(data)[sent:])
-                    if self._drain is None:
-                        self._drain = self._socket.dup()
-                        self._pool.register(self._drain.fileno(), select.EPOLLOUT, self._on_writable)
-        except BaseException as error:
-            self.lose(f"{error!r} broke off a message to it")
-            raise
+        self._send(b"".join(chunks))
 
-    def _try_send(self, data: bytes | memoryview) -> int:
-        try:
-            return self._socket.send(data, _SEND_FLAGS)
-        except BlockingIOError:
-            return 0
-        except ConnectionError:
-            # The reader reports the loss, once it has passed on the peer's last messages.
-            return len(data)
-
-    def _on_writable(self) -> None:
-        with self._writing:
-            while self._backlog:
-                sent = self._try_send(self._backlog[0])
-                if sent < len(self._backlog[0]):
-                    self._backlog[0] = self._backlog[0][sent:]
-                    return
-                self._backlog.popleft()
-            self._stop_draining()
-
-    def _stop_draining(self) -> None:
-        if self._drain is not None:
-            self._pool.unregister(self._drain.fileno())
-            self._drain.close()
-            self._drain = None
-
-    def _on_readable(self) -> None:
-        if self._reading.acquire(False):
-            try:
-                self._read()
-            finally:
-                self._reading.release()
-
-    def _read(self) -> None:
-        try:
-            direct = self._unfilled is not None and len(self._unfilled) >= SMALL
-            count = self._socket.recv_into(self._unfilled if direct else self._buffer)  # type: ignore[arg-type]
-            if not count:
-                self.lose(_CLOSED)
-            elif direct:
-                self._filled(count)
-            else:
-                self.feed(self._buffer[:count])
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.lose(_CLOSED)
-        except BaseException as error:
-            # Bytes may have been read and not used, and the stream cannot be picked up again.
-            self.lose(f"{error!r} broke off a message from it")
-            if not isinstance(error, Exception):
-                raise
+    def _receive(self) -> None:
+        direct = self._unfilled is not None and len(self._unfilled) >= SMALL
+        count = self._socket.recv_into(self._unfilled if direct else self._buffer)  # type: ignore[arg-type]
+        if not count:
+            self.lose(CLOSED)
+        elif direct:
+            self._filled(count)
+        else:
+            self.feed(self._buffer[:count])
 
     def is_stopped(self) -> bool:
         try:
             return Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b") ")[2].startswith((b"T", b"t"))
         except OSError:  # it has ended, or is in another namespace
             return False
-
-    def acquire_reader(self) -> bool:
-        if not self._reading.acquire(False):
-            return False
-        # A hang-up is reported whatever the mask says; this has it reported once at most.
-        self._listen_for(select.EPOLLONESHOT)
-        return True
-
-    def read_until(self, done: threading.Lock, deadline: float) -> None:
-        if self._spinner.spin(self._readable.poll):
-            self._read()
-        while done.locked() and not self.lost and (left := deadline - time.monotonic()) > 0:
-            if self._readable.poll(left * 1000):
-                self._read()
-
-    def release_reader(self) -> None:
-        self._reading.release()
-        self._listen_for(select.EPOLLIN)
-
-    def _listen_for(self, events: int) -> None:
-        try:
-            self._pool.epoll.modify(self._fd, events)
-        except (OSError, ValueError):
-            if not self.lost:
-                raise
-
-    def _close(self) -> None:
-        # The descriptor stays open until `close`, or a thread still reading could meet its number used again.
-        with self._writing:
-            self._backlog.clear()
-            self._stop_draining()
-            self._pool.unregister(self._fd)
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self._socket.close()
-        if self._drain is not None:
-            self._drain.close()
 
 
 class Listener:
@@ -212,30 +102,14 @@ class Listener:
 
     def _accept(self, rendezvous: Rendezvous, missing: set[int]) -> dict[int, LinkEnd]:
         ends = {}
-        unverified: list[socket.socket] = []
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ)
-            while missing and (left := rendezvous.deadline - time.monotonic()) > 0:
-                ready = [key.fileobj for key, _ in selector.select(left)]
-                for sock in [sock for sock in unverified if sock in ready]:
-                    unverified.remove(sock)
-                    selector.unregister(sock)
-                    try:
-                        _check_user(sock, rendezvous)
-                        rank, recv_arena = _recv_handshake(sock, rendezvous, missing)
-                        ends[rank] = sock, _send_handshake(sock, rendezvous, rank), recv_arena
-                        missing.remove(rank)
-                    except OSError:
-                        sock.close()
-                if self._socket in ready:
-                    if len(unverified) >= _MAX_UNVERIFIED + len(missing):
-                        selector.unregister(unverified[0])
-                        unverified.pop(0).close()
-                    unverified.append(self._socket.accept()[0])
-                    unverified[-1].setblocking(False)
-                    selector.register(unverified[-1], selectors.EVENT_READ)
-        for sock in unverified:
-            sock.close()
+
+        def admit(sock: socket.socket) -> None:
+            _check_user(sock, rendezvous)
+            rank, recv_arena = _recv_handshake(sock, rendezvous, missing)
+            ends[rank] = sock, _send_handshake(sock, rendezvous, rank), recv_arena
+            missing.remove(rank)
+
+        accept_all(self._socket, lambda sock: functools.partial(admit, sock), missing, rendezvous.deadline)
         if missing:
             names = [rendezvous.peers[rank].name for rank in sorted(missing)]
             raise RpcError(f"init_rpc: workers {names} joined the job but did not connect. Did they fail?")
