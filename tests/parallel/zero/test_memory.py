@@ -216,3 +216,30 @@ def test_a_large_weight_travels_without_extra_copies():
         model(x).sum().backward()
     # Its whole gradient, this rank's half of the sum, and with Gloo the gathered weight, which may linger.
     assert 1.5 * size <= memory.peak < 3.1 * size
+
+
+@pytest.mark.ranks(2)
+@lets_go_at_once
+def test_later_steps_hold_no_more_than_the_first():
+    model, optimizer, x = stack(3)
+    peaks = []
+    for _ in range(3):
+        optimizer.zero_grad()
+        with Allocations() as memory:
+            model(x).sum().backward()
+        peaks.append(memory.peak)
+    assert max(peaks) < (DEPTH / 2 + 2.5) * LAYER
+
+
+@pytest.mark.ranks(2)
+@lets_go_at_once
+def test_generate_frees_its_weights_when_it_returns():
+    model, _, x = stack(3)
+
+    @torch.no_grad()
+    def generate():
+        model(model(x))
+        return memory.live
+
+    with Allocations() as memory:
+        assert generate() > DEPTH * LAYER and memory.live < LAYER / 2

@@ -10,12 +10,12 @@ from oarlock import _torch
 from oarlock.layout import Layout, Replicate, Shard
 from oarlock.parallel.stale_aliases import Aliases
 from oarlock.parallel.zero.grads import ShardedGradient
-from oarlock.parallel.zero.unshard import rewrite_plan
+from oarlock.parallel.zero.stage3.unshard import rewrite_plan
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dist_tensor import wrap
-from oarlock.tensor.local import grad_store, layout_of, retire_leaf, shard_of, spec_of, write_counter
+from oarlock.tensor.local import grad_store, layout_of, retire_leaf, shard_of, spec_of, wrap_private, write_counter
 from oarlock.tensor.spec import Spec, spec_for
 
 Dims = str | int | tuple[str | int, ...]
@@ -74,7 +74,7 @@ def split_gradient(parameter: DistTensor, split: Spec) -> None:
     earlier = grad_store(parameter)
     if split is spec_of(parameter) or (earlier is not None and earlier.layout == split.layout):
         return
-    if split.coordinate is None or not (split.dtype.is_floating_point or split.dtype.is_complex):
+    if not (split.dtype.is_floating_point or split.dtype.is_complex):
         return
     grad = _take_gradient(parameter)
     ShardedGradient(parameter, split.layout)
@@ -104,7 +104,7 @@ def _move_parameter(parameter: DistTensor, split: Spec, compute_layout: Layout |
     leaf.requires_grad_(whole.requires_grad)
     _torch.autograd.give_hooks(leaf, retire_leaf(whole, leaf))
     sharded = spec_for(split.layout, split.dtype, split.device, split.strides, compute_layout)
-    views.rebind(parameter, wrap(leaf, sharded))
+    views.rebind(parameter, wrap_private(leaf, sharded))
     parameter.grad = grad
 
 

@@ -9,21 +9,22 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oarlock import _torch, comm, rules
+from oarlock import _torch, rules
 from oarlock._torch.tree import replace_tensors, tensors_in
-from oarlock.layout import Layout, Shard, find_route
-from oarlock.parallel.zero import regather
-from oarlock.parallel.zero.embedding import lookup_for
-from oarlock.parallel.zero.regather import Recipe
+from oarlock.layout import Layout, find_route
+from oarlock.parallel.zero.stage3 import regather
+from oarlock.parallel.zero.stage3.embedding import lookup_for
+from oarlock.parallel.zero.stage3.gather import Gather, gather_for
+from oarlock.parallel.zero.stage3.regather import Recipe
 from oarlock.tensor.dispatch.local_kernels import Site
 from oarlock.tensor.dispatch.op_plan import OpPlan, PlanRequest
 from oarlock.tensor.local import spec_or_none
-from oarlock.tensor.resharding.resharder import Resharder
 
 _AUTOCAST_OPS = {"linear", "addmm", "mm", "bmm", "baddbmm", "addbmm", "matmul"}
 _AUTOCAST_OPS |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -52,12 +53,12 @@ def rewrite_plan(request: PlanRequest) -> Any:
         return plan
     gathers = {}
     for i in unsharded:
-        gather = Gather(layouts[i], choice.inputs[i], site.call.operands[i].stride())
+        gather = gather_for(layouts[i], choice.inputs[i], site.call.operands[i].stride())
         # The second case is a view of a copy that was gathered earlier.
         if gather.communicates or (unsharded[i] == layouts[i] and not (inplace and i == 0)):
             gathers[i] = gather
     if gathers:
-        plan.replace_func(UnshardedCall(site, plan.func, gathers, inplace), gathers)
+        plan.replace_func(UnshardedCall(site, plan.func, gathers, inplace), gathers, takes_operands=True)
     return plan
 
 
@@ -91,31 +92,6 @@ def _is_free(layouts: Sequence[Layout], choice: rules.Choice) -> bool:
     return not any(find_route(a, b).steps for a, b in zip(layouts, choice.inputs, strict=True))
 
 
-class Gather:
-    """One operand's reshard, with its dimensions in memory order so that a transposed weight travels as it lies."""
-
-    def __init__(self, source: Layout, target: Layout, strides: Sequence[int]) -> None:
-        order = sorted(range(len(strides)), key=lambda dim: (source.shape[dim] > 1, -strides[dim]))
-        long = [dim for dim in order if source.shape[dim] > 1]
-        self._order = None if long == sorted(long) else order
-        if self._order:
-            self._back = [order.index(dim) for dim in range(len(order))]
-            source, target = _permuted(source, order), _permuted(target, order)
-        self._reshard = Resharder(source, target, comm.rank(), buckets_grads=True)
-        kinds = [step.kind for step in self._reshard.steps]
-        self.communicates = bool({"all_gather", "all_to_all"}.intersection(kinds))
-        self.is_uniform = set(kinds) == {"all_gather"}
-        """Whether the ranks that take part all end with the same shape, and so take the same views of it."""
-
-    def __call__(self, shard: Tensor) -> Tensor:
-        return self._reshard(shard.permute(self._order)).permute(self._back) if self._order else self._reshard(shard)
-
-
-def _permuted(layout: Layout, order: list[int]) -> Layout:
-    placed = layout.map(lambda p: replace(p, dim=order.index(p.dim)) if isinstance(p, Shard) else p)
-    return replace(placed, shape=tuple(layout.shape[dim] for dim in order))
-
-
 class UnshardedCall:
     """Calls an operation's function, having gathered the operands at `gathers`' positions."""
 
@@ -124,36 +100,45 @@ class UnshardedCall:
         call = site.call
         self._is_view = any(_torch.tensors.shares_storage(t, call.operands[i]) for t in call.outputs for i in gathers)
         self._releases = isinstance(site.result, Tensor) and not inplace and not self._is_view
+        # Autocast passes by a call that writes in place, or that names its result's dtype.
+        names_dtype = any(isinstance(value, torch.dtype) for value in (*call.args, *call.kwargs.values()))
+        self._is_lowered = call.name in _AUTOCAST_OPS and not inplace and not names_dtype
         self._saved: dict[tuple[bool, ...], list[int]] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        shards = tensors_in((args, kwargs))
-        inputs = list(shards)
-        for i, gather in self._gathers.items():
-            inputs[i] = gather(shards[i])
-            if self._is_view and gather.is_uniform:
-                regather.attach_recipe(inputs[i], Recipe(shards[i].detach(), gather))
-        recipes = {}
+    def __call__(self, operands: list[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        inputs, recipes = tensors_in((args, kwargs)), {}
+        # Under autocast other gathers follow, even after an operation that it leaves alone.
+        name = self._site.call.name + " under autocast" * _torch.dispatch.any_autocast()
+        saved: Sequence[int] = ()
         if self._releases and regather.is_possible():
-            for i in self._saved_by_backward(tuple([t.requires_grad for t in inputs])):
-                gather = self._gathers[i]
-                recipe = Recipe(shards[i].detach(), gather) if gather.communicates else regather.recipe_of(inputs[i])
-                if recipe is not None:
-                    inputs[i], recipes[i] = self._autocast(inputs[i], recipe)
+            saved = self._saved_by_backward(tuple([t.requires_grad for t in inputs]))
+        for i, gather in self._gathers.items():
+            shard, dtype = inputs[i], self._dtype_in_use(inputs[i])
+            if not gather.communicates:
+                inputs[i] = gather.resharder(shard)
+                if i in saved and (recipe := regather.recipe_of(inputs[i])):
+                    # Left to autocast, the copy that backward keeps would be one that we do not know.
+                    inputs[i], recipes[i] = inputs[i].to(dtype), recipe.then(methodcaller("to", dtype))
+                continue
+            # The program may keep a view of the copy, and write to it.
+            make = gather.maker(None if self._is_view else operands[i], name, dtype)
+            inputs[i] = gather.differentiable(shard, make)
+            if i in saved:
+                recipes[i] = Recipe(shard.detach(), make)
+            elif self._is_view and gather.is_uniform:
+                regather.attach_recipe(inputs[i], Recipe(shard.detach(), make))
         args, kwargs = replace_tensors((args, kwargs), inputs)
         if not recipes:
             return self._func(*args, **kwargs)
         return regather.run(functools.partial(self._func, *args, **kwargs), [(inputs[i], recipes[i]) for i in recipes])
 
-    def _autocast(self, whole: Tensor, recipe: Recipe) -> tuple[Tensor, Recipe]:
-        """Left to autocast, the copy that backward keeps would be one that we do not know."""
-        device = whole.device.type
-        if self._site.call.name not in _AUTOCAST_OPS or device == "meta" or not torch.is_autocast_enabled(device):
-            return whole, recipe
-        if not whole.is_floating_point() or whole.dtype is torch.float64:
-            return whole, recipe
-        dtype = torch.get_autocast_dtype(device)
-        return whole.to(dtype), recipe.then(lambda tensor: tensor.to(dtype))
+    def _dtype_in_use(self, shard: Tensor) -> torch.dtype:
+        """A cast of the shards gives the very values that autocast would make of the whole, in half the bytes."""
+        device = shard.device.type
+        if not self._is_lowered or device == "meta" or not torch.is_autocast_enabled(device):
+            return shard.dtype
+        is_eligible = shard.is_floating_point() and shard.dtype is not torch.float64
+        return torch.get_autocast_dtype(device) if is_eligible else shard.dtype
 
     def _saved_by_backward(self, tracked: tuple[bool, ...]) -> list[int]:
         """Found on the global shapes: by its shard's shape, one rank may save a copy where another saves a view."""
