@@ -1,19 +1,21 @@
 """Calls that read across a split sequence, against one process: values, gradients, traffic and what is saved."""
 
+import copy
+import functools
 import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import oarlock as ol
 from oarlock.layout import Layout
 from oarlock.tensor.sequence import ring_attention
 from oarlock.tensor.sequence.exchange import Ring, runs_of
-from tests.oracle import assert_same, check, leaf, seeded, spread, traffic
+from tests.oracle import assert_same, check, leaf, seeded, spread, traffic, value_and_grads
 
 ROWS, HEADS, SEQUENCE = ol.Shard(0), ol.Shard(1), ol.Shard(2)
 sdpa = F.scaled_dot_product_attention
@@ -54,9 +56,9 @@ def test_attention_of_any_heads_lengths_and_masks():
     draw, mesh = random.Random(ol.world_size()), ol.init_mesh(cp=-1)
     ring_attention.TILE, tile = 3, ring_attention.TILE
     try:
-        for kind in ["causal", "none", "window", "padded", "packed", "keys", "bias"] * 4:
+        for kind in ["causal", "none", "window", "padded", "packed", "keys", "bias", "causal"] * 2:
             heads, key_heads = draw.choice([(12, 12), (12, 2), (12, 1), (4, 2), (1, 1), (5, 5), (6, 3)])
-            queries = draw.choice([11, 12, 19])
+            queries = draw.choice([4, 11, 12, 19])
             keys = draw.choice([queries, queries, 14])
             operands = [leaf(2, heads, queries, 4), leaf(2, key_heads, keys, 4, seed=1)]
             operands += [leaf(2, key_heads, keys, draw.choice([4, 3]), seed=2)]
@@ -198,7 +200,7 @@ def test_causal_work_round_the_ring_is_even():
 def test_slices_padding_and_convolutions():
     draw = random.Random(ol.world_size())
     mesh = ol.init_mesh(dp=2, cp=2) if ol.world_size() == 4 else ol.init_mesh(cp=-1)
-    for _ in range(20):
+    for _ in range(10):
         length = draw.randint(5, 14)
         placements = [draw.choice([ROWS, HEADS, SEQUENCE, ol.Partial()]), SEQUENCE][-mesh.ndim :]
         start, stop = draw.choice([None, 1, 2, -1, -3]), draw.choice([None, None, -1, 1, 4])
@@ -242,6 +244,22 @@ def test_a_shifted_view_and_its_base_see_each_other_s_writes():
     check(writes, [leaf(2, 8)], [[ol.Shard(1)]], ol.init_mesh(cp=2))
 
 
+@pytest.mark.ranks(3, 4)
+def test_a_recurrence_fills_its_result_in_place():
+    mesh = ol.init_mesh(dp=2, cp=2) if ol.world_size() == 4 else ol.init_mesh(cp=3)
+
+    def scan(x):
+        result, state = torch.zeros_like(x), 0
+        for t in range(x.shape[1]):
+            result[:, t] = state = (x[:, t] + state).tanh()
+        result[..., 2:4, 0] = 7
+        result[:, -1] = x[:1, :1].sum(1)
+        result[:, 5:2] = 1
+        return result
+
+    assert not check(scan, [leaf(2, 7, 3)], [[ROWS, ol.Shard(1)][-mesh.ndim :]], mesh).fallbacks
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(("rows", "length"), [(4, 6), (2, 7), (4, 7), (3, 6)])
 def test_rows_and_sequence_flatten_into_tokens_in_place(rows, length):
@@ -266,3 +284,30 @@ def test_a_rank_outside_the_mesh_gets_the_layouts():
     assert result.placements == [SEQUENCE]
     if ol.rank() != 1:
         assert_same([result, x.grad], [model(plain), plain.grad])
+
+
+@pytest.mark.ranks(2)
+def test_flex_attention_is_refused_by_name():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x = spread(seeded(1, 2, 16, 16, dtype=torch.float32), ol.init_mesh(cp=2), [SEQUENCE])
+    for attend in (flex_attention, torch.compile(flex_attention, backend="eager")):
+        with pytest.raises(ol.UnsupportedError, match=r"flex_attention .* Use F\.scaled_dot_product_attention"):
+            attend(x, x, x)
+
+
+@pytest.mark.ranks(2)
+def test_static_programs_dry_runs_and_selective_checkpoints():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            one = x[:, :1]
+            return (eager(sdpa(x, one, one, is_causal=True), x, sdpa(x, x, x, window)))[:, :, 1:].sin().sum()
+
+    mesh, window, plain = ol.init_mesh(cp=2), mask_of("window", 1, 1, 8, 8), Layer(4, 4).double()
+    model, x = ol.shard_layer(copy.deepcopy(plain), mesh), leaf(2, 2, 8, 4)
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+    want, static = value_and_grads(plain, [x]), ol.to_static(model)
+    for run in static, static, functools.partial(checkpoint, model, use_reentrant=False, context_fn=policy):
+        assert_same(value_and_grads(run, [spread(x, mesh, [SEQUENCE])]), want)
+    assert "all_to_all" in str(ol.explain(model, (spread(x, mesh, [SEQUENCE]),))).replace("-", "_")

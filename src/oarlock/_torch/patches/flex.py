@@ -20,4 +20,6 @@ def before_flex_attention(check: Callable[[Tensor, Tensor, Tensor], None]) -> No
 
         return checked
 
-    replace(module, "_validate_sdpa_input", wrap, module.flex_attention)
+    # Whichever comes first in this release, before the compiler meets an attribute of the operands.
+    first = "_validate_no_nested_tensors" if hasattr(module, "_validate_no_nested_tensors") else "_validate_sdpa_input"
+    replace(module, first, wrap, module.flex_attention)

@@ -15,7 +15,9 @@ from oarlock import _torch
 from oarlock.layout import REPLICATE, SUM, Layout, Mesh, Shard
 from oarlock.parallel.auto.roles import size_of
 from oarlock.tensor import DistTensor
+from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dispatch import hooks
+from oarlock.tensor.local import layout_of
 
 LEAST_TOKENS = 256
 """With fewer, activations are small beside the weights, and twice as many collectives would cost more."""
@@ -82,25 +84,27 @@ def _is_long(value: Any) -> bool:
     return is_stream and value.shape[0] * value.shape[1] >= LEAST_TOKENS
 
 
-class _Hook:
-    def __deepcopy__(self, memo: dict) -> "_Hook":
-        return self
-
-    def __reduce__(self) -> tuple:
-        """A pickled model opens with no oarlock. This builtin takes any arguments, and does nothing."""
-        return getattr, ((), "__init__")
-
-
-class _Enter(_Hook):
-    def __call__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        # A reentrant checkpoint's first pass has no grad mode, and its result is the next block's saved input.
-        if (module.training or torch.is_grad_enabled()) and any(map(_is_long, (*args, *kwargs.values()))):
-            hooks.enter(module, _HINTS)
+def _enter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+    # A reentrant checkpoint's first pass has no grad mode, and its result is the next block's saved input.
+    if not (module.training or torch.is_grad_enabled()) or not any(map(_is_long, (*args, *kwargs.values()))):
+        return None
+    hooks.enter(module, _HINTS)
+    # Such a block of `transformers` starts its checkpoint after this hook, so its own sums get no hints. They follow a
+    # residual that is split already. A checkpointed function cannot write to its input, so a copy will do.
+    if module.training and vars(module).get("gradient_checkpointing") is True and args and _is_long(args[0]):
+        return (_split(args[0]), *args[1:]), kwargs
+    return None
 
 
-class _Leave(_Hook):
-    def __call__(self, module: nn.Module, args: tuple, output: Any) -> None:
-        hooks.leave(module)
+def _split(stream: Tensor) -> Tensor:
+    if not isinstance(stream, DistTensor) or size_of((layout := layout_of(stream)).mesh, "tp") == 1:
+        return stream
+    target = layout.with_placement(layout.mesh.axis("tp"), Shard(1))
+    return stream if target == layout or target.has_empty_shard else reshard_to(stream, target)
+
+
+def _leave(module: nn.Module, args: tuple, output: Any) -> None:
+    hooks.leave(module)
 
 
 def install(model: nn.Module, mesh: Mesh) -> None:
@@ -108,11 +112,11 @@ def install(model: nn.Module, mesh: Mesh) -> None:
     if size_of(mesh, "tp") == 1:
         return
     for module in model.modules():
-        _torch.modules.drop_forward_hooks(module, lambda hook: isinstance(hook, _Hook))
+        _torch.modules.drop_forward_hooks(module, lambda hook: hook is _enter or hook is _leave)
     if any(_is_stack(module) for module in model.modules()):
         for module in dict.fromkeys(_hinted(model)):
-            module.register_forward_pre_hook(_Enter(), with_kwargs=True)
-            module.register_forward_hook(_Leave(), always_call=True)
+            module.register_forward_pre_hook(_enter, with_kwargs=True)
+            module.register_forward_hook(_leave, always_call=True)
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -121,14 +125,15 @@ def _is_stack(module: nn.Module) -> bool:
     return is_list and any(next(block.children(), None) is not None for block in module.children())
 
 
-def _hinted(module: nn.Module, is_block: bool = False) -> Iterator[nn.Module]:
-    """The blocks, and the layers outside them that have a matrix, such as the head.
+def _hinted(module: nn.Module, depth: int = 0) -> Iterator[nn.Module]:
+    """The blocks, their parts that hold matrices, and the layers outside them that do, such as the head.
 
-    Each block has its own hints, since a checkpoint around it follows only those that are given inside.
+    Each has hints of its own, since a checkpoint follows only those that are given inside it. `depth` is 1 for a block,
+    and 2 for a part.
     """
-    has_matrix = any(isinstance(p, DistTensor) and p.ndim == 2 for p in module.parameters(recurse=False))
-    if type(module).forward is not nn.Module.forward and (is_block or has_matrix):
+    is_called = type(module).forward is not nn.Module.forward
+    if is_called and any(isinstance(p, DistTensor) and p.ndim > 1 for p in module.parameters(recurse=depth > 0)):
         yield module
-    if not is_block or type(module).forward is nn.Module.forward:
+    if depth < 2 or not is_called:
         for child in module.children():
-            yield from _hinted(child, _is_stack(module))
+            yield from _hinted(child, depth + is_called if depth else int(_is_stack(module)))

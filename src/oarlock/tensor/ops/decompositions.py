@@ -19,6 +19,7 @@ from oarlock.tensor.dispatch.fallback import fallback, run_whole
 from oarlock.tensor.dispatch.op import Op, handles
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import reduced
+from oarlock.tensor.sequence.layouts import context_axes
 from oarlock.tensor.spec import spec_for
 
 
@@ -71,7 +72,7 @@ def _to(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         return tensor.to(**options, copy=copy)
     if len(options) == 3 and not copy and device == tensor.device and options["dtype"] is tensor.dtype:
         return tensor
-    if device.type == "cpu" and (spec := tensor._spec).is_on_gpu and spec.peers and spec.coordinate is not None:
+    if device.type == "cpu" and (spec := tensor._spec).is_on_gpu and comm.rank() in spec.peers:
         # The CPU's collectives know nothing of sketches, so those of shards are settled now, by all ranks.
         if not spec.layout.is_whole and not _torch.dispatch.is_recorded():
             comm.group_of(spec.peers).compare_sketches(spec.device)
@@ -96,6 +97,9 @@ def _new(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     like = args[0]
     if not isinstance(like, DistTensor):
         return run_whole(op, args, kwargs)
+    if shape := _widened(op, args, kwargs):
+        zeros = torch.zeros_like(like[..., :1], **kwargs)
+        return zeros.expand(shape).clone(memory_format=torch.contiguous_format)
     nothing = wrap(
         like._local.new_empty(0), spec_for(Layout.replicated(like.process_mesh, (0,)), like.dtype, like.device)
     )
@@ -103,6 +107,21 @@ def _new(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     if "empty" in op.name:
         result._local.data.zero_()  # replicas must agree
     return result
+
+
+def _widened(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[int, ...] | None:
+    """The size asked for, if it is that of heads on a split sequence, with another width.
+
+    Attention fills such a tensor with the parts of its keys. Were it whole, every rank would gather all of them.
+    """
+    like, layout = args[0], args[0]._spec.layout
+    if op.name not in ("new_empty", "new_zeros") or like.ndim < 4 or kwargs.keys() - {"dtype"} or like.numel() == 0:
+        return None
+    if layout.has_partial or layout.splits[-1] or not any(context_axes(layout, dim) for dim in range(like.ndim)):
+        return None
+    shape = tuple(args[1]) if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
+    fits = all(type(size) is int and size > 0 for size in shape) and shape[:-1] == like.shape[:-1]
+    return shape if fits else None
 
 
 @handles("resolve_conj resolve_neg")

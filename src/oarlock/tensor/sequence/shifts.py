@@ -5,9 +5,11 @@ This is how a loss shifts its labels or its logits by one token, and how a layer
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from oarlock.layout import FANNED, Layout
 from oarlock.tensor.dispatch.local_kernels import Site
@@ -43,9 +45,9 @@ def _shifted(whole: Layout, dim: int, axes: list[int], start: int) -> tuple[Layo
 def _slices(request: PlanRequest) -> list | None:
     """The call as a subscript without an ellipsis, if it is one of slices, numbers and None."""
     call, ndim = request.reading.call, request.reading.call.x.ndim
-    if len(call.operands) > 1:
-        return None
     if call.name == "narrow":
+        if len(call.operands) > 1:
+            return None
         dim = call["dim"] % ndim
         start = call["start"] + call.x.shape[dim] * (call["start"] < 0)
         return [slice(start, start + call["length"]) if d == dim else slice(None) for d in range(ndim)]
@@ -85,6 +87,37 @@ def plan_slice(request: PlanRequest) -> OpPlan | None:
         return lambda x: exchange(x[others], out_dim)
 
     return layouts.plan_with(request, [operand], output, build, copies=not is_local)
+
+
+def plan_write(request: PlanRequest) -> OpPlan | None:
+    """`x[:, t] = y`, as a recurrence fills its result, and `x[:, a:b] = 0`. Only those who hold the positions write."""
+    call, target = request.reading.call, request.layouts[0]
+    if (sequence := _sequence_of(target)) is None or target.has_partial or (items := _slices(request)) is None:
+        return None
+    (dim, axes), number = sequence, call.args[2] if len(call.operands) == 1 else None
+    at = [i for i, item in enumerate(items) if item is not None][dim]
+    taken, out_dim = range(target.shape[dim])[items[at]], sum(type(item) is not int for item in items[:at])
+    if isinstance(taken, range) and (number is None or taken.step != 1 or len(taken) == target.shape[dim]):
+        return None
+    if (rest := layouts.solve_rest(request, axes)) is None or _with_splits(rest[1], target, axes) != target:
+        return None
+    others, run = (
+        (*items[:at], slice(None), *items[at + 1 :]),
+        taken if isinstance(taken, range) else range(taken, taken + 1),
+    )
+
+    def build(site: Site) -> layouts.Kernel:
+        (have,) = runs_of(target, dim, axes)[Ring(target, axes).index]
+        own = slice(max(run.start - have.start, 0), max(run.stop - have.start, 0))
+
+        def kernel(x: Tensor, value: Any = number) -> Any:
+            # The others write to nothing, and so build the same graph.
+            x[others].movedim(out_dim, 0)[own] = value
+
+        return kernel
+
+    values = [layouts.placed(value, axes, FANNED) for value in rest[0][1:]]
+    return layouts.plan_with(request, [target, *values], target, build)
 
 
 def plan_pad(request: PlanRequest) -> OpPlan | None:
