@@ -113,6 +113,15 @@ def test_the_profiler_shows_each_call_with_its_size_and_line():
 
 
 @pytest.mark.ranks(2)
+def test_a_static_programs_calls_show_at_the_line_that_runs_it():
+    whole = ol.to_static(lambda x: x.full_tensor())
+    whole(x := ol.shard_tensor(torch.ones(4), ol.init_mesh(dp=2), [ol.Shard(0)]))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        line, _ = sys._getframe().f_lineno, whole(x)
+    assert f"oarlock::all_gather 8 B at test_timing.py:{line}" in [event.name for event in profile.events()]
+
+
+@pytest.mark.ranks(2)
 def test_nothing_is_timed_when_nobody_looks():
     with mock.patch.object(timing.Timing, "__init__", side_effect=AssertionError):
         ol.all_reduce(x := torch.ones(1), async_op=True).wait()

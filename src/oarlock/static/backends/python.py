@@ -30,7 +30,7 @@ def direct_call(node: fx.Node) -> tuple[Any, tuple, dict[str, Any]]:
 
 
 def interpret(graph: fx.Graph) -> Runner:
-    table: dict[str, Any] = {}
+    table: dict[str, Any] = {"__name__": __name__}  # or its frame would be taken for the user's line
     names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}
 
     def entry(value: Any) -> str:
