@@ -76,7 +76,7 @@ def compare_runs(folder, sizes, zero):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("name", "zero"), [("dp", 0), ("dp", 2), ("dp", 3), ("tp", 0), pytest.param("cp", 0, marks=slow)]
+    ("name", "zero"), [("dp", 0), ("dp", 2), ("dp", 3), ("tp", 0), ("pp", 0), pytest.param("cp", 0, marks=slow)]
 )
 def test_logs_metrics_and_predictions_are_one_processs(name, zero, tmp_path):
     compare_runs(tmp_path, {name: 2}, zero)
@@ -87,6 +87,7 @@ def test_logs_metrics_and_predictions_are_one_processs(name, zero, tmp_path):
 def test_two_mesh_dimensions(tmp_path):
     compare_runs(tmp_path, {"dp": 2, "tp": 2}, 3)
     compare_runs(tmp_path, {"dp_replicate": 2, "dp": 2}, 3)
+    compare_runs(tmp_path, {"pp": 2, "dp": 2}, 1)
 
 
 def test_one_process(tmp_path):

@@ -56,6 +56,8 @@ class ShardedAccelerator(Accelerator):
     takes_sharded_models = True
     is_every_rank_main = False
     parallelism: Parallelism
+    held_back: list[Tensor] | None = None
+    """While it is a list, `backward` leaves its loss there, for a pipeline's schedule to start from."""
 
     @property
     def is_main_process(self) -> bool:
@@ -73,6 +75,12 @@ class ShardedAccelerator(Accelerator):
         if isinstance(data_loader, Batches):
             return data_loader
         return Batches(super().prepare_data_loader(data_loader, *args, **kwargs), self.parallelism, self.device)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self.held_back is None:
+            return super().backward(loss, **kwargs)
+        loss = loss / self.gradient_accumulation_steps
+        return self.held_back.append(loss if self.scaler is None else self.scaler.scale(loss))
 
     def gather(self, tensor: Any) -> Any:
         return whole(tensor)

@@ -1,6 +1,7 @@
 """`hf.Trainer` and `hf.wrap`: every rank runs the stock training loop as one process would, on a sharded model."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import transformers
@@ -13,6 +14,8 @@ from oarlock.hf.accelerator import ShardedAccelerator, act_as_one_process, sprea
 from oarlock.hf.batches import batch_ranks
 from oarlock.hf.checkpoints import Checkpointing, last_complete
 from oarlock.parallel.auto import Parallelism
+from oarlock.parallel.auto.roles import size_of
+from oarlock.parallel.pipeline.running import forward_backward
 
 Kind = TypeVar("Kind", bound=type)
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
@@ -42,6 +45,8 @@ class Trainer(Checkpointing):
 
     takes_sharded_models = True
     _parallelism: Parallelism
+    _window: Sequence[Any] = ()
+    _losses: list[Tensor] | None = None
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -93,8 +98,35 @@ class Trainer(Checkpointing):
         comm.barrier()
         return output
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        return whole(super().training_step(*args, **kwargs))
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        found = super().get_batch_samples(*args, **kwargs)
+        # A subclass's own step may change a batch, or take two, so it gets them one at a time.
+        is_stock = type(self).training_step is Trainer.training_step and "training_step" not in vars(self)
+        self._window = found[0] if is_stock and size_of(self._parallelism.mesh, "pp") > 1 else []
+        self._losses = []
+        return found
+
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """A pipeline runs all the batches of an optimizer's step at the first, as its microbatches."""
+        step = super().training_step
+        if self._window and inputs is self._window[0]:
+            window, self._window = self._window, []
+            self._losses = self._run_window(lambda batch: step(model, batch, *args, **kwargs), window)
+        return whole(self._losses.pop(0) if self._losses else step(model, inputs, *args, **kwargs))
+
+    def _run_window(self, step: Callable[[Any], Tensor], window: Sequence[Any]) -> list[Tensor]:
+        reported: dict[int, Tensor] = {}
+        self.accelerator.held_back = roots = []
+
+        def loss_fn(position: int) -> Tensor:
+            reported[position] = step(window[position])
+            return roots.pop()
+
+        try:
+            forward_backward(loss_fn, range(len(window)))
+        finally:
+            self.accelerator.held_back = None
+        return [reported[position] for position in range(len(window))]
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._agree()

@@ -71,11 +71,13 @@ def scheduled(schedule):
     return in_a_loop if schedule == "loop" else lambda *args: ol.forward_backward(*args, schedule)
 
 
-def assert_pipelines_alike(plain, microbatches, mesh, schedules=(None,), loss_of=call, **options):
+def assert_pipelines_alike(plain, microbatches, mesh, schedules=(None,), loss_of=call, steps=2, **options):
     """Returns the last parallelized copy. `plain` is left as it is."""
-    want = train(copy.deepcopy(plain), microbatches, in_a_loop, loss_of)
+    want = train(copy.deepcopy(plain), microbatches, in_a_loop, loss_of, steps)
     assert all(step.isfinite().all() for step in want[0])
     for schedule in schedules:
         model = ol.parallelize(copy.deepcopy(plain), mesh, **options)
-        assert_same(train(model, microbatches, scheduled(schedule), loss_of), want, f"{mesh} {schedule}", **CLOSE)
+        assert_same(
+            train(model, microbatches, scheduled(schedule), loss_of, steps), want, f"{mesh} {schedule}", **CLOSE
+        )
     return model

@@ -53,6 +53,8 @@ def from_pretrained(
     example: Any = None,
     memory: float | None = None,
     zero: int | None = None,
+    stages: Any = None,
+    recompute: Any = None,
     **kwargs: Any,
 ) -> Any:
     """Open a `transformers` model as its own `from_pretrained` does, sharded as by `ol.parallelize`.
@@ -66,6 +68,8 @@ def from_pretrained(
         example: One whole batch, as for `ol.parallelize`.
         memory: What each rank may use, as for `ol.parallelize`.
         zero: The ZeRO stage, as for `ol.parallelize`.
+        stages: Where a pipeline is cut, as for `ol.parallelize`.
+        recompute: What backward computes again, as for `ol.parallelize`.
         **kwargs: For `from_pretrained` of `transformers`, such as `dtype`, `revision` or `num_labels`.
 
     Returns:
@@ -98,7 +102,7 @@ def from_pretrained(
                     f"from_pretrained: rank 0 found one model at {found[0][1]}, and rank {rank} another at {path}. "
                     "Give every rank the same one."
                 )
-        parallelize(opening.model, mesh, example=example, memory=memory, zero=zero)
+        parallelize(opening.model, mesh, example=example, memory=memory, zero=zero, stages=stages, recompute=recompute)
         with progress(f"loading {name_or_folder}", 1, first=coordinator.index == 0) as advance:
             coordinator.step(lambda: opening.fill(advance))
     return (opening.model, opening.report) if kwargs.get("output_loading_info") else opening.model

@@ -140,7 +140,8 @@ class Microbatch(Flow):
         if self.is_first and shared.whole is None:
             shared.whole = move.whole
         is_between = source is not None and target is not None and move.whole == shared.whole
-        self.goes_back |= tracked and not (is_between and source.place <= target.place)
+        # A reentrant checkpoint moves its values with no gradient, and then again in backward.
+        self.goes_back |= source.place > target.place if is_between else tracked
         if not is_between or not source.index < target.index >= self._reach:
             self.is_regular = False
             if shared.draws is not None:

@@ -78,8 +78,9 @@ def install(model: nn.Module, whole: Mesh, cut: Cut, schedule: str | None) -> No
         entrance = Entrance(_mesh_of(whole, stage), len(cut.starts) + 1, schedule)
         model.get_submodule(name).register_forward_pre_hook(entrance, prepend=True, with_kwargs=True)
     # As plain tensors, a norm's statistics would go to every stage each time that they change.
+    own = None
     for module in model.modules():
-        own = next(filter(None, map(stage_of, module.parameters(recurse=False))), None)
+        own = next(filter(None, map(stage_of, module.parameters(recurse=False))), own)
         for name, buffer in list(module.named_buffers(recurse=False)):
             if own and name in _STATISTICS and type(buffer) is Tensor and not buffer.is_meta:
                 setattr(module, name, reshard_to(buffer, Layout.replicated(own, buffer.shape)))

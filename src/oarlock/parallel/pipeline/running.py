@@ -100,8 +100,8 @@ class _Run:
     def run(self) -> list[Tensor]:
         with comparing_later(), self._naming_failures():
             with accumulating():
-                for self.step in self._steps():
-                    self._take(self.step)
+                for step in self._steps():
+                    self._take(step)
             self.step = None
             losses = self._finish()
         self._learn()
@@ -125,7 +125,7 @@ class _Run:
                 yield step
 
     def _take(self, step: Step) -> None:
-        kind, i, _ = step
+        kind, i, _ = self.step = step
         if i == len(self.started):
             on_thread = self.shared.draws is not None if i else self._may_pause()
             self.started.append(Microbatch(self.shared, self.batches[i], self.tags[2 * i], on_thread, not i))

@@ -92,7 +92,7 @@ def run_gathered(op: Op, args: tuple, kwargs: dict[str, Any], plain_results: boo
     for key, tensor in distributed.items():
         if _torch.tensors.version(fulls[key]) != versions[key] or any(tensor is target for target in targets):
             _write_back(op, tensor, fulls[key])
-        elif _writes_unseen(op, tensor, args, kwargs):
+        elif writes_unseen(op, tensor, args, kwargs):
             _write_back(op, tensor.data, fulls[key].data)  # type: ignore[arg-type]
         elif not _torch.tensors.shares_storage(fulls[key], tensor._local):
             views.watch(tensor, fulls[key])
@@ -193,7 +193,7 @@ def outside_error(name: str, mesh: Mesh) -> UnsupportedError:
     )
 
 
-def _writes_unseen(op: Op, operand: DistTensor, args: tuple, kwargs: dict[str, Any]) -> bool:
+def writes_unseen(op: Op, operand: Tensor, args: tuple, kwargs: dict[str, Any]) -> bool:
     """These kernels write to operands without counting a version, as any that is not torch's own may."""
     for schema in op.schemas:
         for position, argument in enumerate(() if schema.name.startswith("aten::") else schema.arguments):

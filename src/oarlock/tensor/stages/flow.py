@@ -18,7 +18,7 @@ class Flow:
 
     def __init__(self) -> None:
         self.depth = 0
-        """How many models and operations are running. Outside those and an optimizer's step, small results are shared."""
+        """How many models and operations are running. Outside those and any optimizer, small results are shared."""
         self.is_stepping = False
 
     def entering(self, entrance: Any, training: bool) -> None:

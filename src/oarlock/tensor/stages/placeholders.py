@@ -29,8 +29,9 @@ class Trial(NamedTuple):
     result: Any
     sources: list[tuple[int, ...]]
     """For each tensor in the result, the operands to which it passes a gradient."""
-    is_fresh: bool
-    """Whether it wrote to no operand, and returned no view of one."""
+    written: list[bool]
+    """For each operand."""
+    returns_view: bool
     draws: bool
 
 
@@ -72,8 +73,8 @@ def try_call(func: Callable[..., Any], args: tuple, kwargs: dict[str, Any], devi
             result = func(*args, **kwargs)
     results = tensors_in([result])
     aliases = any(_torch.tensors.shares_storage(t, blank) for t in results for blank in blanks)
-    is_fresh = not aliases and versions == list(map(_torch.tensors.version, blanks))
-    return Trial(result, [_reached(t.grad_fn, nodes) for t in results], is_fresh, draws.seen)
+    written = [_torch.tensors.version(blank) != version for blank, version in zip(blanks, versions, strict=True)]
+    return Trial(result, [_reached(t.grad_fn, nodes) for t in results], written, aliases, draws.seen)
 
 
 def _reached(root: Any, nodes: dict[Any, int]) -> tuple[int, ...]:
@@ -169,7 +170,8 @@ def kernel_for(op: Any, site: Any, device: torch.device) -> Callable[..., Any]:
         return func if len(call.operands) == 1 and "device" not in call.kwargs else functools.partial(on_meta, func)
     kind = op, *((t.dtype, t.ndim) for t in (*call.operands, *call.outputs))
     known: dict[Hashable, list[_Form]] = {}
-    is_single, draws = isinstance(site.result, Tensor), site.kernel == "draws" or bool(call.get("dropout_p"))
+    is_single = isinstance(site.result, Tensor)
+    draws = site.kernel == "draws" or (op.name == "scaled_dot_product_attention" and call["dropout_p"])
 
     def learn(key: Any, args: tuple, kwargs: dict[str, Any]) -> list[_Form]:
         if not (key[1] or any(key[0] or ())):

@@ -1,4 +1,4 @@
-"""Split a linear layer's backward in two, as zero-bubble schedules need: the input's gradient now, the weight's later."""
+"""Split a linear layer's backward in two, for zero-bubble schedules: the input's gradient now, the weight's later."""
 
 import copy
 from typing import Any

@@ -1,4 +1,4 @@
-"""The fallback on a stage. Other stages must learn its result's shape, and keep their generators and plain tensors in step.
+"""The fallback on a stage. The others must learn its result's shape, and keep generators and plain tensors in step.
 
 Where they can work that out alone, they do. Otherwise the operands go to all stages, and each runs the call.
 """
@@ -14,7 +14,7 @@ from oarlock import _torch
 from oarlock._torch.tree import leaves, map_tensors, replace_tensors, tensors_in
 from oarlock.layout import Layout
 from oarlock.tensor import views
-from oarlock.tensor.dispatch.fallback import run_gathered
+from oarlock.tensor.dispatch.fallback import run_gathered, writes_unseen
 from oarlock.tensor.dispatch.op import Op
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of
@@ -33,9 +33,12 @@ _trials: dict[Hashable, Trial | None] = {}
 def run_whole(mesh: Any, op: Op, args: tuple, kwargs: dict[str, Any], plain_results: bool) -> Any:
     operands, targets = tensors_in((args, kwargs)), tensors_in([args[:1] if op.inplace else None, kwargs.get("out")])
     device = next(t.device for t in operands if type(t) is DistTensor)
-    is_local = not plain_results and all(type(target) is DistTensor for target in targets)
-    trial = _trial(op, args, kwargs, device) if is_local else None
-    if trial is None or not (targets or trial.sources) or (trial.draws and op.name not in _STEADY):
+    trial = None if plain_results else _trial(op, args, kwargs, device)
+    seen = trial.written if trial else [False] * len(operands)
+    pairs = zip(operands, seen, strict=True)
+    targets += [t for t, is_written in pairs if is_written or writes_unseen(op, t, args, kwargs)]
+    needs_values = trial is None or not (targets or trial.sources) or (trial.draws and op.name not in _STEADY)
+    if trial is None or needs_values or any(type(target) is not DistTensor for target in targets):
         return _everywhere(op, args, kwargs, targets, plain_results)
     if mesh.is_here:
         return run_gathered(op, args, kwargs, plain_results)
@@ -43,9 +46,12 @@ def run_whole(mesh: Any, op: Op, args: tuple, kwargs: dict[str, Any], plain_resu
         with torch.no_grad():
             some_args, some_kwargs = map_tensors(_some_values, (args, kwargs))
             op.func(*some_args, **some_kwargs)
-    if not trial.is_fresh:
+    if trial.returns_view or any(seen):
         with placeholders.unsaved():
             return run_gathered(op, args, kwargs, plain_results)
+
+    for target in targets:
+        views.note_write(target)  # type: ignore[arg-type]
 
     def distribute(local: Tensor) -> DistTensor:
         return wrap(local, spec_for(Layout.replicated(mesh, local.shape), local.dtype, device, local.stride()))
@@ -88,11 +94,11 @@ def _everywhere(op: Op, args: tuple, kwargs: dict[str, Any], targets: list[Tenso
     operands = tensors_in((args, kwargs))
     share: Callable[[int], Any] = functools.cache(lambda key: shared(next(t for t in operands if id(t) == key)))
     copies = [share(id(operand)) for operand in operands]
-    written = {id(t): (t, share(id(t)).clone()) for t in targets if type(t) is DistTensor}
+    written = {id(t): (t, share(id(t)).clone()) for t in targets if type(t) is DistTensor and t._spec.stage}
     copies = [written[id(t)][1] if id(t) in written else copy for t, copy in zip(operands, copies, strict=True)]
     result = run_gathered(op, *replace_tensors((args, kwargs), copies), plain_results)
     for target, copy in written.values():
-        target.copy_(copy)
+        (target.data if writes_unseen(op, target, args, kwargs) else target).copy_(copy)
     originals = {id(copy): target for target, copy in written.values()}
     for value in tensors_in([result]):
         if type(value) is DistTensor and id(value) not in originals and views.has_aliases(value):
