@@ -41,7 +41,7 @@ def fill_blank(tensor: Tensor, source: Tensor) -> None:
 def history(module: nn.Module, name: str, tensor: Tensor) -> History:
     writes = meta_history.of(shard_of(tensor))
     if isinstance(tensor, DistTensor) and not meta_history.is_registered(writes):
-        later = [write for write in writes if "reshard" not in write.callers]
+        later = [write for write in writes if not write.callers & {"reshard", "move_parameters"}]
         writes = (*_before_sharding.get(module, {}).get(name, ()), *later)
     if meta_history.is_registered(writes):
         return writes

@@ -139,4 +139,7 @@ class Forward:
                 found = weights.Weights(self.module, call, is_call=True)
                 layouts = placing.on_stages(found.layouts(mesh), mesh, placing.cut_of(self.module))
                 found.lay_out(self.parallelism, layouts)
+        if placing.stage_of(next(self.module.parameters(), None)):
+            with torch.inference_mode(False):
+                placing.place_statistics(self.module)
         _checked.add(id(self))

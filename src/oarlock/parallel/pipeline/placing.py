@@ -77,7 +77,11 @@ def install(model: nn.Module, whole: Mesh, cut: Cut, schedule: str | None) -> No
     for stage, name in enumerate(cut.starts, 1):
         entrance = Entrance(_mesh_of(whole, stage), len(cut.starts) + 1, schedule)
         model.get_submodule(name).register_forward_pre_hook(entrance, prepend=True, with_kwargs=True)
-    # As plain tensors, a norm's statistics would go to every stage each time that they change.
+    place_statistics(model)
+
+
+def place_statistics(model: nn.Module) -> None:
+    """As plain tensors, a norm's would go to every stage each time that they change. Meta ones wait for a value."""
     own = None
     for module in model.modules():
         own = next(filter(None, map(stage_of, module.parameters(recurse=False))), own)
