@@ -67,7 +67,7 @@ def train_and_generate(pair):
 @pytest.mark.parametrize("name", NAMES)
 def test_training_and_generation_match_one_process(name, dp, tp):
     fallbacks = train_and_generate(ModelPair(name, dp, tp))
-    assert name == "mixtral" or not fallbacks, set(fallbacks)
+    assert not fallbacks, set(fallbacks)
 
 
 @pytest.mark.ranks(4)

@@ -33,7 +33,7 @@ def text(rows=4, length=8):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["dp", "ep", "cp", "tp"])
+@pytest.mark.parametrize("name", ["dp", "ep", pytest.param("cp", marks=slow), pytest.param("tp", marks=slow)])
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_the_balancing_loss_is_one_processs(name, is_padded):
     plain, batch = mixtral(num_hidden_layers=1), text(3)
@@ -52,7 +52,7 @@ def test_the_balancing_loss_is_one_processs(name, is_padded):
     ("names", "zero", "share"),
     [
         ("dp ep", 3, 1 / 4),
-        ("ep tp", 1, 1 / 4),
+        pytest.param("ep tp", 1, 1 / 4, marks=slow),
         pytest.param("dp ep", 0, 1 / 2, marks=slow),
         pytest.param("dp ep", 1, 1 / 2, marks=slow),
         pytest.param("ep dp", 2, 1 / 2, marks=slow),
@@ -69,8 +69,19 @@ def test_two_kinds_of_parallelism(names, zero, share):
     assert held(stacks_of(model)) == share and not log.fallbacks
 
 
+@slow
+@pytest.mark.ranks(4)
+def test_experts_in_a_pipeline():
+    plain, batches = mixtral(), [text(2), text(3, 5), text(4)]
+    model = ol.parallelize(copy.deepcopy(plain), ol.init_mesh(pp=2, ep=2), example=batches[0])
+    got, want = (ol.forward_backward(lambda batch, m=m: m(**batch).loss, batches) for m in (model, plain))
+    assert [loss.item() for loss in got] == pytest.approx([loss.item() for loss in want], rel=1e-5)
+    ours = {name: p.grad for name, p in model.named_parameters() if ol.rank() in p.process_mesh.process_ids}
+    assert_same(ours, {name: plain.get_parameter(name).grad for name in ours}, **CLOSE)
+
+
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("zero", [0, pytest.param(1, marks=slow), 2, pytest.param(3, marks=slow)])
+@pytest.mark.parametrize("zero", [2, *(pytest.param(stage, marks=slow) for stage in (0, 1, 3))])
 def test_a_rank_with_no_expert_trains_and_generates(zero):
     plain = mixtral()
     model = assert_trains_alike(plain, text(), ol.init_mesh(ep=3), zero=zero)
@@ -81,6 +92,7 @@ def test_a_rank_with_no_expert_trains_and_generates(zero):
         assert_same(model.eval().generate(**prompt), plain.eval().generate(**prompt))
 
 
+@slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant):
@@ -90,6 +102,7 @@ def test_gradient_checkpointing(reentrant):
     assert_trains_alike(plain, text(), ol.init_mesh(ep=2), zero=3)
 
 
+@slow
 @pytest.mark.ranks(2)
 def test_adapters_on_the_experts():
     import peft
@@ -146,6 +159,7 @@ def test_a_dry_run_needs_no_values_and_counts_what_a_real_run_does(name):
     assert totals[1].item() == pytest.approx(2 * sum(each.nbytes for each in dry.saved if each.is_new), rel=0.05)
 
 
+@slow
 @pytest.mark.ranks(3)
 def test_checkpoints_open_under_any_split(tmp_path):
     plain, batch = mixtral(), text()

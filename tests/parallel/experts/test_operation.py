@@ -157,6 +157,17 @@ def test_recomputation_second_derivatives_and_autocast(call):
         assert_alike(plain, routing(5, 2, among), ol.init_mesh(**{name: 2}), [ROWS], zero=zero, call=call)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_tokens_sum_is_rounded_once(dtype):
+    torch.manual_seed(0)
+    plain, mesh = experts_module("mixtral", 4, "batched_mm").to(dtype), ol.init_mesh(ep=2)
+    tokens, index, gates = routing(9, 3, range(4))
+    operands = tokens.to(dtype), index, gates
+    module = ol.parallelize(copy.deepcopy(plain), mesh)
+    assert_same(module(*(ol.shard_tensor(t, mesh, [ROWS]) for t in operands)), plain(*operands), rtol=0, atol=0)
+
+
 @pytest.mark.ranks(3)
 def test_a_mesh_that_leaves_a_rank_out():
     torch.manual_seed(0)

@@ -68,7 +68,7 @@ class Weights:
         if (parts := size_of(mesh, "ep")) > 1:
             splits["ep"] = stacks.split_experts(self.model, parts, self._never_indexed)
         if (parts := size_of(mesh, "tp")) > 1 and len(kept) < len(parameters):
-            fixed = {p: shard or REPLICATE for p, shard in stacks.split_inside(self.model, parts).items()}
+            fixed = stacks.split_inside(self.model, parts)
             fixed |= {p: layout.placements[mesh.axis("tp")] for p, layout in kept.items()}
             splits["tp"] = fixed | tensor_parallel.split_weights(self.model, parts, self.trace, fixed)
         return {p: kept.get(p) or _layout(mesh, p, splits) for p in parameters}

@@ -83,7 +83,8 @@ class Exchange:
         rows = tokens.index_select(0, order[: sum(sent)] // index.shape[1])
         if self._group is not None:
             rows = _swapped(rows, self._group, sent, received)
-        chosen = arrivals.repeat_interleave(arriving, output_size=len(rows)).unsqueeze(1)
+        runs = torch.searchsorted(arriving.cumsum(0), torch.arange(len(rows), device=rows.device), right=True)
+        chosen = arrivals.index_select(0, runs).unsqueeze(1)
         # The gates are applied at home, so that a token's sum is rounded once, as in one process.
         rows = compute(rows, chosen, rows.new_ones(chosen.shape), numbers)
         if self._group is not None:

@@ -121,8 +121,8 @@ class Routed:
     def holding(self, tensors: Sequence[Tensor], numbers: Tensor | None = None) -> Iterator[None]:
         """Have the module read these in place of its own. `numbers` say which experts they are, if not all."""
         module = self.module
-        shadows = [(*place, tensor) for place, tensor in zip(self._places, tensors, strict=True)]
-        shadows.append((module, "num_experts", len(tensors[0])))
+        shadows: list[tuple[Any, str, Any]] = [(module, "num_experts", len(tensors[0]))]
+        shadows += [(*place, tensor) for place, tensor in zip(self._places, tensors, strict=True)]
         if numbers is not None and getattr(module, "has_post_expert_norm", False):
             norm: Callable[..., Tensor] = module._apply_post_expert_norm
             shadows.append((module, "_apply_post_expert_norm", lambda rows, index: norm(rows, numbers[index])))

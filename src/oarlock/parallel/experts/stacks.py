@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from torch import Tensor, nn
 
 from oarlock.errors import MeshError
-from oarlock.layout import Shard
+from oarlock.layout import REPLICATE, Placement, Shard
 from oarlock.parallel.experts.routed import Routed
 
 _MIXTURE = re.compile("expert|moe|mixture", re.IGNORECASE)
@@ -50,13 +50,13 @@ def split_experts(model: nn.Module, parts: int, multiplied: Callable[[], Collect
     return {stack: Shard(0 if stack in routed or (stack in whole and stack.ndim == 3) else 1) for stack in stacks}
 
 
-def split_inside(model: nn.Module, parts: int) -> dict[Tensor, Shard | None]:
+def split_inside(model: nn.Module, parts: int) -> dict[Tensor, Placement]:
     """The routed stacks' placements along "tp": the inner width where that can be split, and otherwise the experts."""
-    splits: dict[Tensor, Shard | None] = {}
+    splits: dict[Tensor, Placement] = {}
     for stack, (routed, place) in routed_stacks(model).items():
         form, down = routed.form, routed.tensors[1]
         shard = form.inner_splits(down.itemsize)[place] if form.splits_inside(down, parts) else Shard(0)
-        splits[stack] = shard and shard.canonical(stack.shape[shard.dim], parts)
+        splits[stack] = REPLICATE if shard is None else shard.canonical(stack.shape[shard.dim], parts)
     return splits
 
 
