@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import random
 
@@ -12,8 +13,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import oarlock as ol
-from oarlock.layout import Layout
-from oarlock.tensor.sequence import ring_attention
+from oarlock.layout import Layout, Mesh
+from oarlock.tensor.sequence import reshapes, ring_attention
 from oarlock.tensor.sequence.exchange import Ring, runs_of
 from tests.oracle import assert_same, check, leaf, seeded, spread, traffic, value_and_grads
 
@@ -58,7 +59,7 @@ def test_attention_of_any_heads_lengths_and_masks():
     try:
         for kind in ["causal", "none", "window", "padded", "packed", "keys", "bias", "causal"] * 2:
             heads, key_heads = draw.choice([(12, 12), (12, 2), (12, 1), (4, 2), (1, 1), (5, 5), (6, 3)])
-            queries = draw.choice([4, 11, 12, 19])
+            queries = draw.choice([ol.world_size(), 11, 12, 19])
             keys = draw.choice([queries, queries, 14])
             operands = [leaf(2, heads, queries, 4), leaf(2, key_heads, keys, 4, seed=1)]
             operands += [leaf(2, key_heads, keys, draw.choice([4, 3]), seed=2)]
@@ -268,6 +269,28 @@ def test_rows_and_sequence_flatten_into_tokens_in_place(rows, length):
 
     for placements in [ROWS, ol.Shard(1)], [ol.Shard(1), ROWS]:
         assert not check(through_tokens, [leaf(rows, length, 4)], [placements], ol.init_mesh(dp=2, cp=2)).collectives
+
+
+def test_a_carried_layout_holds_the_same_elements_in_the_same_order():
+    draw, mesh, carried = random.Random(0), Mesh(torch.arange(6).view(2, 3)), 0
+
+    def held(layout, coordinate):
+        values = torch.arange(math.prod(layout.shape)).view(layout.shape)
+        for dim in range(values.ndim):
+            values = values.index_select(dim, torch.from_numpy(layout.indices(dim, coordinate)))
+        return values.flatten().tolist()
+
+    for _ in range(600):
+        a, b, c = (draw.choice([2, 3, 4, 5, 6, 12]) for _ in range(3))
+        old, new = draw.sample([(a, b, c), (a * b, c), (a, b * c), (a * b * c,), (b, a, c), (a, 1, c, b)], 2)
+        shards = [ol.Shard(draw.randrange(len(old)), draw.choice([1, 1, 2, a]), draw.choice([1, 1, c])) for _ in "xy"]
+        source = Layout(mesh, old, tuple(shards), order := draw.choice([(0, 1), (1, 0)]))
+        if not (source.misfit() or source.has_empty_shard) and (result := reshapes._carry(source, new, order)):
+            carried += 1
+            assert not result.misfit()
+            for coordinate in itertools.product(range(2), range(3)):
+                assert held(result, coordinate) == held(source, coordinate), (source, result)
+    assert carried > 50
 
 
 @pytest.mark.ranks(3)

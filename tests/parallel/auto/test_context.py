@@ -11,7 +11,7 @@ from tests.parallel.auto.common import CLOSE, assert_trains_alike, gradients, st
 from tests.parallel.auto.test_families import causal_families
 from tests.tensor.test_sequence import saved_bytes
 
-QUICK = ["bloom", "gemma2", "mamba2"]
+QUICK = ["bloom", "gemma2"]
 pytestmark = pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
 
 
@@ -67,13 +67,19 @@ def test_no_keys_or_logits_are_gathered(family, attention):
         assert gathered(model, batch) <= batch["input_ids"].nbytes * 2 / ol.world_size(), kind
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("family", ["gpt2", pytest.param("llama", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_rows_and_sequence_stay_split_together(family):
     plain, batch = model_of(family), batch_of("padded", 4, 15)
     model = ol.parallelize(copy.deepcopy(plain), ol.init_mesh(dp=2, cp=2), zero=0)
     assert_steps_alike(model, plain, batch)
     assert gathered(model, batch) <= batch["input_ids"].nbytes
+
+
+@pytest.mark.ranks(2)
+def test_convolutions_with_sharded_weights():
+    assert_trains_alike(model_of("mamba2"), batch_of("padded", 2, 11), ol.init_mesh(cp=2), zero=3)
 
 
 @pytest.mark.ranks(2)

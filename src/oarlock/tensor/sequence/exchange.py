@@ -38,8 +38,8 @@ def runs_of(layout: Layout, dim: int, axes: Sequence[int]) -> list[Runs]:
     for axis in axes:
         shard: Any = layout.placements[axis]
         parts = layout.mesh.shape[axis]
-        spans = [(run, *shard.span(len(run), parts, index)) for run in runs for index in range(parts)]
-        runs = [run[start : start + length] for run, start, length in spans]
+        spans = [(run, shard.span(len(run), parts, index)) for run in runs for index in range(parts)]
+        runs = [run[start : start + length] for run, (start, length) in spans]
     return [[run] for run in runs]
 
 

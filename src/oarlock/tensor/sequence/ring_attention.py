@@ -51,7 +51,9 @@ class RingAttention:
     is_grouped: bool = False
     dropout: float = 0.0
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, seed: int = 0) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *, seed: int = 0
+    ) -> Tensor:
         """`seed` is for dropout."""
         if mask is not None:
             # A copy, since one process does not mind a later write to a boolean mask.
@@ -193,7 +195,7 @@ class _Attend(torch.autograd.Function):
                 return *ctx.attention.backward(grad, saved, ctx.seed, needed[3]), None, None
             # Views, since one tensor may be query, key and value, and each has its own gradient.
             operands = [t if t is None else t.view_as(t) for t in saved[:4]]
-            inputs = [t for t, is_needed in zip(operands, needed, strict=False) if is_needed]
+            inputs = [t for t, is_needed in zip(operands, needed, strict=False) if is_needed and t is not None]
             grads = iter(torch.autograd.grad(ctx.attention.spelled_out(*operands), inputs, grad, create_graph=True))
         return tuple(next(grads) if is_needed else None for is_needed in needed)
 
