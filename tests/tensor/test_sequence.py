@@ -78,7 +78,9 @@ def test_attention_of_any_heads_lengths_and_masks():
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("other", [ROWS, HEADS, SEQUENCE, ol.Replicate(), ol.Partial()])
+@pytest.mark.parametrize(
+    "other", [HEADS, SEQUENCE, *(pytest.param(p, marks=pytest.mark.slow) for p in (ROWS, ol.Replicate(), ol.Partial()))]
+)
 def test_attention_beside_another_mesh_dimension(other):
     for mesh, placements in (
         (ol.init_mesh(tp=2, cp=2), [other, SEQUENCE]),
@@ -319,6 +321,7 @@ def test_flex_attention_is_refused_by_name():
             attend(x, x, x)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_static_programs_dry_runs_and_selective_checkpoints():
     class Layer(torch.nn.Linear):
