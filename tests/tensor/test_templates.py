@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 import oarlock as ol
 from oarlock.tensor.dispatch import dispatcher, templates
@@ -67,16 +68,17 @@ def described(plan):
         return how.source, how.target, how.steps, how.sum_group, how.key, how.transposed.steps
 
     reshards = [(i, slot, route(how)) for i, slot, how in plan.reshards]
-    flags = {name: value for name, value in vars(plan).items() if name not in ("func", "reshards", "specs")}
+    flags = {name: getattr(plan, name) for name in OpPlan.__slots__ if name not in ("func", "reshards", "specs")}
     flags["_reductions"] = [how and route(how) for how in plan._reductions]
     return reshards, flags, plan.func is plan.op.func, None if plan.op.inplace else plan.specs
 
 
-def operand_maker(term, mesh, choices):
+def operand_maker(term, mesh, choices, blocks=True):
     """One random choice of placements and strides, for any sizes."""
     ndim = len(term)
     options = [ol.Replicate()] * 2 + [ol.Shard(dim) for dim in range(ndim)] * 2 + [ol.Partial()]
-    options += [ol.Shard(choices.randrange(ndim), unit=2), ol.Shard(choices.randrange(ndim), groups=2)]
+    if blocks:
+        options += [ol.Shard(choices.randrange(ndim), unit=2), ol.Shard(choices.randrange(ndim), groups=2)]
     placements = [choices.choice(options) for _ in range(mesh.ndim)]
     order, gap = (
         choices.sample(range(ndim), ndim) if choices.random() < 0.5 else range(ndim),
@@ -96,7 +98,7 @@ def operand_maker(term, mesh, choices):
 
 def run(program, makers, sizes, is_spread):
     stored, operands = zip(*(make(sizes, is_spread) for make in makers), strict=True)
-    results = torch.utils._pytree.tree_leaves(program(*operands))
+    results = tree_leaves(program(*operands))
     if tracked := [t for t in results if t.requires_grad]:
         torch.autograd.backward(tracked, [cotangent(t, i) for i, t in enumerate(tracked)])
     return results, [t.grad for t in stored]
@@ -139,3 +141,31 @@ def test_an_instance_is_the_plan_that_would_be_made_in_full(world):
     finally:
         templates._Template.instance = instance
     assert len(checked) > 20
+
+
+@pytest.mark.ranks(2)
+def test_the_direct_way_gives_the_fingerprints_of_the_general_one():
+    def numbers(x):
+        at = x.sum().detach().long() * 0 + 1
+        scaled = [x * number for number in (2, 3, -1, -2, -1.0, 0.5, 0, torch.nan)]
+        return scaled, x.clamp(-1, 2), x.clamp(-2, 3), x.add(x, alpha=2), x.add(x, alpha=3), x[:1], x[:at], 2 - x
+
+    def fingerprints():
+        choices, found = random.Random(0), []
+        for shapes, program in [*PROGRAMS, ("a b", numbers)]:
+            makers = [operand_maker(term.split(), job_mesh(), choices, False) for term in shapes.split(",")]
+            operands = [make(dict(zip("abcde", (4, 4, 8, 12, 4), strict=True)), True)[1] for make in makers]
+            for is_plain, tracks in ((False, True), (False, False), (True, True)):
+                given = [*operands[:1], *(t.detach().full_tensor() if is_plain else t for t in operands[1:])]
+                with torch.set_grad_enabled(tracks):
+                    found += [t._made for t in tree_leaves(program(*given)) if ol.is_dist(t)]
+        return found
+
+    direct = fingerprints()
+    assert sum(op.enter_eagerly is not op.enter for op in dispatcher._ops.values()) > 20
+    for op in dispatcher._ops.values():
+        op.enter_eagerly = op.enter
+    try:
+        assert fingerprints() == direct
+    finally:
+        dispatcher.forget_plans()

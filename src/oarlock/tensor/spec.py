@@ -29,8 +29,12 @@ class Spec:
     A tensor with a `compute_layout` is only stored in `layout`, and a plan rewriter reshards it for each use.
     """
 
-    form: tuple | None = None
-    """Kept here by `dispatch.templates`."""
+    __slots__ = (
+        *("kind", "dtype", "device", "coordinate", "is_reduced", "stage", "peers", "leaves_ranks_out"),
+        *("has_replicas", "is_on_gpu", "replicas_may_differ", "has_own_grad"),
+        *("layout", "strides", "compute_layout", "shape", "local_shape", "is_contiguous", "dense_size", "template"),
+        *("form", "__dict__", "__weakref__"),
+    )
 
     def __init__(
         self,
@@ -57,7 +61,8 @@ class Spec:
         self.is_on_gpu = device.type not in ("cpu", "meta")
         self.replicas_may_differ = bool(self.is_on_gpu and self.has_replicas and self.peers and self.coordinate)
         """In their last bits, as a GPU's atomic adds make them."""
-        self._of_any_size = dict(vars(self))
+        self.has_own_grad = hasattr(mesh, "tensor_get_grad") or hasattr(mesh, "tensor_set_grad")
+        """Whether its mesh overrides `.grad`."""
         self._set_sizes(layout, strides, compute_layout)
 
     def _set_sizes(self, layout: Layout, strides: tuple[int, ...], compute_layout: Layout | None) -> None:
@@ -70,12 +75,18 @@ class Spec:
         if self.is_contiguous or _is_dense(layout.shape, strides):
             self.dense_size = self.shape.numel() * self.dtype.itemsize
         self.template = self.kind.hollow(layout.shape)
+        self.form: tuple | None = None
+        """Kept here by `dispatch.templates`."""
 
     def resized(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Spec":
         """The same placements of a shape with as many dimensions, and no compute layout."""
         if (spec := self.kind.specs.get(key := (shape, strides, None))) is None:
             spec = object.__new__(Spec)
-            spec.__dict__ = {**self._of_any_size, "_of_any_size": self._of_any_size}
+            spec.kind, spec.dtype, spec.device, spec.coordinate = self.kind, self.dtype, self.device, self.coordinate
+            spec.is_reduced, spec.stage, spec.peers = self.is_reduced, self.stage, self.peers
+            spec.leaves_ranks_out, spec.has_replicas = self.leaves_ranks_out, self.has_replicas
+            spec.is_on_gpu, spec.replicas_may_differ = self.is_on_gpu, self.replicas_may_differ
+            spec.has_own_grad = self.has_own_grad
             spec._set_sizes(self.layout.resized(shape), strides, None)
             spec = self.kind.specs.setdefault(key, spec)
         return spec

@@ -1,5 +1,6 @@
 """Autograd's API. The graph lives on the shards, so gradients are wrapped going out and resharded coming in."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,8 @@ from oarlock.tensor.replica_check import backward_passes
 from oarlock.tensor.resharding import grad_buckets, sparse_grads
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
+
+_unfinished, _backward_id, _is_traced = grad_buckets.unfinished, _torch.autograd.backward_id, _torch.dispatch.is_traced
 
 
 def wrap_gradient(local: Tensor | None, of: Spec | None, as_it_lies: bool = False) -> Any:
@@ -226,6 +229,39 @@ def _set_grad(self: DistTensor, grad: Any) -> None:
         views.record_write(self.grad, fingerprint_of("setting .grad", [grad]))  # type: ignore[arg-type]
 
 
+def _is_usual(self: DistTensor) -> bool:
+    """Whether its gradient is the shard's own `.grad`, with no term of it on its way."""
+    if self._grad_store is not None or self._sparse_grad is not None or self._spec.has_own_grad:
+        return False
+    return not _unfinished and _backward_id() < 0
+
+
+@functools.wraps(_get_grad.__wrapped__)  # type: ignore[attr-defined]
+def _get_usual_grad(self: DistTensor) -> Tensor | None:
+    """An optimizer asks five times a step for each parameter's."""
+    if not _is_usual(self):
+        return _get_grad(self)
+    local, wrapper = self._local.grad, self._grad_wrapper
+    if wrapper is not None and wrapper._local is local:
+        return wrapper
+    if local is None or local.is_sparse or local.dtype is not (spec := self._spec).dtype or not spec.is_reduced:
+        return _get_grad(self)
+    wrapper = self._grad_wrapper = wrap(local, spec.gradient)
+    wrapper._exposed = wrapper._is_gradient = True
+    wrapper._made = _made_by_backward(self)
+    return wrapper
+
+
+@functools.wraps(_set_grad.__wrapped__)  # type: ignore[attr-defined]
+def _set_usual_grad(self: DistTensor, grad: Any) -> None:
+    if grad is not None or not _is_usual(self) or _is_traced():
+        _set_grad(self, grad)
+        return
+    if (local := self._local).grad is not None:
+        self._own_writes().grad_cleared = backward_passes[self._spec.peers]
+    local.grad = self._grad_wrapper = None
+
+
 def _set_requires_grad(self: DistTensor, requires_grad: bool = True) -> Any:
     self._local.requires_grad_(requires_grad)
     return self
@@ -271,7 +307,7 @@ def _register_post_accumulate_grad_hook(self: DistTensor, hook: Callable[[Tensor
 
 
 for _name, _member in {
-    "grad": property(_get_grad, _set_grad, lambda self: _set_grad(self, None)),
+    "grad": property(_get_usual_grad, _set_usual_grad, lambda self: _set_grad(self, None)),
     "_grad": property(_get_grad, _set_grad),
     "grad_dtype": property(lambda self: self._local.grad_dtype, _set_grad_dtype),
     "requires_grad": property(lambda self: self._local.requires_grad, _set_requires_grad),

@@ -1,8 +1,9 @@
 """Where every call on a DistTensor arrives: find its plan, reshard the operands, call it on the shards, wrap.
 
-This runs once for each operation of a model, so the usual cases are written out in one function.
+This runs once for each operation of a model, with cold caches, so the usual cases are written out.
 """
 
+import functools
 import operator
 import types
 from collections.abc import Callable
@@ -18,12 +19,14 @@ from torch.compiler import is_dynamo_compiling
 from oarlock import _torch
 from oarlock._torch.tree import map_tensors, tensors_in
 from oarlock.comm import world
+from oarlock.comm.pairing.signature import origin
+from oarlock.comm.pairing.trail import note
 from oarlock.comm.settings import settings
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch import templates, totals
 from oarlock.tensor.dispatch.fallback import fallback, run_whole
-from oarlock.tensor.dispatch.fingerprints import fingerprinted
+from oarlock.tensor.dispatch.fingerprints import fingerprinted, number_results, scan, values_read
 from oarlock.tensor.dispatch.hooks import PlacementHint, op_adapters, overridden
 from oarlock.tensor.dispatch.modes import refuse_lost_gradient, refuse_observers
 from oarlock.tensor.dispatch.op import HANDLERS, WITHOUT_FINGERPRINT, Handler, Op
@@ -32,6 +35,7 @@ from oarlock.tensor.dispatch.reshard_cache import cached_reshard
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.interop import is_dtensor, with_dist_tensors
 from oarlock.tensor.operands import check_agreement
+from oarlock.tensor.replica_check import note_with_plains
 
 MAX_PLANS = 4096
 """A plan is a pure function of its key, so ranks need not agree on which they still hold."""
@@ -41,7 +45,9 @@ _ops: dict[Any, Op] = {}
 _make_wrapper, _shares_storage = _torch.tensors.make_subclass, _torch.tensors.shares_storage
 _dispatch_modes, _function_modes = _torch.dispatch.is_traced, _torch.dispatch.has_function_modes
 _in_transform, _in_jit_trace = _torch.dispatch.in_transform, _torch.dispatch.in_jit_trace
+_tracks = torch.is_grad_enabled
 _BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_SEQUENCES, _BY_REPR = (list, tuple), (bool, complex, np.generic)
 _NO_KEYWORDS: dict[str, Any] = {}
 _UNPLANNED, _NOT_LOOKED_UP = object(), object()
 
@@ -71,18 +77,45 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
             raise _Opaque
         key.append((value.shape, value.stride(), value.dtype))
         operands.append(value)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, _SEQUENCES):
         key.append((kind, len(value)))
         items = [_scan(item, key, operands, op) for item in value]
         return items if isinstance(value, list) else tuple(items)
     elif kind is slice:
-        bounds = [b if b is None else operator.index(b) for b in (value.start, value.stop, value.step)]
-        key.append((slice, *bounds))
-    elif isinstance(value, bool | complex | np.generic):
+        start, stop, step = value.start, value.stop, value.step
+        if (start is None or type(start) is int) and (stop is None or type(stop) is int) and step is None:
+            key.append((slice, start, stop, None))
+        else:
+            key.append((slice, *[b if b is None else operator.index(b) for b in (start, stop, step)]))
+            key.append((type(start), type(stop), type(step)))  # a tensor among them is a part of the fingerprint
+    elif isinstance(value, _BY_REPR):
         key.append((kind, repr(value)))
     else:
         raise _Opaque
     return value
+
+
+def _read(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any) -> tuple[tuple, list[Any], list[Any], dict[str, Any]]:
+    """A call's key, its operands, and its arguments and keywords with shards in place of DistTensors."""
+    key, operands, local_args = [op, hint], [], []
+    for value in args:
+        kind = type(value)
+        if kind is DistTensor:
+            key.append(value._spec)
+            operands.append(value)
+            value = value._local
+        elif value is None or (kind is int and not op.ignores_numbers):
+            key.append(value)
+        else:
+            value = _scan(value, key, operands, op)
+        local_args.append(value)
+    if not kwargs:
+        return tuple(key), operands, local_args, _NO_KEYWORDS
+    local_kwargs = {}
+    for name, value in kwargs.items():
+        key.append((name,))
+        local_kwargs[name] = _scan(value, key, operands, op)
+    return tuple(key), operands, local_args, local_kwargs
 
 
 def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _NOT_LOOKED_UP) -> Any:
@@ -91,52 +124,91 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _NOT_LOOKE
         if overridden and (overrides := overridden.get(get_ident())) is not None:
             return overrides.run(dispatch, op, args, kwargs)
         hint = None
-    key: list[Any] = [op, hint]
-    operands: list[Any] = []
-    local_args, local_kwargs = [], _NO_KEYWORDS
+    if kwargs and "out" in kwargs:
+        return _into_out(op, args, kwargs)
     try:
-        for value in args:
-            kind = type(value)
-            if kind is DistTensor:
-                key.append(value._spec)
-                operands.append(value)
-                local_args.append(value._local)
-            elif kind is int and not op.ignores_numbers:
-                key.append(value)
-                local_args.append(value)
-            else:
-                local_args.append(_scan(value, key, operands, op))
-        if kwargs:
-            if "out" in kwargs:
-                return _into_out(op, args, kwargs)
-            local_kwargs = {}
-            for name, value in kwargs.items():
-                key.append((name,))
-                local_kwargs[name] = _scan(value, key, operands, op)
+        key, operands, local_args, local_kwargs = _read(op, args, kwargs, hint)
     except _Opaque:
-        if any(map(is_dtensor, tensors_in((args, kwargs)))):
-            return dispatch(op, *with_dist_tensors(args, kwargs))
-        # Such as a traced learning rate, which calls again with a float in its place.
-        for value in (*args, *kwargs.values()):
-            if not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__"):
-                return value.__torch_function__(op.func, (type(value),), args, kwargs)
-        return fallback(op, args, kwargs)
-
-    plan = _plans.get(tuple(key), _UNPLANNED)
+        return _without_key(op, args, kwargs)
+    plan = _plans.get(key, _UNPLANNED)
     if type(plan) is not OpPlan:
         if plan is _UNPLANNED:
-            plan = _plan_and_cache(tuple(key), op, args, kwargs, operands, hint)
+            plan = _plan_and_cache(key, op, args, kwargs, operands, hint)
         if type(plan) is not OpPlan:
             return plan(operands) if plan else _without_plan(op, args, kwargs)
     if op.inplace and operands[0]._link is not None:
         return fallback(op, args, kwargs)
     if settings.checking:
         check_agreement(op.name, args, kwargs)
+    return _run(plan, args, kwargs, operands, local_args, local_kwargs)
+
+
+def _dispatch_directly(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """`fingerprinted` and `dispatch` in one, for an operation that writes nothing. The arguments are read once."""
+    state = origin.state
+    if state.is_inside or settings.checking or (overridden and get_ident() in overridden) or "out" in kwargs:
+        return fingerprinted(op, args, kwargs)
+    try:
+        key, operands, local_args, local_kwargs = _read(op, args, kwargs, None)
+    except _Opaque:
+        return fingerprinted(op, args, kwargs)
+    plan = _plans.get(key, _UNPLANNED)
+    if type(plan) is not OpPlan:
+        if plan is _UNPLANNED:
+            plan = _plan_and_cache(key, op, args, kwargs, operands, None)
+        if type(plan) is not OpPlan:
+            return plan(operands) if plan else fingerprinted(op, args, kwargs)
+    if (numbers := plan.numbers) is None:
+        if not plan.peers:
+            is_plain = plan.peers is not None
+            return (
+                _run(plan, args, kwargs, operands, local_args, local_kwargs) if is_plain else op.enter(op, args, kwargs)
+            )
+        if len(args) == 2 and op.ignores_numbers and type(number := args[1]) in (int, float) and not kwargs:
+            numbers = _usual_numbers(op, args, kwargs, operands) if number != number or number == -1 else (number,)
+        elif (numbers := _usual_numbers(op, args, kwargs, operands)) is not None and not {int, float} & {*key}:
+            plan.numbers = numbers
+        if numbers is None:
+            return fingerprinted(op, args, kwargs)
+    parents: tuple[int, ...] = ()
+    for operand in operands:
+        if type(operand) is DistTensor:
+            parents += operand._made, operand._writes.last
+    if len(parents) == 2 * len(operands):
+        fingerprint = note(op.name, op.salt + _tracks(), parents, numbers)
+    else:
+        plains = [operand for operand in operands if type(operand) is not DistTensor]
+        fingerprint = note_with_plains(op.name, op.salt + _tracks(), parents, numbers, plains, plan.peers)
+    outer = state.fingerprint
+    try:
+        state.fingerprint, state.is_inside = fingerprint, True
+        result = _run(plan, args, kwargs, operands, local_args, local_kwargs)
+    finally:
+        state.fingerprint, state.is_inside = outer, False
+    if type(result) is DistTensor:
+        result._made = fingerprint
+    elif isinstance(result, tuple | list):
+        number_results(op.name, result, fingerprint, args)
+    return result
+
+
+def _usual_numbers(op: Op, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> tuple | None:
+    """What a call's fingerprint takes from it besides tensors. None if it takes other tensors than the operands."""
+    parents: list[int] = []
+    numbers: list[Any] = []
+    plains: list[Tensor] = []
+    scan(values_read(op, args, kwargs), parents, numbers, plains)
+    return tuple(numbers) if len(parents) // 2 + len(plains) == len(operands) else None
+
+
+def _run(
+    plan: OpPlan, args: tuple, kwargs: dict[str, Any], operands: list[Any], local_args: list[Any], local_kwargs: Any
+) -> Any:
     if not plan.simple:
         return plan.run(args, kwargs, operands)
     for position, slot, how in plan.reshards:
         local_args[slot] = cached_reshard(operands[position], local_args[slot], how)
-    result = plan.func(*local_args, **local_kwargs)
+    result = plan.func(*local_args, **local_kwargs) if local_kwargs else plan.func(*local_args)
 
     if (spec := plan.fresh) is not None and result.dtype is spec.dtype and result.stride() == plan.fresh_strides:
         tensor = _make_wrapper(DistTensor, spec.template)
@@ -144,16 +216,26 @@ def dispatch(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any = _NOT_LOOKE
         tensor._spec = spec
         return tensor
     base = operands[0]
-    if op.inplace:
-        views.note_write(base)
-        return result if result is None else base
     if (spec := plan.view) is not None and base._link is None and _shares_storage(result, base._local):
         tensor = _make_wrapper(DistTensor, spec.template)
         tensor._local = result
         tensor._spec = spec
         views.adopt(tensor, base)
         return tensor
+    if plan.op.inplace:
+        views.note_write(base)
+        return result if result is None else base
     return plan.finish(result, args, kwargs, operands)
+
+
+def _without_key(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if any(map(is_dtensor, tensors_in((args, kwargs)))):
+        return dispatch(op, *with_dist_tensors(args, kwargs))
+    # Such as a traced learning rate, which calls again with a float in its place.
+    for value in (*args, *kwargs.values()):
+        if not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__"):
+            return value.__torch_function__(op.func, (type(value),), args, kwargs)
+    return fallback(op, args, kwargs)
 
 
 def _plan_and_cache(
@@ -230,6 +312,8 @@ def op_for(func: Any) -> Op:
     if op is None:
         op = Op(func)
         named = None if op.composite or op.user_rule else HANDLERS.get(op.name)
+        if op.inplace and not (op.composite or op.user_rule):
+            named = HANDLERS.get(f"{op.name}_", named)
         if op.composite and func.__module__ == "torch.distributed.distributed_c10d":
             named = _refuse_collective
         op.run = HANDLERS.get(func) or named or by_rule(op)
@@ -237,6 +321,8 @@ def op_for(func: Any) -> Op:
         for adapt in op_adapters:
             adapt(op)
         op.enter = fingerprinted if computes else op.run
+        is_direct = op.run is dispatch and not (op.inplace or op.on_lists)
+        op.enter_eagerly = _dispatch_directly if is_direct else op.enter
         _ops[func] = op
     return op
 
@@ -264,7 +350,8 @@ def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
     op = _ops.get(func) or op_for(func)
     if _dispatch_modes() or _in_transform() or _in_jit_trace():
         refuse_observers(op.name)
-    return op.enter(op, args, kwargs or _NO_KEYWORDS)
+        return op.enter(op, args, kwargs or _NO_KEYWORDS)
+    return op.enter_eagerly(op, args, kwargs or _NO_KEYWORDS)
 
 
 def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -294,7 +381,8 @@ def _method(func: Any) -> Callable[..., Any]:
         op = _ops.get(func) or op_for(func)
         if _dispatch_modes() or _in_transform() or _in_jit_trace():
             refuse_observers(op.name)
-        return op.enter(op, args, kwargs)
+            return op.enter(op, args, kwargs)
+        return op.enter_eagerly(op, args, kwargs)
 
     # By these names, `help` finds the docstring that it inherits from Tensor.
     method.__module__, method.__name__ = DistTensor.__module__, func.__name__
@@ -312,6 +400,16 @@ def _install() -> None:
         is_method = isinstance(func, types.MethodDescriptorType | types.WrapperDescriptorType)
         if is_method and name not in vars(DistTensor) and name.startswith("_") == name.endswith("__"):
             setattr(DistTensor, name, _method(func))
+    cast = DistTensor.to
+
+    @functools.wraps(cast)
+    def to(*args: Any, **kwargs: Any) -> Any:
+        # Models cast to the dtype that they have already, twice in every norm.
+        if len(args) == 2 and args[1] is args[0]._spec.dtype and not (kwargs or _function_modes()):
+            return args[0]
+        return cast(*args, **kwargs)
+
+    DistTensor.to = to  # type: ignore[method-assign]
 
 
 _install()

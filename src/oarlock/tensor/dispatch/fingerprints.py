@@ -89,7 +89,7 @@ def note_gradient(grad: Tensor, ranks: tuple[int, ...]) -> None:
         state.fingerprint = note("backward", 0, (state.fingerprint, fingerprint_of("a gradient", [grad], ranks)))
 
 
-def _values_read(op: Op, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+def values_read(op: Op, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """Leaves out what may be fresh from `torch.empty`, and a plain target, which is each rank's own."""
     if op.name in _FORM_ONLY:
         return [*args[:1], *(value for value in args[1:] if isinstance(value, torch.dtype))]
@@ -142,7 +142,7 @@ def _any_call(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     numbers: list[Any] = []
     plains: list[Tensor] = []
     usual = not (kwargs or op.inplace or op.name in _FORM_ONLY)
-    operand = scan(args if usual else _values_read(op, args, kwargs), parents, numbers, plains)
+    operand = scan(args if usual else values_read(op, args, kwargs), parents, numbers, plains)
     if operand is None or not operand._spec.peers:
         return op.run(op, args, kwargs)
     if op.inplace and op.name in _OVERWRITES and args and type(args[0]) is DistTensor and not args[0]._partial_view:

@@ -23,6 +23,8 @@ class Op:
     run: Handler
     enter: Handler
     """What a program's own call goes to: `run`, under a fingerprint if it computes anything."""
+    enter_eagerly: Handler
+    """The same, or a quicker way to it, while nothing traces the call."""
     is_repeatable = True
     """Whether a view that it returned may be taken again by calling it again. A whole program may also write."""
 
@@ -39,7 +41,7 @@ class Op:
 
 
 def handles(*targets: Any) -> Callable[[Handler], Handler]:
-    """Register a handler for functions, and for strings of names with spaces between."""
+    """Register a handler for functions, and for names with spaces between. One that ends in `_` is in place only."""
 
     def register(handler: Handler) -> Handler:
         for target in targets:

@@ -31,6 +31,12 @@ from oarlock.tensor.spec import Spec, spec_for
 class OpPlan:
     """Dispatch runs the usual cases itself, from `reshards`, `func` and one of the last three attributes."""
 
+    __slots__ = (
+        *("op", "outside", "func", "reshards", "reduces_target", "simple", "specs", "peers", "numbers"),
+        *("fresh", "fresh_strides", "view"),
+        *("_device", "_takes_operands", "_on_meta", "_reductions", "_bases", "_copies", "_single"),
+    )
+
     def __init__(self, request: "PlanRequest", site: Site, compute_layouts: Mapping[int, Layout]) -> None:
         """`compute_layouts` has those of the results that get one, by position."""
         op, layouts = request.op, request.layouts
@@ -64,6 +70,12 @@ class OpPlan:
         ]
         self._copies = any(how.steps for how in (*reshards, *self._reductions) if how)
         self._single = isinstance(site.result, Tensor) and self._reductions == [None] and not op.inplace
+        specs = [t._spec for t in request.operands if isinstance(t, DistTensor)]
+        usual = all(spec.peers == specs[0].peers and not spec.leaves_ranks_out for spec in specs)
+        self.peers = specs[0].peers if usual else None
+        """Those that compare its fingerprint. None if its operands differ in that, or leave ranks out."""
+        self.numbers: tuple | None = None
+        """Those of its fingerprint, once known, if they are all in its key."""
         self.fresh: Spec | None = None
         """Once a first run has confirmed it: the spec of the only result, if that is no view."""
         self.fresh_strides: tuple[int, ...] = ()
@@ -83,7 +95,12 @@ class OpPlan:
     def resized(self, shapes: Sequence[tuple[int, ...]] | None, specs: list[Spec]) -> "OpPlan":
         """The same plan, which has not run yet, for operands and results of other sizes: see `templates`."""
         plan = object.__new__(OpPlan)
-        plan.__dict__ = {**self.__dict__, "specs": specs}
+        plan.op, plan.outside, plan.func, plan.peers = self.op, self.outside, self.func, self.peers
+        plan.reduces_target, plan.simple, plan._device = self.reduces_target, self.simple, self._device
+        plan._takes_operands, plan._on_meta, plan._single = self._takes_operands, self._on_meta, self._single
+        plan._reductions, plan._bases, plan._copies = self._reductions, self._bases, self._copies
+        plan.specs, plan.reshards = specs, self.reshards
+        plan.numbers, plan.fresh, plan.fresh_strides, plan.view = None, None, (), None
         if shapes and self.reshards:
             plan.reshards = [(i, slot, how.resized(shapes[i])) for i, slot, how in self.reshards]
         return plan

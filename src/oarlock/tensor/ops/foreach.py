@@ -1,6 +1,7 @@
 """Operations on lists of tensors, as optimizers and gradient clipping call them: one call on all the shards."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of
 from oarlock.tensor.operands import check_agreement
 from oarlock.tensor.spec import Spec, spec_for
+
+_IS_REDUCED = attrgetter("is_reduced")
 
 
 def _is_tensor_list(value: Any) -> bool:
@@ -52,9 +55,11 @@ def _aligned(args: tuple, kwargs: dict[str, Any]) -> bool:
         return False
     # Usually every list has the very specs of the first, which is quicker to see than that each tensor fits.
     specs = _specs(leads)
-    if not all(spec is not None and spec.is_reduced for spec in specs):
+    if None in specs or not all(map(_IS_REDUCED, specs)):
         specs = []
     for value in (*args, *kwargs.values()):
+        if value is leads and specs:
+            continue
         if _is_tensor_list(value):
             if len(value) != len(leads) or not (_specs(value) == specs or all(map(_fits, value, leads))):
                 return False

@@ -35,7 +35,8 @@ class GradStore:
 
 
 def store_of(leaf: Tensor) -> GradStore | None:
-    return next((hook for hook in _torch.autograd.gradient_hooks(leaf) if isinstance(hook, GradStore)), None)
+    hooks = _torch.autograd.gradient_hooks(leaf)
+    return next((hook for hook in hooks if isinstance(hook, GradStore)), None) if hooks else None
 
 
 def _like(leaf: Tensor, grad: Tensor) -> Tensor:
@@ -90,9 +91,9 @@ class _Backward:
         self.leaf_ids: set[int] = set()
 
     def _note(self, leaf: Tensor) -> None:
-        self.leaf_ids.add(id(leaf))
-        if not _torch.dispatch.is_recorded():  # a trace that fails leaves nothing behind
+        if not self.leaf_ids and not _torch.dispatch.is_recorded():  # a trace that fails leaves nothing behind
             unfinished[self] = None
+        self.leaf_ids.add(id(leaf))
 
     def scatter(self, leaf: Tensor, grad: Tensor, cut: Cut) -> None:
         self._note(leaf)
@@ -109,11 +110,11 @@ class _Backward:
         dtype = grad.dtype
         key = (group, dtype, grad.is_cpu)
         bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(group))
-        if id(leaf) in bucket.grads:
-            bucket.grads[id(leaf)] = bucket.grads[id(leaf)] + grad
+        if (place := id(leaf)) in (grads := bucket.grads):
+            grads[place] = grads[place] + grad
             return
         bucket.leaves.append(leaf)
-        bucket.grads[id(leaf)] = grad
+        grads[place] = grad
         bucket.nbytes += elements * dtype.itemsize
         if bucket.nbytes >= BUCKET_BYTES:
             self._start(self.open.pop(key), overlap=True)
@@ -238,7 +239,8 @@ def can_wait(leaf: Tensor, node: Any) -> bool:
     """Whether nothing needs this leaf's summed gradient while backward still runs."""
     if torch.is_grad_enabled() or not leaf.requires_grad or not _torch.autograd.accumulates(node):
         return False
-    return all(isinstance(hook, GradStore) for hook in _torch.autograd.gradient_hooks(leaf))
+    hooks = _torch.autograd.gradient_hooks(leaf)
+    return not hooks or all(isinstance(hook, GradStore) for hook in hooks)
 
 
 def running() -> _Backward:

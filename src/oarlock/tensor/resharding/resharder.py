@@ -110,15 +110,11 @@ class _Reshard(torch.autograd.Function):
         if grad is None:
             return None, None
         resharder, grad = ctx.resharder, grad.to_dense() if grad.is_sparse else grad
-        leaf = ctx.leaf
-        if leaf is not None and leaf.grad_dtype not in (grad.dtype, None):
-            grad = grad.to(leaf.grad_dtype)
-        if (
-            leaf is not None
-            and grad_buckets.can_wait(leaf, ctx.next_functions[0][0])
-            and _defer_gradient(leaf, grad, resharder)
-        ):
-            return None, None
+        if (leaf := ctx.leaf) is not None:
+            if (dtype := leaf.grad_dtype) is not grad.dtype and dtype is not None:
+                grad = grad.to(dtype)
+            if grad_buckets.can_wait(leaf, ctx.next_functions[0][0]) and _defer_gradient(leaf, grad, resharder):
+                return None, None
         back = resharder.transposed
         # A slice that became a `.grad` would keep the whole gradient alive.
         slices = resharder.buckets_grads and back.steps and back.steps[-1].kind == "keep_shard"
@@ -145,6 +141,8 @@ def _defer_gradient(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
 
 
 _differentiable = _torch.autograd.native_apply(_Reshard)
+# The engine calls this once for each replicated parameter, and torch's own would first look for `backward`.
+_torch.autograd.node_class(_Reshard).apply = _Reshard.backward
 
 
 @functools.lru_cache(maxsize=2048)
