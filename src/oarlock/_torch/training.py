@@ -11,11 +11,17 @@ from torch.optim import _muon
 from oarlock._torch.patches.replacing import replace, require_lookup
 
 
-def on_model_changed(hook: Callable[[], None]) -> None:
-    """Call `hook` when any module is given a parameter or a submodule."""
+def on_model_changed(hook: Callable[[torch.nn.Module], None]) -> None:
+    """Call `hook` on any module that is given a parameter or a submodule."""
     hooks = torch.nn.modules.module
     for register in (hooks.register_module_parameter_registration_hook, hooks.register_module_module_registration_hook):
-        register(lambda *_: hook())
+        register(lambda module, *_: hook(module))
+
+
+def has_global_hooks() -> bool:
+    """Whether there are forward hooks for all modules."""
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
 def on_module_copied(hook: Callable[[torch.nn.Module], None]) -> None:

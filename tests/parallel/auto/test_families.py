@@ -53,7 +53,7 @@ def test_causal_language_models(family):
     with ol.record() as log:
         spread = assert_right_under_dp_and_tp(stirred(tiny.causal_model(family)), tiny.text())
     # One family picks rows of the batch by a mask, for the adapter of each language.
-    assert set(log.fallbacks) <= ({"__getitem__", "__setitem__"} if family == "xmod" else {"_grouped_mm"})
+    assert set(log.fallbacks) <= ({"__getitem__", "__setitem__"} if family == "xmod" else set())
     prompt = {"input_ids": tiny.text()["input_ids"][:, :4], "max_new_tokens": 3, "do_sample": False}
     for model, plain in spread if family in QUICK else ():
         assert_same(model.eval().generate(**prompt), plain.eval().generate(**prompt))

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import signal
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import oarlock as ol
+from tests.comm.jobs import by_hand
 from tests.oracle import assert_same
 from tests.parallel.auto.common import CLOSE
 from tests.parallel.pipeline.common import Block, Stack, in_a_loop, scheduled, tokens, train
@@ -46,9 +48,9 @@ def test_a_cut_that_cannot_be_made_leaves_the_model_as_it_was(layers, stages, me
 @pytest.mark.ranks(2)
 def test_bad_arguments_are_errors_on_every_rank():
     model = pipeline()
-    with pytest.raises(ol.LayoutError, match="no schedule 'gpipe'. Give one of '1f1b'"):
+    with pytest.raises(ol.LayoutError, match=r"no schedule 'gpipe'. Give one of '1f1b'"):
         ol.forward_backward(model, tokens(2), "gpipe")
-    with pytest.raises(ol.CommError, match="rank 0 has 0 microbatches, and rank 1 has 2. Give every"):
+    with pytest.raises(ol.CommError, match=r"rank 0 has 0 microbatches, and rank 1 has 2. Give every"):
         ol.forward_backward(model, tokens(2)[: 2 * ol.rank()])
     with pytest.raises(ol.LayoutError, match="Give a list of batches"):
         ol.forward_backward(model, tokens(1)[0])
@@ -87,7 +89,7 @@ def test_an_exception_stops_every_rank_and_the_next_step_is_right(per_rank, phas
 
 
 def test_a_killed_rank_is_named_with_the_stage_and_the_microbatch():
-    def run():
+    def run(rank):
         model = pipeline()
 
         def loss_fn(numbered):
@@ -97,8 +99,9 @@ def test_a_killed_rank_is_named_with_the_stage_and_the_microbatch():
 
         ol.forward_backward(loss_fn, enumerate(tokens(5)), "1f1b")
 
-    (survivor, _) = launch(2, run)
-    assert "microbatch" in survivor
+    survivor, victim = by_hand(2, run)
+    assert victim.status == -signal.SIGKILL
+    assert re.search(r"stopped in the \w+ of microbatch \d, on stage 0: rank 1 died", survivor.output)
 
 
 @pytest.mark.ranks(2)
@@ -140,7 +143,7 @@ def test_interleaved_microbatches_that_draw_more_than_before():
         return model(torch.ones(2, 3, dtype=torch.long)) * torch.rand(count).mean()
 
     ol.forward_backward(loss_fn, [1, 1, 1])
-    with pytest.raises((ol.UnsupportedError, ol.CommError), match="random numbers|disagree"):
+    with pytest.raises((ol.UnsupportedError, ol.CommError), match=r"random numbers|disagree"):
         ol.forward_backward(loss_fn, [1, 2, 1])
 
 

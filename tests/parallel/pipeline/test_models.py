@@ -113,7 +113,7 @@ def test_an_adapter_that_is_added_later():
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("zero", [0, 1])
+@pytest.mark.parametrize("zero", [pytest.param(0, marks=slow), 1])
 def test_a_checkpoint_loads_at_any_other_cut(tmp_path, zero):
     def start(model):
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.01)}

@@ -26,7 +26,9 @@ def test_each_step_comes_once_and_no_rank_is_stuck(schedule, ranks):
             for kind, stage in itertools.product("FB", own):
                 assert [step.microbatch for step in steps if step[::2] == (kind, stage)] == list(range(count))
             assert all(steps.index(("B", *step[1:])) < i for i, step in enumerate(steps) if step.kind == "W")
-            assert max(itertools.accumulate({"F": 1, "B": -1, "W": 0}[step.kind] for step in steps)) <= stages + 1
+            for stage in own:
+                changes = [{"F": 1, "B": -1, "W": 0}[step.kind] for step in steps if step.stage == stage]
+                assert max(itertools.accumulate(changes)) <= (ranks - rank if stages == ranks else stages)
         assert bubble(schedule, ranks, stages, count) > 0
 
 

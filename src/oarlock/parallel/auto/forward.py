@@ -6,6 +6,7 @@ It is an attribute and not a hook, since wrappers such as peft's call `forward` 
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,9 @@ from oarlock.tensor.local import shard_of
 
 _checked: set[int] = set()
 """The ids of the forwards whose models have nothing waiting. Forgetting one only costs another look."""
-training.on_model_changed(_checked.clear)
+_watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+"""Their modules. Others do not count, since slicing a list of layers makes a module in each call."""
+training.on_model_changed(lambda module: _checked.clear() if id(module) in _watched else None)
 
 
 @dataclass
@@ -102,7 +105,7 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mesh, first = self.parallelism.mesh, next(self.module.parameters(), None)
         if (stage := placing.stage_of(first)) is not None and stage.whole.same_grid(mesh):
-            return placing.call_model(functools.partial(self._call, first, args, kwargs))
+            return placing.call_model(self.module, functools.partial(self._call, first, args, kwargs))
         if isinstance(first, DistTensor) and not first.process_mesh.same_grid(mesh):  # as while it is planned for
             return self.__wrapped__(*args, **kwargs)
         return self._call(first, args, kwargs)
@@ -142,4 +145,5 @@ class Forward:
         if placing.stage_of(next(self.module.parameters(), None)):
             with torch.inference_mode(False):
                 placing.place_statistics(self.module)
+        _watched.update((id(module), module) for module in self.module.modules())
         _checked.add(id(self))

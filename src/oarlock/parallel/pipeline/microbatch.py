@@ -17,9 +17,11 @@ from oarlock import _torch, comm
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Mesh
 from oarlock.parallel.pipeline import pausing
+from oarlock.parallel.pipeline.cutting import blocks_of
 from oarlock.parallel.pipeline.pausing import Coroutine, States
 from oarlock.tensor.stages.flow import Flow, current
 from oarlock.tensor.stages.moves import Move, last_write, line_of
+from oarlock.tensor.stages.skipping import Skipper
 from oarlock.tensor.stages.weight_grads import add_gradient
 
 
@@ -44,6 +46,7 @@ class Shared:
     """Those of the generators at the end of the latest forward, which may not have got there yet."""
     lent: dict[tuple, tuple[Any, Any]] = field(default_factory=dict)
     """Weights that another stage uses too, each with its copy there."""
+    skipper: Skipper = field(default_factory=Skipper)
 
     @property
     def ranks(self) -> int:
@@ -122,6 +125,9 @@ class Microbatch(Flow):
         self.loss.backward()
         self.loss, self.is_done = self.loss.detach(), True
         self.close()
+
+    def calling(self, model: Any) -> None:
+        self.shared.skipper.take(model, blocks_of)
 
     def entering(self, entrance: Any, training: bool) -> None:
         shared = self.shared

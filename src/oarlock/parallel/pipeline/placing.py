@@ -90,9 +90,10 @@ def place_statistics(model: nn.Module) -> None:
                 setattr(module, name, reshard_to(buffer, Layout.replicated(own, buffer.shape)))
 
 
-def call_model(forward: Callable[[], Any]) -> Any:
+def call_model(model: nn.Module, forward: Callable[[], Any]) -> Any:
     """The scalars that a model returns go to all stages, so that any one rank may print its loss."""
     flow = current.flow
+    flow.calling(model)
     flow.depth += 1
     try:
         result = forward()

@@ -104,6 +104,7 @@ class _Run:
                     self._take(step)
             self.step = None
             losses = self._finish()
+        self.shared.skipper.compare()
         self._learn()
         return losses
 
@@ -197,6 +198,7 @@ class _Run:
         finally:
             for microbatch in reversed(self.started):
                 microbatch.close()
+            self.shared.skipper.release()
 
 
 def _first_stage() -> int:

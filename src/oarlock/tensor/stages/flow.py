@@ -20,6 +20,13 @@ class Flow:
         self.depth = 0
         """How many models and operations are running. Outside those and any optimizer, small results are shared."""
         self.is_stepping = False
+        self.moves = 0
+        """How many values have travelled, or will have their gradients travel."""
+        self.born: list[Any] | None = None
+        """While it is a list, weak references to the results of calls on stages."""
+
+    def calling(self, model: Any) -> None:
+        """A pipelined model is about to run."""
 
     def entering(self, entrance: Any, training: bool) -> None:
         """The module that begins a stage is about to run."""

@@ -5,6 +5,7 @@ reads go to all stages. So do scalars and indices that it computes outside a mod
 """
 
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -97,7 +98,10 @@ def _run(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if (stage is _MIXED or (op.inplace and type(args[0]) is not DistTensor)) and op.name not in _FORM_ONLY:
         args, kwargs = _brought_together(op, args, kwargs)
     if (flow := current.flow).depth:
-        return run(op, args, kwargs)
+        result = run(op, args, kwargs)
+        if flow.born is not None and not op.inplace and not any(result is value for value in args):
+            flow.born += [weakref.ref(t._local) for t in tensors_in([result]) if type(t) is DistTensor]
+        return result
     flow.depth += 1
     try:
         result = run(op, args, kwargs)

@@ -143,6 +143,7 @@ def _once(x: DistTensor, how: Move, tracked: bool, fingerprint: int) -> Tensor:
     entry = (x._reshards or {}).get(key)
     if entry is not None and entry[:2] == (stamp, _torch.tensors.version(entry[2])):
         return entry[2]
+    current.flow.moves += 1
     current.flow.moving(how, tracked)
     arrived = _cross(local, how, fingerprint) if tracked else how.carry(local, fingerprint)
     if not (x._exposed or isinstance(x, torch.nn.Parameter) or (local.is_leaf and local.requires_grad)):

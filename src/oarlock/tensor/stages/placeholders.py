@@ -85,7 +85,7 @@ def _reached(root: Any, nodes: dict[Any, int]) -> tuple[int, ...]:
     return tuple(sorted(nodes[node] for node in seen if node in nodes))
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -94,7 +94,7 @@ class _Form(NamedTuple):
 
 class _Elsewhere(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: _Form, *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, form: Form, *sources: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=_META)
 
@@ -124,7 +124,7 @@ def reach_leaves(node: Any) -> None:
             leaf.grad = torch.empty_strided(leaf.shape, leaf.stride(), dtype=dtype, device=_META)
 
 
-def _make(form: _Form, operands: Sequence[Tensor]) -> Tensor:
+def make(form: Form, operands: Sequence[Tensor]) -> Tensor:
     if form.sources:
         return _elsewhere(form, *[operands[i] for i in form.sources])
     return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=_META)
@@ -133,7 +133,7 @@ def _make(form: _Form, operands: Sequence[Tensor]) -> Tensor:
 def stand_in(trial: Trial, operands: Sequence[Tensor]) -> Any:
     """The result of a fresh call, on these placeholders."""
     pairs = zip(tensors_in([trial.result]), trial.sources, strict=True)
-    made = [_make(_Form(t.shape, t.stride(), t.dtype, sources), operands) for t, sources in pairs]
+    made = [make(Form(t.shape, t.stride(), t.dtype, sources), operands) for t, sources in pairs]
     return replace_tensors(trial.result, made)
 
 
@@ -169,18 +169,18 @@ def kernel_for(op: Any, site: Any, device: torch.device) -> Callable[..., Any]:
     if any(_torch.tensors.shares_storage(result, t) for result in call.outputs for t in call.operands):
         return func if len(call.operands) == 1 and "device" not in call.kwargs else functools.partial(on_meta, func)
     kind = op, *((t.dtype, t.ndim) for t in (*call.operands, *call.outputs))
-    known: dict[Hashable, list[_Form]] = {}
+    known: dict[Hashable, list[Form]] = {}
     is_single = isinstance(site.result, Tensor)
     draws = site.kernel == "draws" or (op.name == "scaled_dot_product_attention" and call["dropout_p"])
 
-    def learn(key: Any, args: tuple, kwargs: dict[str, Any]) -> list[_Form]:
+    def learn(key: Any, args: tuple, kwargs: dict[str, Any]) -> list[Form]:
         if not (key[1] or any(key[0] or ())):
             _learned[kind, key] = [(t.dtype, ()) for t in call.outputs]
         elif (kind, key) not in _learned:
             trial = try_call(func, args, kwargs, device)
             _learned[kind, key] = list(zip((t.dtype for t in tensors_in([trial.result])), trial.sources, strict=True))
         pairs = zip(call.outputs, _learned[kind, key], strict=True)
-        return known.setdefault(key, [_Form(t.shape, t.stride(), *learned) for t, learned in pairs])
+        return known.setdefault(key, [Form(t.shape, t.stride(), *learned) for t, learned in pairs])
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         operands = _operands(args, kwargs)
@@ -188,7 +188,7 @@ def kernel_for(op: Any, site: Any, device: torch.device) -> Callable[..., Any]:
         if draws:
             skip_draw(device)
         if is_single:
-            return _make(forms[0], operands)
-        return replace_tensors(site.result, [_make(form, operands) for form in forms])
+            return make(forms[0], operands)
+        return replace_tensors(site.result, [make(form, operands) for form in forms])
 
     return kernel

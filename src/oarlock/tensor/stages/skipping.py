@@ -1,0 +1,228 @@
+"""Under a schedule, pass over another stage's modules, once a microbatch has shown that they do nothing but return.
+
+Such a module leaves no tensor behind, changes no attribute, draws no random number and moves no value. Its results get
+a fingerprint made from its arguments alone, on its own stage too. So a rank may skip it or not, as it likes, and one
+that missed an effect after all would disagree with the owner. Owners compare the true fingerprints among themselves.
+"""
+
+import functools
+import operator
+import random
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from oarlock import _torch
+from oarlock._torch import training
+from oarlock._torch.tree import replace_tensors, tensors_in
+from oarlock.comm.pairing import trail
+from oarlock.tensor import views
+from oarlock.tensor.dispatch.fingerprints import fingerprint_of
+from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.local import shard_of
+from oarlock.tensor.replica_check import compare, digest_of
+from oarlock.tensor.spec import Spec
+from oarlock.tensor.stages import placeholders
+from oarlock.tensor.stages.flow import current
+from oarlock.tensor.stages.placeholders import Form
+
+_VALUES = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
+_REMEMBERED = 8
+"""Kinds of call for each module. Microbatches that all differ in shape gain nothing from more."""
+_WRITTEN = operator.attrgetter("_writes.last")
+
+
+class _Outline(NamedTuple):
+    attributes: list[Any]
+    result: Any
+    """With a marker for each tensor."""
+    parts: list[tuple[Spec, Form]]
+
+
+class Skipper:
+    """For one call of `forward_backward`, during which it stands in for the modules' `forward`."""
+
+    def __init__(self) -> None:
+        self._models: set[nn.Module] = set()
+        self._replaced: dict[nn.Module, Any] = {}
+        self._fingerprints: dict[tuple[int, ...], list[int]] = {}
+
+    def take(self, model: nn.Module, blocks_of: Callable[[nn.Module], Sequence[str]]) -> None:
+        """Its blocks, and their parts too, since a block that is given a KV cache has to run."""
+        if model in self._models or training.has_global_hooks():
+            return
+        self._models.add(model)
+        for name in blocks_of(model):
+            block = model.get_submodule(name)
+            for module in (block, *(part for part in block.children() if type(part) is not nn.Linear)):
+                stages = {p._spec.stage if type(p) is DistTensor else None for p in module.parameters()}
+                if len(stages) == 1 and (stage := stages.pop()) and module not in self._replaced:
+                    self._replaced[module] = vars(module).get("forward")
+                    noted = self._fingerprints.setdefault(stage.ranks, []) if stage.is_here else None
+                    call = _Call(module, f"{name}'s {type(module).__name__}", stage, noted)
+                    vars(module)["forward"] = functools.update_wrapper(call.entry(), module.forward, updated=())
+
+    def release(self) -> None:
+        for module, own in self._replaced.items():
+            del vars(module)["forward"]
+            vars(module).update({} if own is None else {"forward": own})
+        self._replaced.clear()
+
+    def compare(self) -> None:
+        for ranks in sorted(ranks for ranks in self._fingerprints if len(ranks) > 1):
+            compare(ranks, "forward_backward", trail.note("a stage", 0, sorted(self._fingerprints[ranks])))
+
+
+class _Call:
+    def __init__(self, module: nn.Module, name: str, stage: Any, noted: list[int] | None) -> None:
+        """`noted` receives the true fingerprints, on the stage's own ranks."""
+        self.forward, self.name, self.stage, self.noted = module.forward, name, stage, noted
+        self.modules, self.parameters = list(module.modules()), list[Any](module.parameters())
+        self.outlines: dict[Hashable, _Outline | None] = {}
+
+    def entry(self) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.run(args, kwargs)
+
+    def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        tensors: list[Any] = []
+        values: list[Any] = [*kwargs]
+        is_usual = current.flow.is_scheduled and _torch.autograd.backward_id() < 0
+        if not (is_usual and self._sort(args, tensors, values) and self._sort(kwargs.values(), tensors, values)):
+            return self.forward(*args, **kwargs)
+        written = hash(tuple(map(_WRITTEN, self.parameters)))
+        made = fingerprint_of(self.name, [*tensors, *values, written, torch.is_grad_enabled()], self.stage.whole.ranks)
+        if self.noted is not None:
+            result = self.forward(*args, **kwargs)
+        else:
+            result = self._run_elsewhere(args, kwargs, tensors, values)
+        for position, tensor in enumerate(self._own_results(result, tensors)):
+            if self.noted is not None:
+                self.noted += tensor._made, tensor._writes.last
+            tensor._made = trail.note(self.name, position, (made,))
+            if tensor._writes.last:
+                views.record_write(tensor, 0)
+        return result
+
+    def _sort(self, arguments: Any, tensors: list[Any], values: list[Any]) -> bool:
+        """False if there is one that the module might write to, or whose gradient would have to travel."""
+        for argument in arguments:
+            kind = type(argument)
+            if kind in _VALUES:
+                values.append(argument)
+            elif kind is tuple:
+                values.append(len(argument))
+                if not self._sort(argument, tensors, values):
+                    return False
+            elif kind is DistTensor or (kind is Tensor and argument.layout is torch.strided):
+                stage = argument._spec.stage if kind is DistTensor else None
+                if stage is not self.stage and (stage is not None or argument.requires_grad):
+                    return False
+                tensors.append(argument)
+                values.append("tensor")
+            else:
+                return False
+        return True
+
+    def _own_results(self, result: Any, given: list[Any]) -> list[Any]:
+        """Those on the stage that share no memory with an argument or a weight."""
+        results = [result] if type(result) is DistTensor else tensors_in([result])
+        others = [t for t in (*given, *self.parameters) if type(t) is DistTensor]
+        return [
+            t
+            for t in results
+            if type(t) is DistTensor
+            and t._spec.stage is self.stage
+            and not any(t is other or t._writes is other._writes is not DistTensor._writes for other in others)
+        ]
+
+    def _attributes(self) -> list[Any]:
+        return [value for module in self.modules for value in vars(module).values()]
+
+    def _run_elsewhere(self, args: tuple, kwargs: dict[str, Any], tensors: list[Any], values: list[Any]) -> Any:
+        operands = [*tensors, *self.parameters]
+        conditions = placeholders.conditions(operands, self.parameters[0].device)
+        key = *values, *map(_described, tensors), conditions
+        outline, attributes = self.outlines.get(key), self._attributes()
+        if outline and _are_same(outline.attributes, attributes):
+            shards = list(map(shard_of, operands))
+            results = [wrap(placeholders.make(form, shards), spec) for spec, form in outline.parts]
+            return results[0] if isinstance(outline.result, Tensor) else replace_tensors(outline.result, results)
+        flow = current.flow
+        if key in self.outlines or len(self.outlines) >= _REMEMBERED or not all(map(_has_no_hooks, self.modules[1:])):
+            return self.forward(*args, **kwargs)
+        before, first_node = self._state(tensors), _torch.autograd.next_priority()
+        outer, flow.born = flow.born, []
+        try:
+            result = self.forward(*args, **kwargs)
+        finally:
+            born, flow.born = flow.born, outer
+            if outer is not None:
+                outer += born
+        self.outlines[key] = None
+        if before == self._state(tensors) and _are_same(attributes, self._attributes()):
+            self.outlines[key] = self._outline(result, operands, [each() for each in born], first_node, attributes)
+        return result
+
+    def _state(self, tensors: list[Any]) -> list[Any]:
+        """All that running it must leave as it is."""
+        held = [*tensors, *self.parameters, *self.modules[0].buffers()]
+        stamps = [(id(t), views.stamp_of(t) if type(t) is DistTensor else _torch.tensors.version(t)) for t in held]
+        generators = [digest_of(generator.get_state()) for generator in _torch.devices.generators_in_use()]
+        numpys: Any = np.random.get_state()
+        return [current.flow.moves, stamps, generators, random.getstate(), numpys[1].tobytes(), numpys[2:]]
+
+    def _outline(
+        self, result: Any, operands: list[Any], born: list[Any], first_node: int, attributes: list[Any]
+    ) -> _Outline | None:
+        results = self._own_results(result, operands)
+        flat = result if type(result) is tuple else (result,)
+        if [id(value) for value in flat if value is not None] != list(dict.fromkeys(map(id, results))):
+            return None
+        if len({_torch.tensors.storage_id(t._local) for t in results}) < len(results) or any(t._link for t in results):
+            return None
+        if not all(t is None or any(_torch.tensors.shares_storage(t, kept._local) for kept in results) for t in born):
+            return None
+        parts = []
+        for tensor in results:
+            if (sources := _sources(tensor._local, list(map(shard_of, operands)), first_node)) is None:
+                return None
+            parts.append((tensor._spec, Form(tensor.shape, tensor._local.stride(), tensor.dtype, sources)))
+        return _Outline(attributes, replace_tensors(result, [torch.empty(0)] * len(results)), parts)
+
+
+def _described(tensor: Any) -> Hashable:
+    """A module may branch on a plain number, such as a task's, though hardly on a mask or on angles."""
+    if type(tensor) is DistTensor:
+        return tensor._spec
+    is_number = tensor.ndim < 2 or not (tensor.is_floating_point() or tensor.dtype is torch.bool)
+    return tensor.shape, tensor.dtype, is_number and digest_of(tensor)
+
+
+def _are_same(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def _has_no_hooks(module: nn.Module) -> bool:
+    return all(type(hook).__module__.startswith("oarlock.") for hook in _torch.modules.forward_hooks(module))
+
+
+def _sources(result: Tensor, operands: list[Tensor], first_node: int) -> tuple[int, ...] | None:
+    """The operands that the result's graph reaches. None if it reaches any other tensor from before the call."""
+    if result.grad_fn is None:
+        return None if result.requires_grad else ()
+    places = {t.grad_fn or t: i for i, t in enumerate(operands) if t.requires_grad}
+    nodes, found = [result.grad_fn], set()
+    seen = set(nodes)
+    for node in nodes:
+        if (place := places.get(getattr(node, "variable", node))) is not None:
+            found.add(place)
+        elif hasattr(node, "variable") or _torch.autograd.priority(node) < first_node:
+            return None
+        else:
+            below = [each for each, _ in node.next_functions if each is not None and each not in seen]
+            seen.update(below)
+            nodes += below
+    return tuple(sorted(found))
