@@ -151,3 +151,21 @@ def test_with_an_automatic_plan(world):
     for stage in (1, 2, 3):
         make = functools.partial(copy.deepcopy, pair.plain)
         compare(program, stage, make, lambda model: ol.shard_layer(model, pair.mesh, plan), **CLOSE)
+
+
+@pytest.mark.ranks(2)
+def test_a_loaded_model_generates_from_one_gather_of_each_weight(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 3}
+    plain = LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes)).eval()
+    if ol.rank() == 0:
+        plain.save_pretrained(tmp_path)
+    ol.barrier()
+    model, ids = ol.from_pretrained(tmp_path, ol.init_mesh(dp=2), zero=3), torch.tensor([[5, 9, 7]])
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+    for calls in (len(list(plain.parameters())), 4):
+        with ol.record() as log:
+            assert_same(model.generate(ids, **options), plain.generate(ids, **options))
+        sizes = [c.nbytes for c in log.collectives if c.op == "all_gather"]
+        assert (len(sizes), 2 * sum(sizes)) == (calls, sum(p.nbytes for p in plain.parameters()))

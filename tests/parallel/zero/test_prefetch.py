@@ -156,6 +156,29 @@ def test_a_sum_goes_on_beside_backward_and_is_there_when_it_is_read():
     assert seen[model][0] is None
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_last_weight_of_forward_serves_backward_unless_it_has_changed(overlaps):
+    def run(model):
+        results, sent = [], []
+        for step in range(4):
+            model.zero_grad()
+            loss = model(batch(model)).sin().sum()
+            if step == 3:
+                model.embed.weight.data.mul_(2)
+            with ol.record() as log:
+                loss.backward()
+            results.append(gradients(model))
+            sent.append(sum(gathers(log)))
+        return results, sent
+
+    model, plain = pair()
+    with link(overlaps):
+        (got, sent), (want, _) = run(model), run(plain)
+    assert_same(got, want)
+    assert [sent[0] - each for each in sent] == [0, *[plain.embed.weight.nbytes / 2] * 2, 0]
+
+
 def _scale(weight):
     weight.mul_(0.9)
 

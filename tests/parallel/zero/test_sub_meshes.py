@@ -8,7 +8,8 @@ from torch import nn, optim
 
 import oarlock as ol
 from tests.oracle import assert_same, seeded
-from tests.parallel.zero.common import STAGES, held_bytes
+from tests.parallel.zero.common import STAGES, gradients, held_bytes, slow
+from tests.parallel.zero.test_prefetch import Stack, link
 
 
 class Own(optim.Optimizer):
@@ -69,3 +70,29 @@ def test_each_rank_trains_its_share_of_its_half(stage, world):
         assert all(shares[:stage]), name
         # Ranks that disagreed on a placeholder's layout would plan different calls on it.
         assert (other.placements, other.grad.placements) == (weight.placements, weight.grad.placements), name
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("stage", [*slow(1), 2, 3])
+def test_a_pipeline_whose_gathers_overlap(stage):
+    plain = Stack().double()
+    batches = [seeded(4, 3, seed=seed, dtype=torch.int64).remainder(12) for seed in range(3)]
+    mesh = ol.init_mesh(pp=2, dp=2)
+    model = ol.parallelize(copy.deepcopy(plain), mesh, example=batches[0], zero=stage, stages=["blocks.2"])
+
+    def train(model):
+        optimizer, norms = optim.AdamW(model.parameters(), lr=0.05), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            if model is plain:
+                for ids in batches:
+                    model(ids).sin().mean().backward()
+            else:
+                ol.forward_backward(lambda ids: model(ids).sin().mean(), batches)
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            optimizer.step()
+        moments = [optimizer.state[p]["exp_avg"] for p in model.parameters()]
+        return norms, gradients(model), moments, model.state_dict()
+
+    with link(True, large=1000):
+        assert_same(train(model), train(plain))

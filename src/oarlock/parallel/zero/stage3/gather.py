@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oarlock import _torch, comm
 from oarlock.comm import world
+from oarlock.comm.intercept import active_interceptor
 from oarlock.layout import Layout, Shard
 from oarlock.parallel.zero.stage3 import memory, prefetch, summing
 from oarlock.parallel.zero.stage3.packing import Tiling
@@ -48,7 +49,7 @@ class Gather:
         """For the operation `name`. With the `operand` whose shard it will be given, it may prefetch."""
         # A complex weight and its lazy conjugate would look alike.
         weight = None if operand is None or not self._tiling or dtype.is_complex else prefetch.weight_of(operand)
-        ahead = weight and functools.partial(prefetch.gather, weight, name, not torch.is_grad_enabled())
+        ahead = functools.partial(prefetch.gather, weight, name, not torch.is_grad_enabled()) if weight else None
         return functools.partial(self._make, ahead, dtype)
 
     def _make(self, ahead: Callable[..., Tensor] | None, dtype: torch.dtype, shard: Tensor) -> Tensor:
@@ -62,8 +63,10 @@ class Gather:
         shard = shard.detach().permute(self._order) if self._order else shard.detach()
         if self._tiling is None:
             whole = self._ordered.run(shard.to(dtype))
+        elif ahead and not active_interceptor():  # a dry run's backward may reach a real graph
+            whole = ahead(shard, self._tiling, dtype)
         else:
-            whole = ahead(shard, self._tiling, dtype) if ahead else self._tiling.gather(shard.to(dtype))[0]
+            whole, _ = self._tiling.gather(shard.to(dtype))
         return whole.permute(self._back) if self._back else whole
 
     def differentiable(self, shard: Tensor, make: Make) -> Tensor:

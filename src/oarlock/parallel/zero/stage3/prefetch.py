@@ -28,6 +28,8 @@ from oarlock.tensor.writes import WriteCounter
 
 _LONGEST_LAYER = 64
 """In weights."""
+_LAST_OPERANDS = 3
+"""How many weights a pass's last operation may have."""
 
 _weights: "weakref.WeakKeyDictionary[WriteCounter, dict[tuple, _Source]]" = weakref.WeakKeyDictionary()
 """A weight is known by its write counter, which its views share, and which it loses with its memory."""
@@ -67,6 +69,8 @@ class _Source:
     def __init__(self, owner: "_Prefetcher", weight: WriteCounter, shard: Tensor) -> None:
         self.owner, self.shard, self._weight = weakref.ref(owner), shard.detach(), weakref.ref(weight)
         self.uses: dict[tuple[str, str], _Use] = {}
+        self.held: tuple[Any, Tensor] | None = None
+        """A stamp and a copy, from the end of a forward pass to the start of its backward."""
         weight.has_kept_copies = True  # so that it notices writes through `to_local()`
 
     def stamp(self) -> tuple[int, int] | None:
@@ -81,7 +85,8 @@ class _Use:
         self.number, self.source, self.tiling, self.dtype = number, weakref.ref(source), tiling, dtype
         self.nbytes = tiling.elements * dtype.itemsize
         self.last_pass, self.layer = -1, 1
-        self.starts_pass = False
+        self.starts_pass = self.starts_backward = False
+        """The second says that it ends a forward pass, and that backward began with the same weight."""
         self.followed_by: _Use | None = None
         self.expects: _Use | None = None
         """What followed it, unless that has just changed."""
@@ -129,7 +134,7 @@ class _Arrival:
 class _Prefetcher:
     """That of one group. A pass is a forward or a backward: it ends with its phase, or when a use comes round again.
 
-    Nothing is gathered for the next pass, before which the program may do anything to its weights.
+    Nothing is gathered for the next forward, before which the program may do anything to its weights.
     """
 
     def __init__(self, group: comm.Group, device: torch.device) -> None:
@@ -137,6 +142,7 @@ class _Prefetcher:
         self._numbers, self._passes = itertools.count(), 0
         self._phase, self._overlaps = "", False
         self._pass: list[_Use] = []
+        self._holding: list[_Use] = []
         self._has_news = False
         self._batches: deque[deque[_Arrival]] = deque()
         self._newest: _Use | None = None
@@ -147,22 +153,36 @@ class _Prefetcher:
             return copy
         if (use := source.uses.get((name, phase))) is None:
             use = source.uses[name, phase] = _Use(next(self._numbers), source, tiling, dtype)
+        held, source.held = source.held, None
         self._learn(use, phase)
+        if held is not None and held[0] == stamp and phase == "backward":
+            self._newest, copy = use, held[1]
+            self._look_ahead(source.shard)
+        else:
+            copy = self._gathered(use, source, stamp)
+        if kept is not None:
+            kept.offer(source, stamp, copy, use.nbytes)
+        elif use.starts_backward and not may_keep:
+            source.held, self._holding = (stamp, copy), [*self._holding, use]
+        return copy
+
+    def _gathered(self, use: _Use, source: _Source, stamp: Any) -> Tensor:
         if not self._skip_to(use):
             self._start(use, source.shard)
-        if self._overlaps and len(self._batches) == 1 and self._newest and self._newest.expects:
-            self._start(self._newest.expects, source.shard)
+        self._look_ahead(source.shard)
         if (arrival := self._pop()).stamp == stamp:
             copy = arrival.value()
         else:
             arrival.wait()
             with _signed("gathering a weight that has just been written to", [use]):
-                copy, _ = tiling.gather(source.shard.to(dtype))
+                copy, _ = use.tiling.gather(source.shard.to(use.dtype))
         # Only now is the transport sure to have been chosen.
         self._overlaps = packing.overlaps(self._group, self._device)
-        if kept is not None:
-            kept.offer(source, stamp, copy, use.nbytes)
         return copy
+
+    def _look_ahead(self, like: Tensor) -> None:
+        if self._overlaps and len(self._batches) < 2 and self._newest and self._newest.expects:
+            self._start(self._newest.expects, like)
 
     def _phase_now(self, may_keep: bool) -> tuple[str, keeping.Kept | None]:
         if _torch.autograd.backward_id() >= 0:
@@ -176,6 +196,8 @@ class _Prefetcher:
         if last is None or phase != self._phase or use.starts_pass or use.last_pass == self._passes:
             if last is not None:
                 last.followed_by = last.expects = None
+            for late in self._pass[-_LAST_OPERANDS:]:
+                late.starts_backward = phase == "backward" != self._phase and late.source() is use.source()
             self._end_pass()
             self._phase, use.starts_pass = phase, True
         else:
@@ -190,7 +212,10 @@ class _Prefetcher:
             layer = _period([use.tiling.key for use in self._pass])
             for use in self._pass:
                 use.layer = layer
-        self._pass, self._passes, self._has_news = [], self._passes + 1, False
+        for holder in self._holding:
+            if (source := holder.source()) is not None:
+                source.held = None
+        self._pass, self._holding, self._passes, self._has_news = [], [], self._passes + 1, False
         self._skip_to(None)
 
     def _skip_to(self, use: _Use | None) -> bool:
