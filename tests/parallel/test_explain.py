@@ -127,3 +127,38 @@ def test_the_example_plans_and_writes_its_page(tmp_path, monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "plan.py"), run_name="__main__")
     assert re.search(r"qkv.weight +\[Replicate\(\), Shard\(0, groups=3\)\]", capsys.readouterr().out)
     assert "self.down(F.gelu(self.up(x)))" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.ranks(2)
+def test_products_that_every_rank_does_whole_are_marked(tmp_path):
+    def chain():
+        return nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3)))
+
+    model = ol.shard_layer(chain(), ol.init_mesh(tp=2), {"0.weight": [ol.Shard(0)], "1.weight": [ol.Shard(1)]})
+    report = ol.explain(model, torch.ones(4, 8))
+    assert report.repeated == {"2": ("tp",)}
+    assert "== REPEATED linear by every rank along tp" in str(report)
+    assert "repeated work: 50.0%" in str(report)
+    report.to_html(page := tmp_path / f"{ol.rank()}.html")
+    assert len(re.findall('<tr id="m\\d" class="repeated">', page.read_text())) == 1
+    assert ol.explain(ol.parallelize(chain()), torch.ones(4, 8)).repeated == {}
+
+
+@pytest.mark.ranks(2, 4)
+def test_a_pipeline_has_a_timeline(tmp_path, world):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(2)))
+    ol.parallelize(model, ol.init_mesh(pp=2, dp=-1), zero=0)
+    batch = torch.ones(512, 256, requires_grad=True)
+    report = ol.explain(model, batch, microbatches=3, schedule="1f1b")
+    lanes = [re.sub(r"(.)\1+", r"\1", lane.replace(".", "")) for lane in re.findall(r"pp \d \|(.*)\|", str(report))]
+    assert lanes == ["FfBFbB", "FBfbFB"]
+    # With equal stages, the bubble of 1F1B is (stages - 1) / (microbatches + stages - 1).
+    assert "idle for 25%" in str(report)
+    assert "1 (Linear, begins stage 1)" in str(report)
+    assert (report.repeated, report.memory) == ({}, 4 * model[0].weight.nbytes + batch.nbytes // (world // 2))
+    ol.explain(model, batch).to_html(page := tmp_path / f"{ol.rank()}.html")
+    assert [page.read_text().count(f'class="step {kind}"') for kind in "FBW"] == [8, 8, 4]
+    with pytest.raises(ol.PlanError, match="microbatches is 0"):
+        ol.explain(model, batch, microbatches=0)
+    with pytest.raises(ol.PlanError, match="has no 'pp'"):
+        ol.explain(nn.Linear(256, 2), batch, microbatches=2)

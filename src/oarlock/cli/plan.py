@@ -33,6 +33,7 @@ def plan(
     layout: Annotated[
         list[str] | None, typer.Option(metavar="tp=8,pp=16,...", help="Price a layout of your own too.")
     ] = None,
+    top: Annotated[int, typer.Option(metavar="N", min=0, help="How many of the best to show.")] = 4,
     dtype: Annotated[str | None, typer.Option(metavar="NAME", help="Of the weights; else the config's.")] = None,
     device: Annotated[str, typer.Option(metavar="gpu|cpu", help="What a rank is.")] = "gpu",
     ranks_per_host: Annotated[int, typer.Option(metavar="N", min=1, help="Those that share fast links.")] = 8,
@@ -56,7 +57,9 @@ def plan(
 
         cluster = Cluster.usual(ranks_per_host, device == "gpu")._replace(**speeds)
         module, sample = described(model, min(batch or ranks, 2), length, dtype, cluster.is_accelerator)
-        advice = advise(module, sample, batch or ranks, ranks, room, cluster, layouts)
+        advice = advise(
+            module, sample, batch or ranks, ranks, room, cluster, layouts, 0 if layouts and not top else max(top, 1)
+        )
         typer.echo(str(advice))
         if html is not None:
             advice.to_html(html)

@@ -89,7 +89,6 @@ def _sample(model: Any, rows: int, length: int | None) -> dict[str, Tensor]:
         raise PlanError(f"{name} takes {model.main_input_name}, whose shape its config does not give. {_OTHERS}")
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     length = length or min(positions if isinstance(positions, int) and positions > 0 else _LENGTH, _LENGTH)
-    ids = torch.full((rows, length), 3)
-    if re.search("LM|Generation|TokenClassification", name):
-        return {"input_ids": ids, "labels": ids.clone()}
-    return {"input_ids": ids} | ({"decoder_input_ids": ids.clone()} if config.is_encoder_decoder else {})
+    keys = ["input_ids"] + ["decoder_input_ids"] * bool(config.is_encoder_decoder)
+    keys += ["labels"] * bool(re.search("LM|Generation|TokenClassification", name))
+    return {key: torch.full((rows, length), 3) for key in keys}

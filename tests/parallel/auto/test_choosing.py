@@ -1,5 +1,6 @@
 """What `ol.parallelize` chooses for the ranks and the memory at hand, and what it says."""
 
+import copy
 import re
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 from torch import nn
 
 import oarlock as ol
-from oarlock.parallel.auto import memory, parallelism_of
-from tests.parallel.auto.common import printed
+from oarlock.parallel.auto import memory, parallelism_of, recompute
+from tests.oracle import assert_same
+from tests.parallel.auto.common import CLOSE, assert_trains_alike, gradients, printed
 from tests.parallel.zero.common import held_bytes
 
 WEIGHTS = 4 * 2 * 64 * 64
@@ -95,3 +97,50 @@ def test_a_model_that_cannot_fit_says_how_many_ranks_would_do(world):
         ol.parallelize(wide(), memory=WEIGHTS)
     with pytest.raises(ol.PlanError, match=r"or with zero=3\.$"):
         ol.parallelize(wide(), ol.init_mesh(dp=2), memory=2 * WEIGHTS, zero=1)
+
+
+def deep():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)) for _ in range(4)))
+
+
+def squares(model, batch):
+    return model(batch).square().mean()
+
+
+STATE = 4 * 4 * 4 * (2 * 8 * 64 + 64 + 8)
+ENTERING, INSIDE = 4 * 8, 4 * 2 * 64
+"""What one of its blocks saves for a row."""
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("blocks", [0, 2, 4])
+def test_as_few_blocks_are_recomputed_as_fit(blocks):
+    batch, options = torch.randn(512, 8), {"mesh": ol.init_mesh(dp=2), "zero": 0}
+    cap = STATE + 256 * (4 * ENTERING + max(4 - blocks, 1) * INSIDE)
+    with printed() as lines:
+        model = assert_trains_alike(deep(), batch, loss_of=squares, example=batch, memory=cap, **options)
+    # Three would do as well as four, since a block's activations are back while it is recomputed.
+    assert sum(map(recompute.is_recomputed, model)) == min(blocks, 3)
+    assert parallelism_of(model).microbatches == 1
+    assert [f"recomputing {min(blocks, 3)} blocks" in line for line in lines] == [True] * (blocks > 0 == ol.rank())
+
+
+@pytest.mark.ranks(2)
+def test_microbatches_are_asked_for_only_if_one_call_cannot_fit():
+    plain, batch = deep(), torch.randn(512, 8)
+    cap, model = STATE + 64 * 4 * (ENTERING + INSIDE), copy.deepcopy(plain)
+    with printed() as lines:
+        ol.parallelize(model, ol.init_mesh(dp=2), example=batch, memory=cap, zero=0, recompute=False)
+    assert parallelism_of(model).microbatches == 4
+    assert ["as 4 microbatches" in line for line in lines] == [True] * (ol.rank() == 0)
+    ol.forward_backward(lambda part: squares(model, part) / 4, batch.chunk(4))
+    squares(plain, batch).backward()
+    assert_same(gradients(model), gradients(plain), "microbatches", **CLOSE)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("example", [None, torch.ones(8, 8)])
+def test_stages_alone_get_a_mesh_that_has_them(example):
+    assert chosen(deep(), example=example, stages=["2"]) == ({"pp": 2, "dp": 1}, 0)
+    with pytest.raises(ol.LayoutError, match="no mesh of 2 ranks has so many"):
+        chosen(deep(), example=example, stages=7)

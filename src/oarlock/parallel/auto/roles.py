@@ -28,10 +28,12 @@ class Parallelism:
     Attributes:
         mesh: The ranks, with a role in each dimension's name.
         zero: The stage of ZeRO, from 0 for none to 3.
+        microbatches: Into how many a batch like the example is best divided, for `ol.forward_backward`.
     """
 
     mesh: Mesh
     zero: int
+    microbatches: int = 1
 
     @property
     def batch_dims(self) -> tuple[str, ...]:

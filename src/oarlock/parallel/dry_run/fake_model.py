@@ -5,6 +5,7 @@ import logging
 import random
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from oarlock.tensor.dist_tensor import wrap
 from oarlock.tensor.local import shard_of, spec_of
 from oarlock.tensor.operands import is_dense
 from oarlock.tensor.spec import spec_for
+
+_LONG = 2048
 
 
 def fake_mesh(mesh: Mesh) -> Mesh:
@@ -58,6 +61,8 @@ class FakeTensors(Copies):
         self.concrete = concrete
         self._mode = _torch.compiler.fake_mode()
         self._drawn: dict[tuple, Tensor] = {}
+        self.common: Mesh | None = None
+        """If set, the tensors of all a pipeline's stages lie on this mesh, so that the run sees the whole model."""
         self._replaces = False
         """Whether the model's own layouts give way to a plan's."""
 
@@ -87,6 +92,15 @@ class FakeTensors(Copies):
     def made(self) -> list[Tensor]:
         return [value for value in self._made.values() if isinstance(value, Tensor) and is_dense(value)]
 
+    def without_squares(self, inputs: list[Tensor]) -> contextlib.AbstractContextManager:
+        """What a model makes from no weight is real, and a mask takes memory by the square of a sequence's length."""
+        is_long = any(tensor.ndim > 1 and is_dense(tensor) and tensor.shape[1] > _LONG for tensor in inputs)
+        return _FakeSquares(self._mode) if is_long and not self.concrete else contextlib.nullcontext()
+
+    def _on_common(self, layout: Layout) -> Layout:
+        common = self.common
+        return replace(layout, mesh=common) if common is not None and common.names == layout.mesh.names else layout
+
     def _of_state(self, tensor: Tensor, layout: Layout | None) -> Tensor:
         is_float, is_parameter = tensor.is_floating_point() or tensor.is_complex(), isinstance(tensor, nn.Parameter)
         # A plan must not depend on weights that ranks may have drawn differently.
@@ -104,7 +118,8 @@ class FakeTensors(Copies):
         device, spec, values = _device(tensor), None, tensor
         if isinstance(tensor, DistTensor):
             old = spec_of(tensor)
-            spec = None if self._replaces else spec_for(old.layout, old.dtype, device, old.strides, old.compute_layout)
+            resting, used = self._on_common(old.layout), old.compute_layout and self._on_common(old.compute_layout)
+            spec = None if self._replaces else spec_for(resting, old.dtype, device, old.strides, used)
             values = shard_of(tensor) if spec or old.layout.is_whole else None
         if layout is not None:
             spec = spec_for(layout, tensor.dtype, device)
@@ -133,6 +148,26 @@ class FakeTensors(Copies):
             return self._drawn.setdefault(key, drawn).detach() if is_weight and len(shape) > 1 else drawn
         # A slice of a storage is another storage, by which a dry run tells tensors apart.
         return first.new_empty(0).set_(first.untyped_storage()[:], 0, shape, first.stride())
+
+
+class _FakeSquares(torch.overrides.TorchFunctionMode):
+    """Gives a fake result to a call that would broadcast or fill a real one of two long dimensions."""
+
+    def __init__(self, mode: Any) -> None:
+        super().__init__()
+        self._mode = mode
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("empty", "full", "ones", "zeros") and args:
+            shapes = [args[0] if isinstance(args[0], tuple | list) else args]
+        else:
+            shapes = [value.shape for value in args if type(value) is Tensor and is_dense(value)]
+        sides = [max((shape[dim] for shape in shapes if len(shape) > 1), default=0) for dim in (-2, -1)]
+        # Where torch has no fused kernel, attention makes its own causal mask.
+        is_square = name == "scaled_dot_product_attention" or (min(sides) > _LONG and not name.startswith("__get"))
+        with self._mode if is_square else contextlib.nullcontext():
+            return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager

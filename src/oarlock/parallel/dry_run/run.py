@@ -111,8 +111,17 @@ class DryRun:
     def buffer_bytes(self) -> int:
         return sum(shard_of(buffer).nbytes for buffer in self.buffers.values() if not buffer.is_sparse)
 
-    def run(self, mesh: Mesh | None = None, plan: Plan | None = None, backward: bool = True) -> None:
-        """Under this plan on this mesh, or with none, in the layouts that the model has."""
+    def run(
+        self,
+        mesh: Mesh | None = None,
+        plan: Plan | None = None,
+        backward: bool = True,
+        prepare: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Under this plan on this mesh, or with none, in the layouts that the model has.
+
+        `prepare` may change the model, as by adding hooks. That is undone afterwards.
+        """
         model, real = self.model, list(map(shard_of, self.model.parameters()))
         adopt(model)
         layouts = None if plan is None or mesh is None else layouts_of(plan, model, mesh)
@@ -125,13 +134,15 @@ class DryRun:
         ):
             if plan is not None and mesh is not None:
                 apply.prepare(model, mesh, plan)()
+            prepare()
             self.parameters, self.buffers = dict(model.named_parameters()), dict(model.named_buffers())
             spread = [t.process_mesh for t in self.parameters.values() if isinstance(t, DistTensor)]
             self.meshes = list(dict.fromkeys([mesh] if mesh else spread))
             self._hook_modules()
             args, kwargs = self.fakes.of(tuple(self.example), objects=4)
             self._base = next(callsite.frames())
-            output = model(*args, **kwargs)
+            with self.fakes.without_squares(tensors_in((args, kwargs))):
+                output = model(*args, **kwargs)
             self._phase = "output"
             self._find_roots(output)
             nodes = graph_of(tensors_in(output, objects=2))

@@ -23,8 +23,6 @@ from oarlock.parallel.explain.markup import tag
 from oarlock.parallel.explain.timeline import Timeline
 from oarlock.parallel.pipeline.schedules import read_schedule
 
-_SHOWN = 4
-
 
 def advise(
     model: nn.Module,
@@ -34,6 +32,7 @@ def advise(
     room: int,
     cluster: Cluster,
     layouts: Sequence[Mapping[str, Any]] = (),
+    shown: int = 4,
 ) -> "Advice":
     """`sample` is a few of a batch's `rows`. Each of `layouts` has a mesh's sizes, and whichever settings are fixed."""
     workload = Workload(Weights(model, Example((), dict(sample))), cluster.is_accelerator, None, (), rows)
@@ -47,7 +46,7 @@ def advise(
         searches = [Search(estimator, ranks, _fixed(workload, layout)) for layout in layouts]
         own = [(search.fastest(cap) or [estimator.estimate(_leanest(search))])[0] for search in searches]
         search = Search(estimator, ranks, Fixed())
-        if not (best := search.fastest(cap, _SHOWN)) and not own:
+        if not (best := search.fastest(cap, shown) if shown else []) and not own:
             raise refusal(estimator, _leanest(search), room, USABLE)
     return Advice(estimator, ranks, room, sorted(best, key=lambda found: found.seconds), own)
 
@@ -116,7 +115,6 @@ class Advice:
             f"{readable(self.room * USABLE)}, and {cluster.per_host} a host",
             f"Every figure is a prediction, for {cluster.flops:.3g} operations a second, {cluster.bandwidth / 1e9:.3g} "
             f"GB/s within a host and {cluster.network / 1e9:.3g} GB/s between hosts.",
-            *["No layout fits."] * (not self.best),
         ]
 
     def _headline(self, found: Estimate) -> str:

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 
 from oarlock.layout import Layout, Mesh
 from oarlock.parallel.dry_run.run import Event, Origin
+from oarlock.parallel.explain.timeline import Timeline
+from oarlock.parallel.planner.profile import Work
+
+FALLBACK, REPEATED = "fallback", "repeated"
 
 
 @dataclass
@@ -21,18 +25,34 @@ class Row:
     saved_bytes: int = 0
     events: list[Event] = field(default_factory=list)
     fallbacks: list[tuple[str, Origin]] = field(default_factory=list)
+    repeated: list[Work] = field(default_factory=list)
+    stage: int | None = None
+    """That of a pipeline, if the module begins one."""
+
+    @property
+    def label(self) -> str:
+        return self.kind if self.stage is None else f"{self.kind}, begins stage {self.stage}"
+
+    @property
+    def warning(self) -> str:
+        return FALLBACK if self.fallbacks else REPEATED if self.repeated else ""
 
     def tensors(self) -> list[tuple[str, Any]]:
         return [*self.parameters.items(), *(("output", output) for output in self.outputs[:3])]
 
     def messages(self) -> list["Message"]:
-        """Fallbacks first. Equal ones are listed once, with their count."""
-        said = [Message(f"FALLBACK {name}", "gathers its operands", origin, True) for name, origin in self.fallbacks]
+        """Warnings first. Equal ones are listed once, with their count."""
+        said = [
+            Message(f"FALLBACK {name}", "gathers its operands", origin, FALLBACK) for name, origin in self.fallbacks
+        ]
+        for call in self.repeated:
+            why = f"by every rank along {' x '.join(call.repeated)}"
+            said.append(Message(f"REPEATED {call.origin.site.op}", why, call.origin, REPEATED))
         for traffic, origin in self.events:
             cause = "sums parameters' gradients" if origin is None else f"for {origin.site.op}"
             cause = "if the output is used" if traffic.phase == "output" else cause
             what = f"{traffic.op} {size(traffic.nbytes)}"
-            said.append(Message(what, f"over {' x '.join(traffic.over)}, {traffic.phase}, {cause}", origin, False))
+            said.append(Message(what, f"over {' x '.join(traffic.over)}, {traffic.phase}, {cause}", origin, ""))
         counts = Counter(m._replace(origin=m.origin and m.origin._replace(site=m.origin.site[:2])) for m in said)
         return [m._replace(what=f"{m.what} x {count}") if count > 1 else m for m, count in counts.items()]
 
@@ -41,7 +61,8 @@ class Message(NamedTuple):
     what: str
     why: str
     origin: Any
-    is_fallback: bool
+    warning: str
+    """`FALLBACK`, `REPEATED`, or nothing."""
 
     @property
     def source(self) -> str:
@@ -57,6 +78,9 @@ class Findings:
     events: list[Event]
     fallbacks: list[tuple[str, Origin]]
     notes: list[str]
+    repeated: float
+    """The share of this rank's arithmetic in products that other ranks do too."""
+    timeline: Timeline | None
 
     @property
     def title(self) -> str:
@@ -72,6 +96,7 @@ class Findings:
             "memory with gradients and Adam": size(self.memory),
             "collectives": f"{len(self.events)} ({size(sent)})",
             "fallbacks": str(len(self.fallbacks)),
+            "repeated work": f"{self.repeated:.1%}" if self.repeated else "0",
         }
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from oarlock.layout import Layout
 from oarlock.parallel.explain.blocks import grid_of
-from oarlock.parallel.explain.findings import Findings, Message, Row, placed, shape_of, size
+from oarlock.parallel.explain.findings import FALLBACK, REPEATED, Findings, Message, Row, placed, shape_of, size
 from oarlock.parallel.explain.markup import Markup, document, tag
 
+_TOTALS = {"fallbacks": FALLBACK, "repeated work": REPEATED}
+_WARNINGS = {FALLBACK: "Every rank gathers and runs all of a call in:", REPEATED: "Ranks repeat each other's work in:"}
 _LEGEND = (
     "Bytes are this rank's, and a module's own. In the pictures, blocks of one colour are on the same ranks, "
     "grey is on all of them, and stripes mark a partial value, which is still to be reduced."
@@ -17,17 +19,20 @@ _LEGEND = (
 
 def render(findings: Findings) -> str:
     totals = [
-        tag("div", tag("dt", name), tag("dd", value), class_="fallback" * (name == "fallbacks" and value != "0"))
+        tag("div", tag("dt", name), tag("dd", value), class_=_TOTALS.get(name, "") * (value != "0"))
         for name, value in findings.totals().items()
     ]
-    falling = [(i, row) for i, row in enumerate(findings.rows) if row.fallbacks]
-    links = [part for i, row in falling for part in (" ", tag("a", row.name or row.kind, href=f"#m{i}"))]
-    warning = tag("p", tag("b", "Every rank gathers and runs all of a call in:"), *links, class_="fallback")
+    warnings = []
+    for kind, text in _WARNINGS.items():
+        rows = [(i, row) for i, row in enumerate(findings.rows) if row.warning == kind]
+        links = [part for i, row in rows for part in (" ", tag("a", row.name or row.kind, href=f"#m{i}"))]
+        warnings += [tag("p", tag("b", text), *links, class_=kind)] * bool(rows)
     head = tag("tr", *(tag("th", name) for name in ("Module", "Layouts", "Parameters", "Saved", "Collectives")))
     return document(
         findings.title,
         tag("dl", *totals),
-        *[warning] * bool(falling),
+        *warnings,
+        *([] if findings.timeline is None else [findings.timeline.html()]),
         *(tag("p", tag("small", note)) for note in (_LEGEND, *findings.notes)),
         tag("table", tag("thead", head), tag("tbody", *(_row(*item) for item in enumerate(findings.rows)))),
     )
@@ -40,12 +45,12 @@ def _row(number: int, row: Row) -> Markup:
     ]
     return tag(
         "tr",
-        tag("td", row.name, " ", tag("small", row.kind)),
+        tag("td", row.name, " ", tag("small", row.label)),
         tag("td", *tensors),
         *(tag("td", size(n) if n else "", class_="bytes") for n in (row.parameter_bytes, row.saved_bytes)),
         tag("td", *map(_message, row.messages())),
         id=f"m{number}",
-        class_="fallback" * bool(row.fallbacks),
+        class_=row.warning,
     )
 
 
@@ -54,7 +59,7 @@ def _message(message: Message) -> Markup:
     if message.source:
         code = linecache.getline(message.origin.file, message.origin.line).strip()[:160]
         parts.append(tag("code", f"{message.source}: {code}", class_="source", title=message.origin.file))
-    return tag("div", *parts, class_="fallback" * message.is_fallback)
+    return tag("div", *parts, class_=message.warning)
 
 
 def _picture(tensor: Any) -> Markup:

@@ -12,9 +12,11 @@ from oarlock import comm
 from oarlock.errors import PlanError
 from oarlock.layout import Mesh
 from oarlock.parallel.dry_run.fake_model import fake_mesh, require_traceable
-from oarlock.parallel.dry_run.run import DryRun, Example, attempt
+from oarlock.parallel.dry_run.run import Example, attempt
 from oarlock.parallel.explain import markup, page, table
 from oarlock.parallel.explain.findings import Findings, Row
+from oarlock.parallel.explain.pipeline import Pipeline
+from oarlock.parallel.planner.profile import Profile
 from oarlock.parallel.plans.plan import Plan
 from oarlock.parallel.plans.records import Traffic
 from oarlock.tensor import DistTensor
@@ -31,6 +33,12 @@ class Report:
         self.fallbacks: list[str] = [name for name, _ in findings.fallbacks]
         self.memory: int = findings.memory
         """Bytes, counted as `ol.plan` counts them."""
+        self.repeated: dict[str, tuple[str, ...]] = {
+            row.name: tuple(dict.fromkeys(name for call in row.repeated for name in call.repeated))
+            for row in findings.rows
+            if row.repeated
+        }
+        """The modules with a product that is not divided, each with the mesh dimensions along which it is not."""
 
     def __repr__(self) -> str:
         return table.render(self._findings)
@@ -41,7 +49,13 @@ class Report:
 
 
 def explain(
-    model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, plan: Plan | None = None
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    plan: Plan | None = None,
+    microbatches: int | None = None,
+    schedule: str | None = None,
 ) -> Report:
     """Report the layouts, memory and collectives of `model(*args, **kwargs)` and its backward.
 
@@ -52,9 +66,11 @@ def explain(
         args: One whole batch, as for `ol.plan`.
         kwargs: Forward's keyword arguments.
         plan: Layouts to use in place of those that the model has.
+        microbatches: How many a pipeline's timeline shows. By default those that were chosen, or two for each rank.
+        schedule: That of the timeline, as for `ol.forward_backward`.
 
     Returns:
-        A report that prints as a table, with `to_html(path)`, `collectives`, `fallbacks` and `memory`.
+        A report that prints as a table, with `to_html(path)`, `collectives`, `fallbacks`, `repeated` and `memory`.
 
     Raises:
         PlanError: The model fails on the batch or cannot be traced, or `plan` is for another model.
@@ -72,15 +88,24 @@ def explain(
         shape = list(plan.mesh.values())
         mesh = Mesh(np.arange(math.prod(shape)).reshape(shape), list(plan.mesh))
 
-    def run(concrete: bool) -> DryRun:
-        dry_run = DryRun(model, example, concrete)
-        dry_run.run(mesh and fake_mesh(mesh), plan)
+    pipeline = None if plan is not None else Pipeline.of(model, microbatches, schedule)
+    if pipeline is None and (microbatches, schedule) != (None, None):
+        raise PlanError("explain: microbatches and schedule are for a pipeline's timeline, and this model has no 'pp'.")
+
+    def run(concrete: bool) -> Profile:
+        dry_run = Profile(model, example, concrete)
+        if pipeline is None:
+            dry_run.run(mesh and fake_mesh(mesh), plan)
+        else:
+            pipeline.run(dry_run)
         return dry_run
 
-    return Report(_by_module(attempt("explain", model, run), mesh))
+    dry_run = attempt("explain", model, run)
+    findings = _by_module(dry_run, mesh)
+    return Report(findings if pipeline is None else pipeline.added_to(findings, dry_run))
 
 
-def _by_module(dry_run: DryRun, planned: Mesh | None) -> Findings:
+def _by_module(dry_run: Profile, planned: Mesh | None) -> Findings:
     rows = {name: Row(name, type(module).__name__) for name, module in dry_run.model.named_modules()}
     for name, parameter in dry_run.parameters.items():
         owner, _, own = name.rpartition(".")
@@ -94,6 +119,8 @@ def _by_module(dry_run: DryRun, planned: Mesh | None) -> Findings:
         rows[event.origin.site.module if event.origin else ""].events.append(event)
     for name, origin in dry_run.fallbacks:
         rows[origin.site.module].fallbacks.append((name, origin))
+    for call in dry_run.work:
+        rows[call.origin.site.module].repeated += [call] * bool(call.repeated)
     # In the order in which they ran, and then those that only hold parameters.
     shown = [rows[name] for name in dict.fromkeys(["", *dry_run.outputs, *(n for n in rows if rows[n].parameters)])]
     notes = []
@@ -109,4 +136,6 @@ def _by_module(dry_run: DryRun, planned: Mesh | None) -> Findings:
         dry_run.events,
         dry_run.fallbacks,
         notes,
+        sum(call.flops for call in dry_run.work if call.repeated) / (sum(call.flops for call in dry_run.work) or 1),
+        None,
     )

@@ -2,20 +2,19 @@
 
 import itertools
 
-from oarlock.parallel.explain.findings import Findings, placed, shape_of, size
+from oarlock.parallel.explain.findings import FALLBACK, REPEATED, Findings, placed, shape_of, size
 
 _HEAD = ("module", "tensor", "layout", "parameters", "saved", "collectives")
+_SIGNS = {FALLBACK: "!! ", REPEATED: "== ", "": ""}
 _RIGHT = ("parameters", "saved")
 
 
 def render(findings: Findings) -> str:
     lines: list[tuple[str, ...]] = [_HEAD]
     for row in findings.rows:
-        messages = [
-            f"{'!! ' * m.is_fallback}{m.what} {m.why}{f' at {m.source}' * bool(m.source)}" for m in row.messages()
-        ]
+        messages = [f"{_SIGNS[m.warning]}{m.what} {m.why}{f' at {m.source}' * bool(m.source)}" for m in row.messages()]
         columns = (
-            [f"{row.name} ({row.kind})".lstrip()],
+            [f"{row.name} ({row.label})".lstrip()],
             [f"{name} {shape_of(tensor)}" for name, tensor in row.tensors()],
             [placed(tensor) for _, tensor in row.tensors()],
             *([size(nbytes)] if nbytes else [] for nbytes in (row.parameter_bytes, row.saved_bytes)),
@@ -34,7 +33,12 @@ def render(findings: Findings) -> str:
     totals = "; ".join(f"{name}: {value}" for name, value in findings.totals().items() if value != "0")
     names = ", ".join(dict.fromkeys(name for name, _ in findings.fallbacks))
     warning = [f"!! FALLBACK: every rank gathers the operands of {names}, and runs all of it."] * bool(names)
-    return "\n".join([_printable(findings.title), "", *body, "", totals, *map(_printable, warning), *findings.notes])
+    warning += ["== REPEATED: these ranks do the same products, so more of them would not save that time."] * any(
+        row.repeated for row in findings.rows
+    )
+    ending = [totals, *map(_printable, warning), *findings.notes]
+    timeline = [] if findings.timeline is None else ["", findings.timeline.text()]
+    return "\n".join([_printable(findings.title), "", *body, "", *ending, *timeline])
 
 
 def _printable(text: str) -> str:

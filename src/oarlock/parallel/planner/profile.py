@@ -22,6 +22,8 @@ from oarlock.tensor.local import layout_of, shard_of
 from oarlock.tensor.operands import is_dense
 
 _ATTENTION, _EXPERTS = "scaled_dot_product_attention", "experts"
+_DEFERRED = ("linear", "addmm")
+"""The products whose weights' gradients a zero-bubble schedule puts off."""
 _OBJECTS = 4
 
 
@@ -104,6 +106,10 @@ class Profile(DryRun):
         self._deferred: dict[int, Tensor] = {}
         self._fused_saves: dict[int, int] = {}
 
+    @property
+    def work(self) -> list[Work]:
+        return [call for part in self.parts for call in part.work]
+
     def _hook_modules(self) -> None:
         super()._hook_modules()
         self._names = {_storage(p): name for name, p in self.parameters.items() if is_dense(p)}
@@ -178,7 +184,7 @@ class Profile(DryRun):
                 repeated,
             )
         )
-        if flops and part.work[-1].to_weights:
+        if op.name in _DEFERRED and part.work[-1].to_weights:
             new = {key: t for t in others + results if (key := _storage(t)) not in self._deferred}
             self._deferred |= new
             part.deferred += sum(map(_local_bytes, new.values()))

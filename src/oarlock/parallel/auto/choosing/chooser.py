@@ -40,8 +40,6 @@ class Choice(NamedTuple):
     need: Need
     cut: cutting.Cut
     """With no pipeline, it has one stage."""
-    microbatches: int
-    """Into how many the example is to be divided."""
     schedule: str | None
     """The one that `need` counts on, if there is a pipeline and its activations are known."""
     recomputed: tuple[str, ...]
@@ -49,13 +47,11 @@ class Choice(NamedTuple):
     """Whether the caller has to be told: the mesh, recomputation or microbatches were chosen for it."""
 
     def __str__(self) -> str:
-        need, blocks = self.need, len(self.recomputed)
+        need, blocks, count = self.need, len(self.recomputed), self.parallelism.microbatches
         counted = "gradients, Adam's state and activations" if need.activations else "gradients and Adam's state"
         line = f"chose {self.parallelism}" + f", recomputing {blocks} block{'s' * (blocks > 1)}" * bool(blocks)
         line += f", on {comm.device().type}: {readable(need.total)} a rank for weights, {counted}"
-        return line + f", if ol.forward_backward is given a batch as {self.microbatches} microbatches" * (
-            self.microbatches > 1
-        )
+        return line + f", if ol.forward_backward is given a batch as {count} microbatches" * (count > 1)
 
 
 class Chooser:
@@ -143,11 +139,10 @@ class Chooser:
     def _choice(self, way: Arrangement) -> Choice:
         mesh, workload = self.mesh or init_mesh(**dict(way.sizes)), self.workload
         return Choice(
-            Parallelism(mesh, way.zero),
+            Parallelism(mesh, way.zero, way.microbatches),
             workload.given_layouts if self.mesh else self.weights.layouts(mesh),
             self.estimator.need(way),
             workload.cut(way.size("pp"), way.stages),
-            way.microbatches,
             way.schedule if way.size("pp") > 1 and way.microbatches > 1 else None,
             way.recomputed,
             self.mesh is None

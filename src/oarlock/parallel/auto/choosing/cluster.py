@@ -19,6 +19,7 @@ class Link(NamedTuple):
     ranks: int
     latency: float
     bandwidth: float
+    is_local: bool
 
     def seconds(self, calls: Any, received: Any) -> Any:
         """Of so many collectives, in which a rank receives so many bytes in all. Both may be arrays."""
@@ -62,7 +63,9 @@ class Cluster(NamedTuple):
         reach = math.prod(sizes[name] for name in order[min(map(order.index, spanned), default=len(order)) :])
         is_local = self.per_host % reach == 0 or math.prod(sizes.values()) <= self.per_host
         ranks = math.prod(sizes[name] for name in spanned)
-        return Link(ranks, self.latency, self.bandwidth) if is_local else Link(ranks, 2 * self.latency, self.network)
+        return Link(
+            ranks, self.latency * (1 if is_local else 2), self.bandwidth if is_local else self.network, is_local
+        )
 
     def busy(self, flops: Any, nbytes: Any, calls: Any) -> Any:
         """Seconds of a rank's own work."""

@@ -1,4 +1,4 @@
-"""The memory and the seconds of one arrangement, by arithmetic on a workload. Traffic is taken not to overlap work."""
+"""The memory and the seconds of one arrangement, by arithmetic on a workload."""
 
 import functools
 import math
@@ -23,6 +23,8 @@ _ROUNDS = 3
 """With so many microbatches for each rank, a pipeline is in its steady state. More only repeat it."""
 _RING_WORK = 2
 """Ring attention runs unfused tiles, which take so many times as long."""
+_HIDDEN = 0.8
+"""The share of ZeRO's traffic that arithmetic hides, where there is enough of it."""
 _IDLE_CALL = 1e-5
 """Seconds for a call of another stage's, which only works out shapes."""
 
@@ -49,8 +51,12 @@ class Arrangement(NamedTuple):
 
     @property
     def effective_schedule(self) -> str:
-        """At stage 3 of ZeRO no weight's gradient is put off, since the weight would stay gathered."""
-        return "interleaved" if self.zero == 3 and self.schedule == "zero_bubble" else self.schedule
+        return effective_schedule(self.schedule, self.zero)
+
+
+def effective_schedule(schedule: str, zero: int) -> str:
+    """At stage 3 of ZeRO no weight's gradient is put off, since the weight would stay gathered."""
+    return "interleaved" if zero == 3 and schedule == "zero_bubble" else schedule
 
 
 class Estimate(NamedTuple):
@@ -116,7 +122,7 @@ def _attention(figures: Figures, cp: int) -> np.ndarray:
 
 
 class _Flight(NamedTuple):
-    """The moments at which a rank may hold the most."""
+    """The moments at which a rank may hold the most: those at which a backward begins."""
 
     ranks: np.ndarray
     stages: np.ndarray
@@ -125,6 +131,10 @@ class _Flight(NamedTuple):
     """For each moment and each of those stages, the microbatches that wait for backward."""
     owed: np.ndarray
     """Likewise, those that wait only for the weights' gradients."""
+    running: np.ndarray
+    """The stage whose backward then begins."""
+    defers: np.ndarray
+    """1 if that puts off the weights' gradients, or 0."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -137,11 +147,11 @@ def _flight(schedule: str, pp: int, stages: int, microbatches: int) -> _Flight:
             is_second = step.stage != rank
             if step.kind == BACKWARD:
                 held = (counts[kind, second] for kind in (FORWARD, WEIGHTS) for second in (False, True))
-                moments.add((rank, *own, *held))
+                moments.add((rank, *own, *held, step.stage, step[1:] in defers))
             counts[FORWARD, is_second] += (step.kind == FORWARD) - (step.kind == BACKWARD)
             counts[WEIGHTS, is_second] += (step.kind == BACKWARD and step[1:] in defers) - (step.kind == WEIGHTS)
     table = np.array(sorted(moments))
-    return _Flight(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5:7])
+    return _Flight(table[:, 0], table[:, 1:3], table[:, 3:5], table[:, 5:7], table[:, 7], table[:, 8])
 
 
 class _Stages(NamedTuple):
@@ -215,17 +225,19 @@ class Estimator:
         figures, is_recomputed = spread.figures, self._mask(spread.tp, way.recomputed)
         added = spread.attention[3] * share + figures.saved_fixed
         kept = np.where(is_recomputed, figures.kept * share, figures.saved * share + added)
-        each = np.bincount(stages.of_parts, kept, stages.count)
-        # While a block is recomputed, the later ones of its stage have been freed, and its weights stay gathered.
+        deferred = figures.deferred * share
+        each, owed = (np.bincount(stages.of_parts, nbytes, stages.count) for nbytes in (kept, deferred))
+        # A recomputed block's weights stay gathered until its backward ends.
         again = figures.again * share + added + (spread.reads @ spread.whole if way.zero == 3 else 0)
-        later = np.cumsum(each)[stages.of_parts] - np.cumsum(kept)
-        extra = np.zeros(stages.count)
-        np.maximum.at(extra, stages.of_parts, (again - later) * (is_recomputed & figures.is_tracked))
-        owed = np.bincount(stages.of_parts, figures.deferred * share, stages.count)
+        # When backward reaches a part, the later ones of its stage have been freed, but for what they have put off.
+        change = again * (is_recomputed & figures.is_tracked) - (np.cumsum(each)[stages.of_parts] - np.cumsum(kept))
+        rise = np.zeros((2, stages.count))
+        np.maximum.at(rise[0], stages.of_parts, change)
+        np.maximum.at(rise[1], stages.of_parts, change + np.cumsum(owed)[stages.of_parts] - np.cumsum(deferred))
         flight = _flight(way.effective_schedule, spread.pp, stages.count, min(way.microbatches, _ROUNDS * spread.pp))
         held = flight.alive * each[flight.stages] + flight.owed * owed[flight.stages]
         peaks = np.zeros(spread.pp)
-        np.maximum.at(peaks, flight.ranks, held.sum(1) + extra[flight.stages].max(1))
+        np.maximum.at(peaks, flight.ranks, held.sum(1) + rise[flight.defers, flight.running])
         return peaks
 
     def _seconds_of_parts(self, sizes: Sizes, microbatches: int) -> np.ndarray:
@@ -258,12 +270,14 @@ class Estimator:
         spread, stages = self._spread(way.sizes), self._stages(way)
         forward, backward, weights = self._passes(way.sizes, way.microbatches)
         backward = backward + forward * (self._mask(spread.tp, way.recomputed) & spread.figures.is_tracked)
-        if way.zero == 3:
-            gathers = spread.reads @ spread.over(ZERO_DIMS, spread.whole, 1)
-            forward, backward = forward + gathers, backward + gathers * spread.figures.is_tracked
         if way.zero >= 2:
+            gathers = spread.reads @ spread.over(ZERO_DIMS, spread.whole, 1) * (way.zero == 3)
             sums = spread.over(ZERO_DIMS, spread.whole, 1) + 2 * spread.over(("dp_replicate",), spread.part, 1)
-            weights = weights + spread.reads @ (sums * spread.is_trained)
+            returning = gathers * spread.figures.is_tracked + spread.reads @ (sums * spread.is_trained)
+            # These run beside the arithmetic, unless the same CPUs must do both.
+            hidden = _HIDDEN * (self.cluster.is_accelerator or not spread.link(ZERO_DIMS).is_local)
+            forward = forward + gathers - hidden * np.minimum(gathers, forward)
+            backward = backward + returning - hidden * np.minimum(returning, backward + weights)
         costs = np.array([np.bincount(stages.of_parts, each, stages.count) for each in (forward, backward, weights)]).T
         # Every rank runs the Python of the other stages' forward too.
         calls = np.bincount(stages.of_parts, spread.figures.passes[0].calls, stages.count)

@@ -104,7 +104,8 @@ class Search:
         stages = self.fixed.stages
         if stages is None:
             return pp == 1 or pp <= self.workload.running_blocks
-        return (len(stages) + 1 if isinstance(stages, tuple) else stages) in (pp, 2 * pp - 1, 2 * pp) and pp > 1
+        count = len(stages) + 1 if isinstance(stages, tuple) else stages
+        return count in (pp, 2 * pp - 1, 2 * pp) and (pp > 1 or count == 1)
 
     def _can_split_sequence(self, cp: int) -> bool:
         lead, parts = self.workload.lead, [part for part in self.workload.figures(1).parts if part.block]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from oarlock.layout import REPLICATE, Mesh, Placement
-from oarlock.parallel.auto import data_parallel
+from oarlock.parallel.auto import data_parallel, sequence_parallel
 from oarlock.parallel.auto.roles import size_of
 from oarlock.parallel.auto.weights import Weights
 from oarlock.parallel.dry_run.fake_model import fake_mesh
@@ -163,7 +163,7 @@ class Workload:
             profile = Profile(
                 self.model, example, concrete or traced.fakes.concrete, self._spans, self._is_accelerator, skips
             )
-            profile.run(mesh, plan, backward=False)
+            profile.run(mesh, plan, backward=False, prepare=lambda: sequence_parallel.install(self.model, mesh))
             return [part for part in profile.parts if part.work or part.block or part.saved or part.traffic]
 
         with torch.inference_mode(False), torch.enable_grad(), quietly():
