@@ -1,5 +1,6 @@
 """Ranks that differ on a GPU get an error, and replicas that differ by rounding do not."""
 
+import contextlib
 import itertools
 import os
 
@@ -11,6 +12,7 @@ from torch import nn
 import oarlock as ol
 from oarlock.comm.pairing import sketches
 from oarlock.tensor.local import shard_of
+from oarlock.tensor.resharding.grad_buckets import accumulating
 from tests.comm.jobs import by_hand, here
 from tests.gpu.common import kernels_of, nccl_calls, needs_standin, never_waiting, on_all_ranks, succeeds
 
@@ -142,7 +144,9 @@ def test_one_rank_alone_may_compute_what_it_logs():
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("way", ["optimizer", "by hand", "plain loss", "both losses", "zero 1", "zero 2", "zero 3"])
+@pytest.mark.parametrize(
+    "way", ["optimizer", "by hand", "accumulated", "plain loss", "both losses", "zero 1", "zero 2", "zero 3"]
+)
 def test_replicas_do_not_drift(way):
     mesh = ol.init_mesh(dp=-1, tp=2)
     model, x = split_mlp(mesh), torch.randn(4, 4).to(ol.device())
@@ -155,7 +159,8 @@ def test_replicas_do_not_drift(way):
             model(x).sum().backward()
         y = model(ol.reshard(x, mesh, {"dp": ol.Shard(0)}))
         shard_of(y).register_hook(lambda grad: grad * (1 + ol.rank() * 2**-22))  # as atomic adds would
-        (y.full_tensor() if "loss" in way else y).mul(x).sum().backward()
+        with accumulating() if way == "accumulated" else contextlib.nullcontext():
+            (y.full_tensor() if "loss" in way else y).mul(x).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         if way == "by hand":
             with torch.no_grad():

@@ -68,7 +68,11 @@ def described(plan):
         return how.source, how.target, how.steps, how.sum_group, how.key, how.transposed.steps
 
     reshards = [(i, slot, route(how)) for i, slot, how in plan.reshards]
-    flags = {name: getattr(plan, name) for name in OpPlan.__slots__ if name not in ("func", "reshards", "specs")}
+    flags = {
+        name: getattr(plan, name)
+        for name in OpPlan.__slots__
+        if name not in ("func", "reshards", "specs", "is_instance")
+    }
     flags["_reductions"] = [how and route(how) for how in plan._reductions]
     return reshards, flags, plan.func is plan.op.func, None if plan.op.inplace else plan.specs
 

@@ -6,6 +6,7 @@ This runs once for each operation of a model, with cold caches, so the usual cas
 import functools
 import operator
 import types
+from collections import deque
 from collections.abc import Callable
 from math import inf
 from threading import get_ident
@@ -37,17 +38,22 @@ from oarlock.tensor.interop import is_dtensor, with_dist_tensors
 from oarlock.tensor.operands import check_agreement
 from oarlock.tensor.replica_check import note_with_plains
 
-MAX_PLANS = 4096
-"""A plan is a pure function of its key, so ranks need not agree on which they still hold."""
+MAX_PLANS, MAX_INSTANCES = 4096, 32768
+"""Those made in full, and those made from templates, which take about a kilobyte each.
+
+A plan is a pure function of its key, so ranks need not agree on which they still hold.
+"""
 
 _plans: dict[tuple, Any] = {}
+_full_keys: deque[tuple] = deque()
+_instance_keys: deque[tuple] = deque()
 _ops: dict[Any, Op] = {}
 _make_wrapper, _shares_storage = _torch.tensors.make_subclass, _torch.tensors.shares_storage
 _dispatch_modes, _function_modes = _torch.dispatch.is_traced, _torch.dispatch.has_function_modes
 _in_transform, _in_jit_trace = _torch.dispatch.in_transform, _torch.dispatch.in_jit_trace
 _tracks = torch.is_grad_enabled
 _BY_VALUE = {str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
-_SEQUENCES, _BY_REPR = (list, tuple), (bool, complex, np.generic)
+_SEQUENCES, _TRUE, _FALSE = (list, tuple), (bool, 1), (bool, 0)
 _NO_KEYWORDS: dict[str, Any] = {}
 _UNPLANNED, _NOT_LOOKED_UP = object(), object()
 
@@ -70,6 +76,26 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
             key.append(value if kind is int else value.hex())  # 1 == 1.0, and nan != nan
     elif kind in _BY_VALUE:
         key.append(value)
+    elif kind is slice:
+        start, stop = value.start, value.stop
+        if (start is None or type(start) is int) and (stop is None or type(stop) is int) and value.step is None:
+            key.append((slice, start, stop, None))
+        else:
+            bounds = start, stop, value.step
+            key.append((slice, *map(_bound, bounds)))
+            key.append(tuple(map(type, bounds)))  # a tensor among them is a part of the fingerprint
+    elif kind is bool:
+        key.append(_TRUE if value else _FALSE)
+    elif isinstance(value, _SEQUENCES):
+        key.append((kind, len(value)))
+        items = []
+        for item in value:
+            if type(item) is int and not op.ignores_numbers:
+                key.append(item)
+            else:
+                item = _scan(item, key, operands, op)
+            items.append(item)
+        return items if isinstance(value, list) else tuple(items)
     elif isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_quantized or value.is_nested:
             raise _Opaque
@@ -77,22 +103,15 @@ def _scan(value: Any, key: list, operands: list, op: Op) -> Any:
             raise _Opaque
         key.append((value.shape, value.stride(), value.dtype))
         operands.append(value)
-    elif isinstance(value, _SEQUENCES):
-        key.append((kind, len(value)))
-        items = [_scan(item, key, operands, op) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    elif kind is slice:
-        start, stop, step = value.start, value.stop, value.step
-        if (start is None or type(start) is int) and (stop is None or type(stop) is int) and step is None:
-            key.append((slice, start, stop, None))
-        else:
-            key.append((slice, *[b if b is None else operator.index(b) for b in (start, stop, step)]))
-            key.append((type(start), type(stop), type(step)))  # a tensor among them is a part of the fingerprint
-    elif isinstance(value, _BY_REPR):
+    elif isinstance(value, complex | np.generic):
         key.append((kind, repr(value)))
     else:
         raise _Opaque
     return value
+
+
+def _bound(value: Any) -> int | None:
+    return None if value is None else operator.index(value)
 
 
 def _read(op: Op, args: tuple, kwargs: dict[str, Any], hint: Any) -> tuple[tuple, list[Any], list[Any], dict[str, Any]]:
@@ -171,14 +190,16 @@ def _dispatch_directly(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         if numbers is None:
             return fingerprinted(op, args, kwargs)
     parents: tuple[int, ...] = ()
+    plains: Any = ()
     for operand in operands:
         if type(operand) is DistTensor:
             parents += operand._made, operand._writes.last
-    if len(parents) == 2 * len(operands):
-        fingerprint = note(op.name, op.salt + _tracks(), parents, numbers)
+        else:
+            plains += (operand,)
+    if plains:
+        fingerprint = note_with_plains(op.name, op.salt + _tracks(), parents, numbers, [*plains], plan.peers or ())
     else:
-        plains = [operand for operand in operands if type(operand) is not DistTensor]
-        fingerprint = note_with_plains(op.name, op.salt + _tracks(), parents, numbers, plains, plan.peers)
+        fingerprint = note(op.name, op.salt + _tracks(), parents, numbers)
     outer = state.fingerprint
     try:
         state.fingerprint, state.is_inside = fingerprint, True
@@ -228,6 +249,16 @@ def _run(
     return plan.finish(result, args, kwargs, operands)
 
 
+def plan_of(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """A call's plan, or None, and its operands. Nothing runs."""
+    try:
+        key, operands, _, _ = _read(op, args, kwargs, None)
+    except _Opaque:
+        return None, []
+    plan = _plans.get(key, _UNPLANNED)
+    return (_plan_and_cache(key, op, args, kwargs, operands, None) if plan is _UNPLANNED else plan), operands
+
+
 def _without_key(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if any(map(is_dtensor, tensors_in((args, kwargs)))):
         return dispatch(op, *with_dist_tensors(args, kwargs))
@@ -246,8 +277,11 @@ def _plan_and_cache(
     plan = templates.plan_for(key, op, args, kwargs, operands, hint)
     # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
     if plan is not None or len({t.dtype for t in operands if t.is_floating_point()}) < 2:
-        if len(_plans) >= MAX_PLANS:
-            del _plans[next(iter(_plans))]
+        is_instance = isinstance(plan, OpPlan) and plan.is_instance
+        keys, limit = (_instance_keys, MAX_INSTANCES) if is_instance else (_full_keys, MAX_PLANS)
+        if len(keys) >= limit:
+            _plans.pop(keys.popleft(), None)
+        keys.append(key)
         _plans[key] = plan
     return plan
 
@@ -330,6 +364,8 @@ def op_for(func: Any) -> Op:
 def forget_plans() -> None:
     _ops.clear()
     _plans.clear()
+    _full_keys.clear()
+    _instance_keys.clear()
     templates.forget()
 
 

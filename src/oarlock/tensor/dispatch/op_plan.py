@@ -33,7 +33,7 @@ class OpPlan:
 
     __slots__ = (
         *("op", "outside", "func", "reshards", "reduces_target", "simple", "specs", "peers", "numbers"),
-        *("fresh", "fresh_strides", "view"),
+        *("fresh", "fresh_strides", "view", "is_instance", "kernel"),
         *("_device", "_takes_operands", "_on_meta", "_reductions", "_bases", "_copies", "_single"),
     )
 
@@ -46,7 +46,7 @@ class OpPlan:
         if self.outside and call.kwargs.get("device") is not None:  # a placeholder cannot tell where a result went
             with _torch.dispatch.unobserved():
                 device = torch.empty(0, device=call.kwargs["device"]).device
-        self._device, self._takes_operands = device, False
+        self._device, self._takes_operands, self.is_instance = device, False, False
         self.build(site)
         reshards = [resharder(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
         slots = {id(value): slot for slot, value in enumerate(call.args)}
@@ -90,6 +90,8 @@ class OpPlan:
         """Choose what is called on the shards."""
         kernel = outside_kernel(self.op, site, self._device) if self.outside else build_kernel(site)
         self.func: Callable[..., Any] = kernel or self.op.func
+        self.kernel: Any = None if kernel is None else site.kernel or kernel
+        """What `func` is: None for the operation itself, or else its rule's kernel."""
         self._on_meta = self.outside and kernel is None
 
     def resized(self, shapes: Sequence[tuple[int, ...]] | None, specs: list[Spec]) -> "OpPlan":
@@ -99,7 +101,8 @@ class OpPlan:
         plan.reduces_target, plan.simple, plan._device = self.reduces_target, self.simple, self._device
         plan._takes_operands, plan._on_meta, plan._single = self._takes_operands, self._on_meta, self._single
         plan._reductions, plan._bases, plan._copies = self._reductions, self._bases, self._copies
-        plan.specs, plan.reshards = specs, self.reshards
+        plan.specs, plan.reshards, plan.is_instance = specs, self.reshards, True
+        plan.kernel = self.kernel
         plan.numbers, plan.fresh, plan.fresh_strides, plan.view = None, None, (), None
         if shapes and self.reshards:
             plan.reshards = [(i, slot, how.resized(shapes[i])) for i, slot, how in self.reshards]
@@ -115,7 +118,7 @@ class OpPlan:
         With `takes_operands`, its first argument is the list of the call's own operands.
         """
         self.func, self.reshards = func, [entry for entry in self.reshards if entry[0] not in resharded]
-        self._takes_operands = takes_operands
+        self.kernel, self._takes_operands = func, takes_operands
         self.simple = self._is_simple()
 
     def run(self, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:

@@ -16,7 +16,7 @@ from oarlock.layout import Layout, find_route
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.steps import Cut, bind_step
 
-_OF_ANY_SIZE: tuple[str, ...] = ("rank", "buckets_grads", "is_identity", "key", "keeps_memory", "sum_group", "steps")
+_OF_ANY_SIZE: tuple[str, ...] = ("rank", "is_identity", "key", "keeps_memory", "sum_group", "steps")
 _OF_ANY_SIZE += ("_coordinate", "_actions")
 
 
@@ -25,10 +25,11 @@ class Resharder:
 
     _like: "Resharder | None" = None
     """The one that it was resized from."""
+    _latest: "Resharder | None" = None
+    """The last that was resized from it, which the next calls of a step want too."""
 
-    def __init__(self, source: Layout, target: Layout, rank: int, buckets_grads: bool = False) -> None:
-        """With `buckets_grads`, a small leaf's gradient may wait for others, to share a reduce-scatter."""
-        self.source, self.target, self.rank, self.buckets_grads = source, target, rank, buckets_grads
+    def __init__(self, source: Layout, target: Layout, rank: int) -> None:
+        self.source, self.target, self.rank = source, target, rank
         self._coordinate = coordinate = source.mesh.coordinate(rank)
         self.steps = find_route(source, target).steps
         self._actions = [] if coordinate is None else [bind_step(step, coordinate) for step in self.steps]
@@ -47,6 +48,8 @@ class Resharder:
         """For a shape that the shards of both layouts divide as they do this one."""
         if shape == self.source.shape:
             return self
+        if (latest := self._latest) is not None and shape == latest.source.shape:
+            return latest
         source, target = self.source.resized(shape), self.target.resized(shape)
         if len(self.steps) > 1:  # whose order depends on the sizes
             return resharder(source, target)
@@ -57,6 +60,7 @@ class Resharder:
             new.steps = (step := self.steps[0].resized(shape),)
             if self._coordinate is not None and step.kind not in ("all_reduce", "keep_term"):
                 new._actions = [bind_step(step, self._coordinate)]
+        self._latest = new
         return new
 
     def __call__(self, local: Tensor) -> Tensor:
@@ -97,10 +101,7 @@ class Resharder:
 class _Reshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, resharder: Resharder) -> Tensor:
-        ctx.resharder, ctx.leaf = (
-            resharder,
-            local if (resharder.sum_group or resharder.buckets_grads) and local.is_leaf else None,
-        )
+        ctx.resharder, ctx.leaf = resharder, local if resharder.sum_group and local.is_leaf else None
         ctx.set_materialize_grads(False)
         # Were the result a view, autograd would forbid later writes to its base.
         return resharder.run(local).detach()
@@ -113,31 +114,27 @@ class _Reshard(torch.autograd.Function):
         if (leaf := ctx.leaf) is not None:
             if (dtype := leaf.grad_dtype) is not grad.dtype and dtype is not None:
                 grad = grad.to(dtype)
-            if grad_buckets.can_wait(leaf, ctx.next_functions[0][0]) and _defer_gradient(leaf, grad, resharder):
+            if grad_buckets.can_wait(leaf, ctx.next_functions[0][0]):
+                _defer_gradient(leaf, grad, resharder)
                 return None, None
-        back = resharder.transposed
-        # A slice that became a `.grad` would keep the whole gradient alive.
-        slices = resharder.buckets_grads and back.steps and back.steps[-1].kind == "keep_shard"
-        return back(grad).clone() if slices else back(grad), None
+        return resharder.transposed(grad), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return ctx.resharder(tangent).clone()
 
 
-def _defer_gradient(leaf: Tensor, grad: Tensor, how: Resharder) -> bool:
-    """Give a leaf's partial gradient to a bucket or its store, past autograd, if that saves anything."""
-    store = grad_buckets.store_of(leaf)
-    if store is None and how.sum_group:
+def _defer_gradient(leaf: Tensor, grad: Tensor, how: Resharder) -> None:
+    """Give a leaf's partial gradient to a bucket or its store, past autograd."""
+    if (store := grad_buckets.store_of(leaf)) is None:
+        assert how.sum_group is not None
         grad_buckets.add(leaf, grad, how.sum_group, how.summed_axes, how.source.largest)
-        return True
-    back = how.transposed if store is None else resharder(how.target.dual(), store.layout)
+        return
+    back = resharder(how.target.dual(), store.layout)
     if back.scatter and back.scatter.elements * grad.itemsize <= grad_buckets.SMALL_BYTES:
         grad_buckets.running().scatter(leaf, grad, back.scatter)
-        return True
-    if store is not None:
+    else:
         store.add(back(grad))
-    return store is not None
 
 
 _differentiable = _torch.autograd.native_apply(_Reshard)
