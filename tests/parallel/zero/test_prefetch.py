@@ -66,7 +66,7 @@ def link(overlaps, large=packing.LARGE_BYTES):
     """As on a network or not, whatever the transport. Weights from `large` bytes on travel alone."""
     with (
         mock.patch.object(packing, "overlaps", lambda *_: overlaps),
-        mock.patch.object(packing, "LARGE_BYTES", large),
+        mock.patch.multiple(packing, LARGE_BYTES=large, LARGE_ON_HOST_BYTES=large),
         mock.patch.object(summing, "_JOINS_BYTES", large // 2),
     ):
         yield
@@ -229,7 +229,7 @@ def _wander(model, seed):
     return results, gradients(model), model.state_dict()
 
 
-@pytest.mark.ranks(2, 3, *slow(4))
+@pytest.mark.ranks(3, *slow(2, 4))
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_any_order_of_layers_writes_and_recomputation(overlaps, world):
     for seed, large in enumerate([1000, packing.LARGE_BYTES], 10 * world + 2 * overlaps):

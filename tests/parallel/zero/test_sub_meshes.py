@@ -8,8 +8,10 @@ from torch import nn, optim
 
 import oarlock as ol
 from tests.oracle import assert_same, seeded
-from tests.parallel.zero.common import STAGES, gradients, held_bytes, slow
+from tests.parallel.zero.common import SLOW_ON_GLOO, STAGES, gradients, held_bytes, slow
 from tests.parallel.zero.test_prefetch import Stack, link
+
+pytestmark = SLOW_ON_GLOO
 
 
 class Own(optim.Optimizer):
@@ -73,7 +75,7 @@ def test_each_rank_trains_its_share_of_its_half(stage, world):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("stage", [*slow(1), 2, 3])
+@pytest.mark.parametrize("stage", [*slow(1, 2), 3])
 def test_a_pipeline_whose_gathers_overlap(stage):
     plain = Stack().double()
     batches = [seeded(4, 3, seed=seed, dtype=torch.int64).remainder(12) for seed in range(3)]

@@ -14,6 +14,8 @@ BATCH_BYTES = 16 << 20
 """The most that is gathered ahead at a time, unless one weight is larger."""
 LARGE_BYTES = 4 << 20
 """From this size, packing a tensor costs more than a collective of its own."""
+LARGE_ON_HOST_BYTES = 256 << 10
+"""The same in shared memory, where calls are cheap, for a tensor that would otherwise not be copied at all."""
 
 
 def overlaps(group: comm.Group, device: torch.device) -> bool:

@@ -83,7 +83,7 @@ class _Use:
 
     def __init__(self, number: int, source: _Source, tiling: Tiling, dtype: torch.dtype) -> None:
         self.number, self.source, self.tiling, self.dtype = number, weakref.ref(source), tiling, dtype
-        self.nbytes = tiling.elements * dtype.itemsize
+        self.nbytes, self.casts = tiling.elements * dtype.itemsize, dtype is not source.shard.dtype
         self.last_pass, self.layer = -1, 1
         self.starts_pass = self.starts_backward = False
         """The second says that it ends a forward pass, and that backward began with the same weight."""
@@ -93,7 +93,7 @@ class _Use:
 
 
 class _Arrival:
-    """A copy that is on its way."""
+    """A copy that is expected, and may be on its way."""
 
     def __init__(self, use: _Use, like: Tensor) -> None:
         source = use.source()
@@ -116,6 +116,10 @@ class _Arrival:
         work = group.all_gather_into(pack.rows, pack.rows[group.index], async_op)
         for i, each in enumerate(arrivals):
             each._place, each.work = (pack, i), work
+
+    @property
+    def is_started(self) -> bool:
+        return self._place is not None
 
     def wait(self) -> None:
         if self.work is not None:
@@ -170,11 +174,11 @@ class _Prefetcher:
         if not self._skip_to(use):
             self._start(use, source.shard)
         self._look_ahead(source.shard)
-        if (arrival := self._pop()).stamp == stamp:
+        if (arrival := self._pop()).is_started and arrival.stamp == stamp:
             copy = arrival.value()
         else:
             arrival.wait()
-            with _signed("gathering a weight that has just been written to", [use]):
+            with _signed("gathering a weight" + " that has just been written to" * arrival.is_started, [use]):
                 copy, _ = use.tiling.gather(source.shard.to(use.dtype))
         # Only now is the transport sure to have been chosen.
         self._overlaps = packing.overlaps(self._group, self._device)
@@ -235,7 +239,11 @@ class _Prefetcher:
         batch = deque(_Arrival(use, like) for use in uses)
         calls: dict[int, list[_Arrival]] = {}
         for i, arrival in enumerate(batch):
-            calls.setdefault(i if arrival.use.nbytes >= packing.LARGE_BYTES else -1, []).append(arrival)
+            large = packing.LARGE_BYTES if self._overlaps or arrival.use.casts else packing.LARGE_ON_HOST_BYTES
+            if arrival.use.nbytes < large:
+                calls.setdefault(-1, []).append(arrival)
+            elif self._overlaps:  # otherwise nothing is gained by holding it early
+                calls[i] = [arrival]
         # Handing a call to a thread is of no use if it is waited for at once.
         async_op = self._overlaps and (bool(self._batches) or len(calls) > 1)
         with _signed("gathering weights", uses):
