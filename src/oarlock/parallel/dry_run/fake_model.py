@@ -162,7 +162,9 @@ class _FakeSquares(torch.overrides.TorchFunctionMode):
         if name in ("empty", "full", "ones", "zeros") and args:
             shapes = [args[0] if isinstance(args[0], tuple | list) else args]
         else:
-            shapes = [value.shape for value in args if type(value) is Tensor and is_dense(value)]
+            real = [value for value in args if type(value) is Tensor and is_dense(value)]
+            # What the caller gave may be as large, and keeps its values.
+            shapes = [t.shape for t in real] * all(t.untyped_storage().nbytes() <= _LONG**2 for t in real)
         sides = [max((shape[dim] for shape in shapes if len(shape) > 1), default=0) for dim in (-2, -1)]
         # Where torch has no fused kernel, attention makes its own causal mask.
         is_square = name == "scaled_dot_product_attention" or (min(sides) > _LONG and not name.startswith("__get"))

@@ -189,7 +189,7 @@ class Profile(DryRun):
             self._deferred |= new
             part.deferred += sum(map(_local_bytes, new.values()))
         if op.name == _ATTENTION and len(operands) > 2 and operands[0].ndim > 2:
-            part.attention.append(attention := _attention(*operands[:3], results[0], flops))
+            part.attention.append(attention := _attention(operands, results[0], flops))
             self._fused_saves |= {mark: attention.query_bytes + attention.key_bytes} if self._fused else {}
         if op.name == _EXPERTS and len(operands) > 2:
             part.routed.append(_local_bytes(operands[0]) * operands[1].shape[-1])
@@ -236,8 +236,9 @@ def _division(result: Tensor) -> tuple[float, tuple[str, ...]]:
     return share(layout) / terms, tuple(whole)
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, result: Tensor, flops: float) -> Attention:
+def _attention(operands: list[Tensor], result: Tensor, flops: float) -> Attention:
     """The operands may have been split only for the call, so the result tells how far."""
+    query, key, value = operands[:3]
     part = _local_bytes(result) / max(result.numel() * result.element_size(), 1)
     queries, keys = (
         (one.numel() + other.numel()) * one.element_size() for one, other in ((query, result), (key, value))

@@ -53,7 +53,7 @@ def _structure(block: nn.Module) -> Hashable:
 
 
 def _outline(value: Any) -> Hashable:
-    def of(leaf: Any) -> Hashable:
+    def of(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf if isinstance(leaf, bool | int | float | str) else type(leaf)
         return layout_of(leaf) if isinstance(leaf, DistTensor) else leaf.shape, leaf.dtype, leaf.requires_grad

@@ -24,6 +24,7 @@ from oarlock.parallel.auto.recompute import modules_for
 from oarlock.parallel.auto.roles import Parallelism
 from oarlock.parallel.auto.weights import Weights
 from oarlock.parallel.pipeline import cutting
+from oarlock.parallel.pipeline.schedules import read_schedule
 from oarlock.parallel.plans.plan import sizes_of
 from oarlock.tensor import init_mesh
 
@@ -41,7 +42,7 @@ class Choice(NamedTuple):
     cut: cutting.Cut
     """With no pipeline, it has one stage."""
     schedule: str | None
-    """The one that `need` counts on, if there is a pipeline and its activations are known."""
+    """The one that `need` counts on, if a pipeline's default one would not fit."""
     recomputed: tuple[str, ...]
     is_news: bool
     """Whether the caller has to be told: the mesh, recomputation or microbatches were chosen for it."""
@@ -69,7 +70,9 @@ class Chooser:
         self.weights, self.model, self.mesh, self.cap = weights, weights.model, mesh, cap
         named = None if recompute is None else modules_for(self.model, cutting.blocks_of(self.model), recompute)
         stages = (stages,) if isinstance(stages, str) else tuple(stages) if isinstance(stages, list) else stages
-        self.fixed = Fixed(mesh and tuple(sizes_of(mesh).items()), zero, stages=stages, recomputed=named)
+        sizes = None if mesh is None else tuple(sizes_of(mesh).items())
+        # Two stages on a rank only cost more transfers, unless the script gives its batches as microbatches.
+        self.fixed = Fixed(sizes, zero, stages=stages, recomputed=named, interleaves=False)
 
     def choose(self) -> Choice:
         """Raises `PlanError` if nothing fits."""
@@ -82,7 +85,10 @@ class Chooser:
         share = 1 if self.cap is not None else _USABLE_BLIND if self.workload.is_blind else USABLE
         for search in self._searches():
             if found := search.fastest(self.room * share):
-                return self._choice(found[0].arrangement)
+                # The script may have fewer microbatches than these, and the default schedule then gains more.
+                usual = found[0].arrangement._replace(schedule=read_schedule(None))
+                fits = self.estimator.need(usual).total <= self.room * share
+                return self._choice(usual if fits else found[0].arrangement)
         needs = {way: self.estimator.need(way) for search in self._searches() for way in search.leanest()}
         if not needs:
             raise LayoutError(
@@ -143,7 +149,7 @@ class Chooser:
             workload.given_layouts if self.mesh else self.weights.layouts(mesh),
             self.estimator.need(way),
             workload.cut(way.size("pp"), way.stages),
-            way.schedule if way.size("pp") > 1 and way.microbatches > 1 else None,
+            way.schedule if way.size("pp") > 1 and way.schedule != read_schedule(None) else None,
             way.recomputed,
             self.mesh is None
             or way.recomputed != (self.fixed.recomputed or ())

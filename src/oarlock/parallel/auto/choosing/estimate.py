@@ -81,7 +81,8 @@ class _Spread:
         """For each kind: the bytes in use, those of a rank's part at stages 1 and 2, and the same at stage 3."""
         self.reads = np.zeros((len(figures.parts), len(kinds)))
         """How many parameters of each kind each part is the first to read."""
-        np.add.at(self.reads, ([figures.part_of.get(name, 0) for name in workload.parameters], self.kind_of), 1)
+        readers = np.array([figures.part_of.get(name, 0) for name in workload.parameters], dtype=int)
+        np.add.at(self.reads, (readers, self.kind_of), 1)
         self.attention = _attention(figures, self.cp)
 
     def over(self, dims: tuple[str, ...], nbytes: np.ndarray, calls: float) -> np.ndarray:
@@ -155,7 +156,7 @@ def _flight(schedule: str, pp: int, stages: int, microbatches: int) -> _Flight:
 
 
 class _Stages(NamedTuple):
-    count: int
+    total: int
     of_parts: np.ndarray
     owners: np.ndarray
     held: np.ndarray
@@ -226,15 +227,15 @@ class Estimator:
         added = spread.attention[3] * share + figures.saved_fixed
         kept = np.where(is_recomputed, figures.kept * share, figures.saved * share + added)
         deferred = figures.deferred * share
-        each, owed = (np.bincount(stages.of_parts, nbytes, stages.count) for nbytes in (kept, deferred))
+        each, owed = (np.bincount(stages.of_parts, nbytes, stages.total) for nbytes in (kept, deferred))
         # A recomputed block's weights stay gathered until its backward ends.
         again = figures.again * share + added + (spread.reads @ spread.whole if way.zero == 3 else 0)
         # When backward reaches a part, the later ones of its stage have been freed, but for what they have put off.
         change = again * (is_recomputed & figures.is_tracked) - (np.cumsum(each)[stages.of_parts] - np.cumsum(kept))
-        rise = np.zeros((2, stages.count))
+        rise = np.zeros((2, stages.total))
         np.maximum.at(rise[0], stages.of_parts, change)
         np.maximum.at(rise[1], stages.of_parts, change + np.cumsum(owed)[stages.of_parts] - np.cumsum(deferred))
-        flight = _flight(way.effective_schedule, spread.pp, stages.count, min(way.microbatches, _ROUNDS * spread.pp))
+        flight = _flight(way.effective_schedule, spread.pp, stages.total, min(way.microbatches, _ROUNDS * spread.pp))
         held = flight.alive * each[flight.stages] + flight.owed * owed[flight.stages]
         peaks = np.zeros(spread.pp)
         np.maximum.at(peaks, flight.ranks, held.sum(1) + rise[flight.defers, flight.running])
@@ -278,9 +279,9 @@ class Estimator:
             hidden = _HIDDEN * (self.cluster.is_accelerator or not spread.link(ZERO_DIMS).is_local)
             forward = forward + gathers - hidden * np.minimum(gathers, forward)
             backward = backward + returning - hidden * np.minimum(returning, backward + weights)
-        costs = np.array([np.bincount(stages.of_parts, each, stages.count) for each in (forward, backward, weights)]).T
+        costs = np.array([np.bincount(stages.of_parts, each, stages.total) for each in (forward, backward, weights)]).T
         # Every rank runs the Python of the other stages' forward too.
-        calls = np.bincount(stages.of_parts, spread.figures.passes[0].calls, stages.count)
+        calls = np.bincount(stages.of_parts, spread.figures.passes[0].calls, stages.total)
         others = (calls.sum() - np.bincount(stages.owners, calls)) / np.bincount(stages.owners)
         costs[:, 0] = self.cluster.beside(costs[:, 0], others[stages.owners] * _IDLE_CALL)
         return costs
@@ -312,11 +313,11 @@ class Estimator:
     def timeline(self, way: Arrangement, microbatches: int) -> list[list[Span]]:
         """Of so many microbatches of the arrangement's size."""
         spread, stages = self._spread(way.sizes), self._stages(way)
-        firsts = np.searchsorted(stages.of_parts, range(1, stages.count)).clip(max=len(stages.of_parts) - 1)
+        firsts = np.searchsorted(stages.of_parts, range(1, stages.total)).clip(max=len(stages.of_parts) - 1)
         crossing = spread.figures.entering[firsts].max(initial=0) * self.share(way.sizes, way.microbatches)
         link = spread.link(("pp",))
         return schedules.timeline(
-            schedules.orders(way.effective_schedule, spread.pp, stages.count, microbatches),
+            schedules.orders(way.effective_schedule, spread.pp, stages.total, microbatches),
             [StageCost(*costs) for costs in self._stage_costs(way).tolist()],
             link.latency + crossing / link.bandwidth,
         )

@@ -26,6 +26,8 @@ class Fixed(NamedTuple):
     stages: Any = None
     schedule: str | None = None
     recomputed: tuple[str, ...] | None = None
+    interleaves: bool = True
+    """Whether the search may give each rank two stages."""
 
 
 def complexity(way: Arrangement) -> tuple:
@@ -127,8 +129,8 @@ class Search:
         if (pp := dict(sizes).get("pp", 1)) == 1:
             return [(None, "1f1b")]
         cuts = [self.fixed.stages]
-        if self.fixed.stages is None and pp <= _INTERLEAVED and 2 * pp <= self.workload.running_blocks:
-            cuts.append(2 * pp)
+        if self.fixed.stages is None and self.fixed.interleaves and pp <= _INTERLEAVED:
+            cuts += [2 * pp] * (2 * pp <= self.workload.running_blocks)
         found = []
         for stages in cuts:
             usual = "1f1b" if len(self.workload.cut(pp, stages).starts) < pp else "interleaved"
@@ -193,7 +195,7 @@ class Search:
 
 
 def _ranked(found: list[Estimate], count: int) -> list[Estimate]:
-    ranked = []
+    ranked: list[Estimate] = []
     while found and len(ranked) < count:
         limit = min(each.seconds for each in found) * _MARGIN + _NOISE
         ranked.append(min((e for e in found if e.seconds <= limit), key=lambda e: complexity(e.arrangement)))

@@ -48,7 +48,7 @@ def efforts_of(work: Sequence[Work]) -> tuple[Effort, Effort, Effort]:
     passes = np.zeros((3, 4))
     for call in work:
         if call.flops:  # a product of two activations has two gradients
-            times = [1, call.to_inputs * (1 if call.weight_bytes else 2), call.to_weights]
+            times: list[float] = [1, call.to_inputs * (1 if call.weight_bytes else 2), call.to_weights]
         else:
             times = [1, (call.to_inputs or call.to_weights) * _ELEMENTWISE_BACKWARD, 0]
         passes += np.outer(times, [call.flops, call.nbytes, call.weight_bytes, 1])
