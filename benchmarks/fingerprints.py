@@ -21,14 +21,14 @@ class UncheckedMesh(ol.ProcessMesh):
 
 def without_hashing(step: Callable[[], object]) -> Callable[[], object]:
     step()
-    hashed = [op for op in dispatcher._ops.values() if op.enter is fingerprinted]
+    hashed = {op: op.enter_eagerly for op in dispatcher._ops.values() if op.enter is fingerprinted}
 
     def run() -> None:
         for op in hashed:
-            op.enter = op.run
+            op.enter_eagerly = op.run
         step()
-        for op in hashed:
-            op.enter = fingerprinted
+        for op, enter in hashed.items():
+            op.enter_eagerly = enter
 
     return run
 

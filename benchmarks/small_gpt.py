@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -68,14 +69,15 @@ def split_by_oarlock(model: GPT) -> GPT:
     return ol.shard_layer(model, ol.init_mesh(tp=-1), plan)
 
 
-def split_by_dtensor(model: GPT) -> nn.Module:
+def split_by_dtensor(model: GPT, group: Any = None) -> nn.Module:
     """Needs `torch.distributed.init_process_group`."""
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     plan: dict[str, Any] = {f"blocks.*.{name}": ColwiseParallel() for name in COLUMNS}
     plan |= {f"blocks.*.{name}": RowwiseParallel() for name in ROWS}
-    return parallelize_module(model, init_device_mesh("cpu", (ol.world_size(),)), plan)
+    group = group or dist.group.WORLD
+    # Meshes of the same ranks and names are equal to DTensor's caches, which would use one group for both.
+    return parallelize_module(model, dist.DeviceMesh.from_group(group, "cpu", mesh_dim_names=(group.name(),)), plan)
 
 
 def _summed(tensor: Tensor) -> Tensor:

@@ -36,9 +36,27 @@ def in_turns(peers: dict[str, Callable[[], object]], rounds: int, calls: int = 1
     return dict(zip(peers, map(statistics.median, seconds.T.tolist()), strict=True))
 
 
-def alone(run: Callable[[], object]) -> Callable[[], object]:
+def alone(run: Callable[[], object], threads: int = 1) -> Callable[[], object]:
     """For the one-process peer: rank 0 runs it while the other rests."""
-    return lambda: run() if ol.rank() == 0 else None
+
+    def call() -> None:
+        if ol.rank() == 0:
+            torch.set_num_threads(threads)
+            run()
+            torch.set_num_threads(1)
+
+    return call
+
+
+def one_process(run: Callable[[], object]) -> dict[str, Callable[[], object]]:
+    """With a rank's one thread, and with both cores, as a user of this host would run it."""
+    return {"one process": alone(run), "one process, both cores": alone(run, threads=2)}
+
+
+def report(title: str, seconds: dict[str, float]) -> None:
+    say(title)
+    for peer, taken in seconds.items():
+        say(f"  {peer:28}{taken * 1e3:8.1f} ms   {taken / seconds['oarlock']:.2f}x oarlock's time")
 
 
 def say(line: str = "") -> None:

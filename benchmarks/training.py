@@ -4,12 +4,13 @@ The arguments "small" and "distilgpt2" each choose one half. The second download
 """
 
 import sys
+from functools import partial
 
 import small_gpt
 import torch
 import torch.distributed as dist
 from small_gpt import GPT, training_step
-from timing import alone, in_turns, on_two_ranks, say
+from timing import in_turns, on_two_ranks, one_process, report, say
 
 import oarlock as ol
 
@@ -18,41 +19,35 @@ def local_bytes(model: torch.nn.Module) -> int:
     return sum((p.to_local() if ol.is_dist(p) else p).nbytes for p in model.parameters())
 
 
-def report(title: str, seconds: dict[str, float]) -> None:
-    say(title)
-    for peer, time in seconds.items():
-        say(f"  {peer:26}{time * 1e3:8.1f} ms   {time / seconds['oarlock']:.2f}x oarlock's time")
-
-
 def first_step(step) -> tuple[float, int]:
     with ol.record() as log:
         return step().item(), len(log.collectives)
 
 
-def small(fused: bool) -> None:
+def small(fused: bool, groups: dict[str, dist.ProcessGroup]) -> None:
     batch, optimizer = small_gpt.batch(), "fused AdamW" if fused else "default AdamW"
     splits = {
         "oarlock": small_gpt.split_by_oarlock,
         "hand-split": small_gpt.split_by_hand,
-        "DTensor on Gloo": small_gpt.split_by_dtensor,
+        **{f"DTensor on {name}": partial(small_gpt.split_by_dtensor, group=group) for name, group in groups.items()},
         "one process": lambda model: model,
     }
     steps = {peer: training_step(split(GPT()), *batch, fused=fused) for peer, split in splits.items()}
     losses, counts = zip(*map(first_step, steps.values()), strict=True)
-    torch.testing.assert_close(losses, losses[-1:] * 4, rtol=1e-5, atol=0)
-    steps["one process"] = alone(steps["one process"])
+    torch.testing.assert_close(losses, losses[-1:] * len(losses), rtol=1e-5, atol=0)
+    steps |= one_process(steps["one process"])
     report(f"small GPT, tensor parallel, {optimizer}", in_turns(steps, rounds=25, calls=2, warmup=3))
     say(f"  collectives a step: oarlock {counts[0]}, hand-split {counts[1]}")
 
     mesh = ol.init_mesh(dp=2)
     rows = [ol.shard_tensor(t, mesh, [ol.Shard(0)]) for t in batch]
     own = [t.to_local() for t in rows]
-    ddp = torch.nn.parallel.DistributedDataParallel(GPT(), gradient_as_bucket_view=True, static_graph=True)
-    steps = {
-        "oarlock": training_step(ol.shard_layer(GPT(), mesh), *rows, fused=fused),
-        "DDP, tuned": training_step(ddp, *own, fused=fused),
-        "DDP, defaults": training_step(torch.nn.parallel.DistributedDataParallel(GPT()), *own, fused=fused),
-    }
+    steps = {"oarlock": training_step(ol.shard_layer(GPT(), mesh), *rows, fused=fused)}
+    for name, group in groups.items():
+        for kind, options in (("tuned", {"gradient_as_bucket_view": True, "static_graph": True}), ("defaults", {})):
+            ddp = torch.nn.parallel.DistributedDataParallel(GPT(), process_group=group, **options)
+            steps[f"DDP on {name}, {kind}"] = training_step(ddp, *own, fused=fused)
+    steps |= one_process(training_step(GPT(), *batch, fused=fused))
     report(f"small GPT, data parallel, {optimizer}", in_turns(steps, rounds=25, calls=2, warmup=3))
 
 
@@ -75,7 +70,7 @@ def distilgpt2() -> None:
     whole, split = LanguageLoss(), LanguageLoss()
     ol.parallelize(split.model, ol.init_mesh(tp=2))
     ids = torch.randint(50257, (4, 64), generator=torch.Generator().manual_seed(0))
-    steps = {"oarlock": training_step(split, ids), "one process": alone(training_step(whole, ids))}
+    steps = {"oarlock": training_step(split, ids), **one_process(training_step(whole, ids))}
     report("distilgpt2, batch 4 x 64, tensor parallel with a split vocabulary", in_turns(steps, rounds=9, warmup=1))
     say(f"  parameter bytes a rank: {local_bytes(split) / local_bytes(whole):.1%} of one process's")
 
@@ -85,8 +80,9 @@ def main() -> None:
     dist.init_process_group("gloo")
     chosen = sys.argv[1:] or ["small", "distilgpt2"]
     if "small" in chosen:
-        small(fused=True)
-        small(fused=False)
+        groups = {"Gloo": dist.group.WORLD, '"oarlock"': dist.new_group(backend="oarlock")}
+        small(True, groups)
+        small(False, groups)
     if "distilgpt2" in chosen:
         distilgpt2()
     dist.destroy_process_group()

@@ -92,7 +92,7 @@ def plan_for(
     if sizing is None:
         return make_plan(op, args, kwargs, operands, hint)
     template = _templates.get(sizing.form)
-    if type(template) is _Template:
+    if isinstance(template, _Template):
         return template.instance(sizing, args, kwargs, operands)
     if template is not None:
         return template
@@ -283,6 +283,7 @@ class _Template:
 
 
 def _first_of_form(sizing: _Sizing, request: PlanRequest | Shortcut | None) -> OpPlan | Shortcut | None:
+    plan: Any
     template: Any = None
     if not isinstance(request, PlanRequest):
         if request is None:  # perhaps an error, which autocast may lift
