@@ -108,7 +108,7 @@ def train_and_generate(name, stage, dp, tp, prepare=lambda model: None):
         return losses, dict(model.state_dict())
 
     assert_same(*pair.both(run), **CLOSE)
-    assert name == "mixtral" or not pair.log.fallbacks
+    assert not pair.log.fallbacks
     if prompt := pair.family.prompt:
         pair.plain.config.output_router_logits = pair.sharded.config.output_router_logits = False
         options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}

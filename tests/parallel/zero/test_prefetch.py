@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from oarlock.parallel.zero.stage3 import packing, summing
+from oarlock.parallel.zero.stage3 import packing
 from tests.oracle import assert_same, seeded
 from tests.parallel.zero.common import gradients, rows, slow, train, zero_mesh
 
@@ -67,7 +67,6 @@ def link(overlaps, large=packing.LARGE_BYTES):
     with (
         mock.patch.object(packing, "overlaps", lambda *_: overlaps),
         mock.patch.multiple(packing, LARGE_BYTES=large, LARGE_ON_HOST_BYTES=large),
-        mock.patch.object(summing, "_JOINS_BYTES", large // 2),
     ):
         yield
 

@@ -16,11 +16,6 @@ from oarlock.parallel.zero.stage3 import memory, packing
 from oarlock.parallel.zero.stage3.packing import Pack, Tiling
 from oarlock.tensor.resharding import grad_buckets
 
-_BUCKET = 8
-"""A bucket is full when it holds as much as this many of the largest gradients that may join it."""
-_JOINS_BYTES = 512 << 10
-"""Up to this size, gradients share a collective on a network. Shared memory has `grad_buckets.SMALL_BYTES`."""
-
 
 class Term(NamedTuple):
     """This rank's term of a leaf's gradient."""
@@ -90,11 +85,13 @@ class _Backward:
         if term.grad.nbytes > self._largest[0]:
             self._largest = term.grad.nbytes, device
         overlaps = packing.overlaps(group, device)
-        joins = _JOINS_BYTES if overlaps else grad_buckets.SMALL_BYTES
+        # A call costs far more on a network than in shared memory, so there larger gradients are worth packing.
+        joins = packing.LARGE_BYTES if overlaps else grad_buckets.SMALL_BYTES
+        full = 2 * packing.LARGE_BYTES if overlaps else grad_buckets.SCATTER_BYTES
         terms, key = [term], (group, replicas, dtype, device)
         if term.tiling.elements * dtype.itemsize <= joins:
             (terms := self._open.setdefault(key, [])).append(term)
-            if sum(each.tiling.elements for each in terms) * dtype.itemsize < _BUCKET * joins:
+            if sum(each.tiling.elements for each in terms) * dtype.itemsize < full:
                 return
             del self._open[key]
         self._scattering.append(_Sum(terms, dtype, replicas, overlaps))
