@@ -1,17 +1,24 @@
 """A plan that is made from another size's template is the plan that the call would get in full."""
 
+import math
 import os
 import random
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import oarlock as ol
+from oarlock.comm.world import FIRST_FAKE_RANK
+from oarlock.layout import Layout, Mesh
 from oarlock.tensor.dispatch import dispatcher, templates
 from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
+from oarlock.tensor.dist_tensor import wrap
 from oarlock.tensor.resharding.resharder import Resharder
+from oarlock.tensor.spec import spec_for
 from tests.oracle import assert_same, cotangent, job_mesh, seeded, spread
 
 CASES = {
@@ -108,8 +115,89 @@ def run(program, makers, sizes, is_spread):
     return results, [t.grad for t in stored]
 
 
-@pytest.mark.ranks(2, 3, 4)
-def test_an_instance_is_the_plan_that_would_be_made_in_full(world):
+def call(func, *args, **kwargs):
+    return func, args, kwargs
+
+
+T = torch.Tensor
+CALLS = {
+    "abc abc": [
+        *(partial(call, func) for func in (T.add, T.mul_, torch.max, torch._C._nn.mse_loss)),
+        lambda x, y: call(torch.cat, [x, y], -1),
+        lambda x, y: call(torch.stack, [x, y], 1),
+    ],
+    "abc bc": [partial(call, torch.mul), partial(call, T.copy_)],
+    "abc dc d": [partial(call, F.linear)] * 3,
+    "abc acd": [partial(call, torch.matmul)] * 2,
+    "bc acd": [partial(call, torch.matmul)] * 2,
+    "d bc cd": [partial(call, torch.addmm)] * 2,
+    "abcd aecd": [lambda x, y: call(torch.cat, [x, y], 1)],
+    "abcd abed abed ce": [partial(call, F.scaled_dot_product_attention)] * 2,
+    "abcd": [
+        *(partial(call, func) for func in (T.clone, T.contiguous, T.neg, T.double, T.squeeze, T.detach)),
+        *(partial(call, func, dim=1) for func in (T.sum, T.mean, T.max, T.softmax, T.cumsum)),
+        lambda x: call(T.contiguous, x, memory_format=torch.channels_last),
+        lambda x: call(torch.layer_norm, x, x.shape[-1:]),
+        lambda x: call(torch._C._nn.pad, x, (0, 1, 1, 0), "constant", 0.0),
+        lambda x: call(T.reshape, x, -1, *x.shape[2:]),
+        lambda x: call(T.reshape, x, x.shape[1], -1),
+        lambda x: call(T.view, x, len(x), x.shape[2], -1, x.shape[3]),
+        lambda x: call(T.view, x, *x.shape[:2], -1, 2),
+        lambda x: call(T.expand, x, 3, -1, x.shape[1] if x.shape[1] > 1 else len(x), -1, -1),
+        lambda x: call(T.__getitem__, x, (slice(-3, None), -1, None, slice(4))),
+        lambda x: call(T.__getitem__, x, (slice(None), torch.zeros(len(x), 2, dtype=torch.int64))),
+        lambda x: call(T.chunk, x, 2, -1),
+    ],
+}
+
+
+def hollow_maker(term, mesh, choices, is_first):
+    """As `operand_maker`, but with no data, and with any strides."""
+    ndim = len(term)
+    order, gap, stretched = choices.sample(range(ndim), ndim), *(choices.randrange(5 * ndim) for _ in range(2))
+    options = [ol.Replicate(), ol.Partial(), *map(ol.Shard, range(ndim))]
+    options += [ol.Shard(choices.randrange(ndim), *choices.sample([1, 2], 2))]
+    placements, is_plain = choices.choices(options, k=mesh.ndim), not is_first and choices.random() < 0.25
+
+    def make(sizes):
+        shape, strides, reach = [sizes[letter] for letter in term], [0] * ndim, 1
+        for dim in order:
+            if dim != stretched:
+                strides[dim], reach = reach, reach * (shape[dim] + (dim == gap))
+        if is_plain:
+            return torch.empty_strided(shape, strides)
+        layout = Layout.parse(mesh, shape, placements)
+        return wrap(torch.empty(0), spec_for(layout, torch.float32, torch.device("cpu"), tuple(strides)))
+
+    return make
+
+
+def test_an_instance_is_the_plan_that_would_be_made_in_full():
+    """Only plans are made, so the other ranks need not exist."""
+    ranks, choices, instances = np.array([0, *range(FIRST_FAKE_RANK, FIRST_FAKE_RANK + 5)]), random.Random(0), 0
+    meshes = [Mesh(ranks[: math.prod(shape)].reshape(shape)) for shape in [(2,), (2,), (3,), (2, 2), (2, 3), (1, 2)]]
+    calls = [(terms.split(), build) for terms, builds in CALLS.items() for build in builds]
+    for terms, build in calls * 10 * ROUNDS:
+        mesh, sizes = choices.choice(meshes), dict(zip("abcde", choices.choices(SIZES, k=5), strict=True))
+        makers = [hollow_maker(term, mesh, choices, i == 0) for i, term in enumerate(terms)]
+        for _ in range(5):
+            sizes[choices.choice("abcde")] = choices.choice((*SIZES[1:], 7, 120, 601))
+            try:
+                func, args, kwargs = build(*(make(sizes) for make in makers))
+            except ol.LayoutError:
+                continue
+            op = dispatcher.op_for(func)
+            dispatcher._plans.clear()
+            plan, operands = dispatcher.plan_of(op, args, kwargs)
+            if plan is not None and getattr(plan, "is_instance", True):
+                instances += 1
+                assert described(plan) == described(make_plan(op, args, kwargs, operands)), (op.name, mesh, sizes)
+                assert all(spec.form in (None, templates._form_of(spec)) for spec in getattr(plan, "specs", ()))
+    assert instances > 300
+
+
+@pytest.mark.ranks(3, 4)
+def test_instances_give_the_answers_of_one_process(world):
     """Each rank forgets other templates, so that ranks learn a form from different sizes. The third is an outsider."""
     mesh = ol.ProcessMesh([0, 1]) if world == 3 else job_mesh()
     instance, checked, own = templates._Template.instance, set(), random.Random(ol.rank())
