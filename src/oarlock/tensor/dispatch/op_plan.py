@@ -34,7 +34,7 @@ class OpPlan:
     __slots__ = (
         *("op", "outside", "func", "reshards", "reduces_target", "simple", "specs", "peers", "numbers"),
         *("fresh", "fresh_strides", "view", "is_instance", "kernel"),
-        *("_device", "_takes_operands", "_on_meta", "_reductions", "_bases", "_copies", "_single"),
+        *("_runs_on", "_takes_operands", "_on_meta", "_reductions", "_bases", "_copies", "_single"),
     )
 
     def __init__(self, request: "PlanRequest", site: Site, compute_layouts: Mapping[int, Layout]) -> None:
@@ -46,7 +46,7 @@ class OpPlan:
         if self.outside and call.kwargs.get("device") is not None:  # a placeholder cannot tell where a result went
             with _torch.dispatch.unobserved():
                 device = torch.empty(0, device=call.kwargs["device"]).device
-        self._device, self._takes_operands, self.is_instance = device, False, False
+        self._runs_on, self._takes_operands, self.is_instance = device, False, False
         self.build(site)
         reshards = [resharder(a, b) for a, b in zip(layouts, choice.inputs, strict=True)]
         slots = {id(value): slot for slot, value in enumerate(call.args)}
@@ -88,7 +88,7 @@ class OpPlan:
 
     def build(self, site: Site) -> None:
         """Choose what is called on the shards."""
-        kernel = outside_kernel(self.op, site, self._device) if self.outside else build_kernel(site)
+        kernel = outside_kernel(self.op, site, self._runs_on) if self.outside else build_kernel(site)
         self.func: Callable[..., Any] = kernel or self.op.func
         self.kernel: Any = None if kernel is None else site.kernel or kernel
         """What `func` is: None for the operation itself, or else its rule's kernel."""
@@ -98,7 +98,7 @@ class OpPlan:
         """The same plan, which has not run yet, for operands and results of other sizes: see `templates`."""
         plan = object.__new__(OpPlan)
         plan.op, plan.outside, plan.func, plan.peers = self.op, self.outside, self.func, self.peers
-        plan.reduces_target, plan.simple, plan._device = self.reduces_target, self.simple, self._device
+        plan.reduces_target, plan.simple, plan._runs_on = self.reduces_target, self.simple, self._runs_on
         plan._takes_operands, plan._on_meta, plan._single = self._takes_operands, self._on_meta, self._single
         plan._reductions, plan._bases, plan._copies = self._reductions, self._bases, self._copies
         plan.specs, plan.reshards, plan.is_instance = specs, self.reshards, True
