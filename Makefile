@@ -40,7 +40,7 @@ test-default: .venv/installed-test
 
 # Without the largest runs of what no transport affects: the operator suite, plans, and other libraries' models.
 NOT_ON_GLOO := conformance hf lightning test_docs.py checkpoint/test_adapters.py checkpoint/test_pretrained.py \
-	parallel/planner parallel/auto parallel/test_transformers.py
+	parallel/planner parallel/auto parallel/pipeline/test_models.py parallel/experts/test_families.py parallel/test_transformers.py
 test-gloo: .venv/installed-test
 	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m 'ranks and not slow' -p no:cacheprovider $(NOT_ON_GLOO:%=--ignore tests/%)
 
@@ -84,7 +84,7 @@ test-slow: .venv/installed-test
 conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance
 
-BENCHMARKS ?= dispatch training fingerprints planning zero collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints pretrained trainer
+BENCHMARKS ?= dispatch training fingerprints planning zero pipeline context experts collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints pretrained trainer
 
 .venv-paconvert/installed:
 	$(PYTHON) -m venv $(@D)

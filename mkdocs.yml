@@ -79,6 +79,9 @@ nav:
           - checkpoints.md
       - Fit a large model:
           - zero.md
+          - pipelines.md
+          - long-sequences.md
+          - experts.md
           - planning.md
       - Run:
           - running.md

@@ -15,7 +15,7 @@ SUBPACKAGES = ("checkpoint", "hf", "lightning", "paddle", "rpc", "sparse", "stat
 PACKAGES = ["oarlock", *(f"oarlock.{name}" for name in SUBPACKAGES)]
 # For each page, its title, the subpackages that define its names, and its guides.
 TOPICS = {
-    "models": ("Models and plans", ["parallel"], ["models", "data", "zero", "planning"]),
+    "models": ("Models and plans", ["parallel"], ["models", "data", "zero", "pipelines", "planning"]),
     "checkpoints": ("Checkpoints", ["checkpoint"], ["checkpoints"]),
     "hf": ("Hugging Face", ["hf"], ["hugging-face"]),
     "lightning": ("Lightning", ["lightning"], ["lightning"]),

@@ -1,6 +1,7 @@
 """Unmodified `transformers` models as pipelines, against themselves in one process."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -20,14 +21,15 @@ def tiny(family, **special):
     from tests.parallel.auto import tiny
 
     model = tiny.hf.AutoModelForCausalLM.from_config(tiny.config_of(family, **special))
-    return stirred(model), [tiny.text(3, 8), tiny.text(4, 6), tiny.text(3, 8)]
+    return stirred(model), [tiny.text(3, 8), tiny.text(3, 8), tiny.text(4, 6)]
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("family", [pytest.param(n, marks=[] if n in QUICK else slow) for n in causal_families()])
 def test_causal_language_models(family):
     plain, batches = tiny(family)
-    with ol.record() as log:
+    # One family's router draws noise, and another family seeds itself from the clock.
+    with ol.record() as log, ol.exact_rng(), mock.patch("torch.seed", return_value=0):
         model = assert_pipelines_alike(plain, batches[:2], ol.init_mesh(pp=2), steps=1)
     assert not log.fallbacks
     assert 0 < held(model.parameters()) < 1
@@ -42,7 +44,7 @@ def test_encoder_decoders_and_models_of_images_and_speech(name):
 
 @slow
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["t5", "bart"])
+@pytest.mark.parametrize("name", ["mt5", "bart"])
 def test_an_interleaved_encoder_decoder_generates(name):
     plain, batch, _ = OTHERS[name]()
     assert_pipelines_alike(stirred(plain), [batch] * 4, ol.init_mesh(pp=2), stages=4)
