@@ -84,7 +84,7 @@ test-slow: .venv/installed-test
 conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance
 
-BENCHMARKS ?= dispatch training fingerprints planning zero pipeline context experts collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints pretrained trainer
+BENCHMARKS ?= dispatch training lengths decoding fingerprints planning zero pipeline context experts collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints pretrained trainer
 
 .venv-paconvert/installed:
 	$(PYTHON) -m venv $(@D)

@@ -155,3 +155,18 @@ def test_from_the_meta_device_and_from_pretrained(tmp_path):
         torch.manual_seed(0)
         ol.materialize(born[-1])
     assert_same(train(born[0], batches, scheduled(None))[0], train(born[1], batches, in_a_loop)[0], **CLOSE)
+
+
+@pytest.mark.ranks(4)
+def test_a_write_to_a_pending_sum_crosses_stages():
+    class Writer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = torch.nn.Linear(8, 32), torch.nn.Linear(32, 8, bias=False)
+
+        def forward(self, x):
+            return self.down(self.up(x).tanh()).relu_()
+
+    batches, mesh = [torch.randn(3, 8)] * 2, ol.init_mesh(pp=2, tp=2)
+    plain = torch.nn.Sequential(Writer(), Writer())
+    assert_pipelines_alike(plain, batches, mesh, loss_of=lambda model, x: model(x).sum(), steps=1, example=batches[0])

@@ -145,12 +145,12 @@ class OpPlan:
     def _store_reduced(self, target: DistTensor, summed: Tensor) -> None:
         """Store the result of a write to a partial value, which had to be reduced first."""
         spec, local = target._spec, target._local
-        if summed is local:
+        if summed is local and not self.outside:
             return
         in_graph = local.requires_grad and (local.is_leaf or local.retains_grad or not torch.is_grad_enabled())
         if not views.has_aliases(target) and not in_graph:
             views.rebind(target, wrap(spec.gradient.conformed(summed), spec.gradient))
-        else:
+        elif not self.outside:
             local.copy_(resharder(spec.layout.reduced(), spec.layout)(summed))
 
     def finish(self, result: Any, args: tuple, kwargs: dict[str, Any], operands: list[Any]) -> Any:

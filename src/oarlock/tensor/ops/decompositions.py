@@ -153,11 +153,9 @@ def _sum_to_size(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     return tensor.sum(dims, keepdim=True).reshape(shape) if dims else tensor
 
 
-@handles("t transpose swapaxes swapdims squeeze unsqueeze")
-def _maybe_reshape_in_place(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-    """In place, these change the tensor's shape and none of its data."""
-    if not op.inplace:
-        return dispatch(op, args, kwargs)
+@handles("t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_")
+def _reshape_in_place(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    """These change the tensor's shape and none of its data."""
     tensor = args[0]
     local = tensor._local
     is_parameter = local.is_leaf and local.requires_grad
@@ -176,7 +174,7 @@ def _maybe_reshape_in_place(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tens
 def _as_strided(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     """These address the storage, which can be rebuilt only for a tensor that covers all of it."""
     if op.inplace:
-        return _maybe_reshape_in_place(op, args, kwargs)
+        return _reshape_in_place(op, args, kwargs)
     tensor = tensors_in((args, kwargs))[0]
     if isinstance(tensor, DistTensor) and tensor._partial_view:
         raise UnsupportedError(

@@ -22,7 +22,7 @@ class CrossMesh(Resharder):
     def __init__(self, source: Layout, target: Layout, rank: int, device: torch.device) -> None:
         self.source, self.target, self.rank, self.device = source, target, rank, device
         self.ranks = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
-        self.is_identity, self.sum_group, self.buckets_grads = rank not in self.ranks, None, False
+        self.is_identity, self.sum_group = rank not in self.ranks, None
 
     @cached_property
     def transposed(self) -> "CrossMesh":
