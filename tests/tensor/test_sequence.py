@@ -53,11 +53,12 @@ def saved_bytes(run):
 
 
 @pytest.mark.ranks(2, 3, 4)
-def test_attention_of_any_heads_lengths_and_masks():
-    draw, mesh = random.Random(ol.world_size()), ol.init_mesh(cp=-1)
+@pytest.mark.parametrize("rounds", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_attention_of_any_heads_lengths_and_masks(rounds):
+    draw, mesh = random.Random(ol.world_size() * rounds), ol.init_mesh(cp=-1)
     ring_attention.TILE, tile = 3, ring_attention.TILE
     try:
-        for kind in ["causal", "none", "window", "padded", "packed", "keys", "bias", "causal"] * 2:
+        for kind in ["causal", "none", "window", "padded", "packed", "keys", "bias", "causal"] * rounds:
             heads, key_heads = draw.choice([(12, 12), (12, 2), (12, 1), (4, 2), (1, 1), (5, 5), (6, 3)])
             queries = draw.choice([ol.world_size(), 11, 12, 19])
             keys = draw.choice([queries, queries, 14])
@@ -75,6 +76,22 @@ def test_attention_of_any_heads_lengths_and_masks():
             assert kind == "bias" or set(traffic(log)) == {"all_to_all"}, (kind, heads, key_heads)
     finally:
         ring_attention.TILE = tile
+
+
+@pytest.mark.ranks(3)
+def test_the_fused_kernel_round_the_ring():
+    """One key head or groups of them, empty chunks, and keys that are broadcast or lie otherwise in memory."""
+    mesh = ol.ProcessMesh([2, 0, 1], ["cp"])
+    for length, keys, is_causal in (3, (2, 1), True), (13, (2, 2), True), (8, (1, 1), True), (8, (2, 2), False):
+        operands = [leaf(2, 4, length, 4), leaf(*keys, 4, length, seed=1), leaf(*keys, length, 4, seed=2)]
+
+        def attend(q, k, v, is_causal=is_causal):
+            return sdpa(q * 3, k.mT, v, is_causal=is_causal, enable_gqa=True)
+
+        check(attend, operands, [[SEQUENCE], [ol.Shard(3)], [SEQUENCE]], mesh)
+    with torch.profiler.profile() as profile:
+        attend(*(spread(t, mesh, [ol.Shard(dim)]) for t, dim in zip(operands, (2, 3, 2), strict=True)))
+    assert sum("flash_attention" in event.name for event in profile.events()) == 3
 
 
 @pytest.mark.ranks(4)

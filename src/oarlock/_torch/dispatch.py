@@ -25,6 +25,9 @@ has_function_modes: Callable[[], bool] = _C._is_torch_function_mode_enabled
 parse_to: Callable[..., tuple] = _C._nn._parse_to
 safe_softmax = torch._safe_softmax
 """Gives zeros, not NaN, for a row that is masked throughout."""
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+"""The fused kernel, which also returns the log of each row's sum. Its operands have four dimensions and one width."""
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 foreach_norm = torch._foreach_norm
 dispatch_modes: Callable[[], list[Any]] = torch.utils._python_dispatch._get_current_dispatch_mode_stack
 is_traced: Callable[[], int] = _C._len_torch_dispatch_stack

@@ -105,6 +105,8 @@ def plan(request: PlanRequest) -> OpPlan | None:
     *_, left, right = layouts.operand_layouts(request)
     if min(len(left.shape), len(right.shape)) < 3 or not call.out.is_floating_point() or call.out.numel() == 0:
         return None
+    if call.get("out_dtype") is not None:
+        return None
     axes = layouts.context_axes(left, -2)
     dim = next((dim for dim in (-1, -2) if set(axes) & set(layouts.axes_of(right, dim))), None)
     if dim is None or (rest := layouts.solve_rest(request, axes, whole_dims=2)) is None:

@@ -1,7 +1,7 @@
 """Ring attention: each rank keeps its queries, and meets every rank's keys and values in turn.
 
 Softmax is merged tile by tile from each row's running maximum and sum. Backward computes each tile again, and the
-gradients of keys and values travel round with them.
+gradients of keys and values travel round with them. Where torch's fused kernel can, it takes a chunk for a tile.
 """
 
 import math
@@ -104,6 +104,52 @@ class RingAttention:
                 scores.masked_fill_(part, -math.inf) if mask.dtype is torch.bool else scores.add_(part)
             yield rows, scores
 
+    def _fuses(self, scaled: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+        """The kernel's own causal mask is a diagonal, so queries and keys must have been dealt alike."""
+        if mask is not None or self.dropout or _torch.compiler.is_fake(scaled) or _torch.dispatch.is_recorded():
+            return False
+        fits = scaled.is_cpu and scaled.ndim == 4 and key.shape[-1] == value.shape[-1]
+        return fits and not (self.is_causal and self.queries != self.keys[self.ring.index])
+
+    def _chunks(
+        self, owner: int, blocks: list[Tensor], scaled: Tensor
+    ) -> Iterator[tuple[slice, slice, list[Tensor], dict[str, Any]]]:
+        """For the fused kernel: the rows and columns of each pair of chunks that meet, its operands and its options."""
+        for start, keys in placed_runs(self.keys[owner]):
+            columns = slice(start, start + len(keys))
+            pieces = (self._spread(block[..., columns, :].to(scaled.dtype), scaled).contiguous() for block in blocks)
+            k, v = (piece.expand(*scaled.shape[:2], -1, -1) for piece in pieces)
+            for offset, own in placed_runs(self.queries):
+                if keys and own and not (self.is_causal and keys[0] > own[-1]):
+                    rows, is_diagonal = slice(offset, offset + len(own)), self.is_causal and keys == own
+                    options = {"dropout_p": 0.0, "is_causal": is_diagonal, "scale": 1.0}
+                    yield rows, columns, [scaled[..., rows, :], k, v], options
+
+    def _fused_forward(self, scaled: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The result, and the log of each row's sum."""
+        total, log = torch.zeros_like(scaled), scaled.new_full((*scaled.shape[:-1], 1), torch.finfo(scaled.dtype).min)
+        for owner, blocks in self.ring.circulate([key, value], self.keys):
+            for rows, _, operands, options in self._chunks(owner, blocks, scaled):
+                part, own = _torch.dispatch.cpu_attention(*operands, **options)
+                total[..., rows, :].lerp_(part, (own[..., None] - log[..., rows, :]).sigmoid_())
+                log[..., rows, :] = torch.logaddexp(log[..., rows, :], own[..., None])
+        return total, log
+
+    def _fused_backward(self, grad: Tensor, scaled: Tensor, saved: Sequence[Any]) -> list[Tensor]:
+        _, key, value, _, result, peak, mass = saved
+        grad, result, log = grad.to(scaled.dtype).contiguous(), result.to(scaled.dtype), peak + mass.log()
+        to_query, totals = torch.zeros_like(scaled), [scaled.new_zeros(t.shape) for t in (key, value)]
+        for owner, blocks in self.ring.circulate([key, value], self.keys):
+            for rows, columns, operands, options in self._chunks(owner, blocks, scaled):
+                own, *parts = _torch.dispatch.cpu_attention_backward(
+                    grad[..., rows, :], *operands, result[..., rows, :], log[..., rows, 0], **options
+                )
+                to_query[..., rows, :].add_(own)
+                for total, part in zip(totals, parts, strict=True):
+                    self._add_to(total[..., columns, :], part)
+            totals = [self.ring.pass_on(total, length_of(self.keys[owner - 1])) for total in totals]
+        return [to_query.mul_(self.scale), *totals]
+
     def _noise(self, like: Tensor, generator: torch.Generator | None) -> Tensor:
         kept = torch.empty_like(like).bernoulli_(1 - self.dropout, generator=generator)
         return kept.div_(1 - self.dropout) if self.dropout < 1 else kept
@@ -120,6 +166,9 @@ class RingAttention:
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seed: int) -> tuple[Tensor, ...]:
         """The result, and each row's largest score and sum. Apart, since a mask's huge number would absorb a log."""
         scaled, generator = self._start(query, key, value, seed)
+        if self._fuses(scaled, key, value, mask):
+            total, log = self._fused_forward(scaled, key, value)
+            return total.to(query.dtype), log, torch.ones_like(log)
         total = scaled.new_zeros((*scaled.shape[:-1], value.shape[-1]))
         # A finite start, so that a row that is masked throughout gives zeros.
         peak = scaled.new_full((*scaled.shape[:-1], 1), torch.finfo(scaled.dtype).min)
@@ -141,6 +190,8 @@ class RingAttention:
     def backward(self, grad: Tensor, saved: Sequence[Any], seed: int, to_mask: bool) -> tuple[Tensor | None, ...]:
         query, key, value, mask, result, peak, mass = saved
         scaled, generator = self._start(query, key, value, seed)
+        if self._fuses(scaled, key, value, mask):
+            return *self._fused_backward(grad, scaled, saved), None
         grad = grad.to(scaled.dtype) / mass
         expected = (grad * result).sum(-1, keepdim=True)
         to_query, to_bias = torch.zeros_like(scaled), scaled.new_zeros(mask.shape) if to_mask else None
