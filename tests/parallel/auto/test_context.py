@@ -56,7 +56,10 @@ def gathered(model, batch):
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize(("family", "attention"), [("mistral", "sdpa"), ("deepseek_v3", "sdpa"), ("gpt2", "eager")])
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [("mistral", "sdpa"), ("gpt2", "eager"), pytest.param("deepseek_v3", "sdpa", marks=pytest.mark.slow)],
+)
 def test_no_keys_or_logits_are_gathered(family, attention):
     plain = model_of(family, attention, first_k_dense_replace=2)
     model = ol.parallelize(copy.deepcopy(plain), ol.init_mesh(cp=-1), zero=0)
@@ -128,6 +131,7 @@ def test_tp_splits_norms_and_residuals_of_long_batches(family):
     assert "reduce_scatter" not in traffic(assert_steps_alike(model, plain, batch_of("plain", 2, 8)))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_tp_splits_the_stream_of_torch_s_own_encoder_and_of_a_copy():
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)

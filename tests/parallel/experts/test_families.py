@@ -1,4 +1,4 @@
-"""Every tiny causal family that has experts, under "ep" and "dp", against itself in one process."""
+"""Every tiny causal family that has experts, under "ep", against itself in one process."""
 
 import copy
 import importlib.util
@@ -9,7 +9,8 @@ import pytest
 
 import oarlock as ol
 from oarlock.parallel.experts import stacks_of
-from tests.parallel.auto.common import assert_trains_alike, held, stirred
+from tests.oracle import assert_same
+from tests.parallel.auto.common import CLOSE, assert_trains_alike, held, stirred, train
 from tests.parallel.auto.test_families import causal_families
 
 QUICK = ["gpt_oss", "llama4_text"]
@@ -21,7 +22,7 @@ SPECIAL = {
     "flint": {"mlp_only_layers": [0]},
     "kolibri1_1": {"mlp_only_layers": [0]},
 }
-"""With the usual tiny config, these have only dense layers."""
+"""With the usual tiny config these have only dense layers, so the sweeps of "dp", "cp" and "tp" miss their experts."""
 
 
 def families_with_experts():
@@ -44,10 +45,16 @@ def test_causal_language_models(family):
 
     plain = stirred(tiny.hf.AutoModelForCausalLM.from_config(tiny.config_of(family, **SPECIAL.get(family, {}))))
     batch = tiny.text() | {"output_router_logits": True}
-    for name in ("dp", "ep"):
-        with ol.record() as log:
-            model = assert_trains_alike(copy.deepcopy(plain), batch, ol.init_mesh(**{name: 2}), zero=0)
-        assert not log.fallbacks
+    for name in ("dp", "cp", "tp") * (family in SPECIAL):
+        model, results = ol.parallelize(copy.deepcopy(plain), ol.init_mesh(**{name: 2}), zero=0), []
+        for each in (model, copy.deepcopy(plain)):
+            with ol.record() as log:
+                results.append(train(each, batch, steps=1))
+            assert not log.fallbacks
+        assert_same(*results, name, **CLOSE)
+    with ol.record() as log:
+        model = assert_trains_alike(plain, batch, ol.init_mesh(ep=2), zero=0)
+    assert not log.fallbacks
     assert held(stacks_of(model)) == 0.5
     assert family in UNROUTED or any(collective.op == "all_to_all" for collective in log.collectives)
 

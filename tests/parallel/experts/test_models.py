@@ -1,11 +1,15 @@
 """Whole mixtures: with other kinds of parallelism, written by hand, saved and loaded, and in dry runs."""
 
 import copy
+import functools
+import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import oarlock as ol
 from oarlock.errors import MeshError
@@ -80,8 +84,9 @@ def test_experts_in_a_pipeline():
     assert_same(ours, {name: plain.get_parameter(name).grad for name in ours}, **CLOSE)
 
 
+@slow
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("zero", [2, *(pytest.param(stage, marks=slow) for stage in (0, 1, 3))])
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_a_rank_with_no_expert_trains_and_generates(zero):
     plain = mixtral()
     model = assert_trains_alike(plain, text(), ol.init_mesh(ep=3), zero=zero)
@@ -131,7 +136,7 @@ def test_zero_3_keeps_no_gathered_experts():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["ep", "dp"])
+@pytest.mark.parametrize("name", ["ep", pytest.param("dp", marks=slow)])
 def test_a_dry_run_needs_no_values_and_counts_what_a_real_run_does(name):
     from oarlock.parallel.dry_run.run import DryRun, Example
 
@@ -176,6 +181,7 @@ def test_checkpoints_open_under_any_split(tmp_path):
         assert_same(train(states[1]["model"], batch, steps=1, optimizer=optimizers[target]), want, **CLOSE)
 
 
+@slow
 @pytest.mark.ranks(3)
 def test_from_pretrained_and_save_pretrained(tmp_path):
     plain, batch = mixtral().eval(), text()
@@ -213,16 +219,16 @@ def test_a_static_program_follows_the_routing_but_cannot_hold_the_exchange():
 class Listed(nn.Module):
     """The usual mixture by hand, with a capacity, which makes each token's result depend on the others."""
 
-    def __init__(self):
+    def __init__(self, capacity=4):
         super().__init__()
-        self.router = nn.Linear(8, 4)
+        self.router, self.capacity = nn.Linear(8, 4), capacity
         self.experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(4))
 
     def forward(self, x):
         gates, index = self.router(x).softmax(-1).topk(2)
         out = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
-            rows, choice = (found[:4] for found in torch.where(index == number))
+            rows, choice = (found[: self.capacity] for found in torch.where(index == number))
             if len(rows):
                 out.index_add_(0, rows, expert(x[rows]) * gates[rows, choice, None])
         return out
@@ -253,6 +259,41 @@ def test_a_list_of_experts_is_right_under_dp_and_refused_under_ep():
         assert_trains_alike(Listed(), torch.randn(9, 8), ol.init_mesh(dp=2), _squares, zero=zero)
     with pytest.raises(MeshError, match=r"ep=2, but the experts in experts are separate modules.*to 'dp'"):
         ol.parallelize(Listed(), ol.init_mesh(ep=2))
+
+
+def share_of_arithmetic(model, plain, *args, **kwargs):
+    flops = []
+    for each in (model, plain):
+        with FlopCounterMode(display=False) as counter:
+            each(*args, **kwargs)
+        flops.append(counter.get_total_flops())
+    return flops[0] / flops[1]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
+@pytest.mark.parametrize("zero", [0, 3])
+def test_ranks_share_the_rows_that_a_mixture_picks(zero):
+    torch.manual_seed(0)
+    plain, x = Listed(capacity=12), torch.randn(64, 8)
+    recomputed = functools.partial(checkpoint, _squares, use_reentrant=False)
+    model = assert_trains_alike(plain, x, ol.init_mesh(dp=2), recomputed if zero else _squares, zero=zero)
+    assert share_of_arithmetic(model, plain, x) == share_of_arithmetic(copy.deepcopy(model), plain, x) == 0.5
+    if zero == 0:
+        pickled = pickle.dumps(model)
+        assert b"oarlock." not in pickled
+        assert_same(pickle.loads(pickled)(x), plain(x), **CLOSE)
+
+
+@slow
+@pytest.mark.ranks(2, 4)
+def test_experts_that_declare_nothing_are_not_repeated():
+    from tests.parallel.auto import tiny
+
+    torch.manual_seed(0)
+    plain, batch = stirred(tiny.causal_model("jetmoe")), text(4, 32)
+    model = assert_trains_alike(plain, batch, ol.init_mesh(dp=2, cp=-1), zero=3)
+    assert share_of_arithmetic(model, plain, **batch) < 1.1 / ol.world_size()
 
 
 @pytest.mark.ranks(2)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import oarlock as ol
-from tests.oracle import assert_same, leaf, seeded, sweep, traffic
+from tests.oracle import assert_same, full, leaf, seeded, sweep, traffic
 from tests.parallel.auto.common import CLOSE, gradients
 
 WIDTH, INNER = 8, 24
@@ -62,10 +62,11 @@ def some_mesh(draw):
 
 
 @pytest.mark.ranks(3, 4)
-def test_random_sizes_routings_and_layouts():
+@pytest.mark.parametrize("cases", [6, pytest.param(24, marks=pytest.mark.slow)])
+def test_random_sizes_routings_and_layouts(cases):
     """Some ranks have no token, some no expert, and some experts are never chosen."""
-    draw = random.Random(ol.world_size())
-    for case in range(24):
+    draw = random.Random(ol.world_size() * cases)
+    for case in range(cases):
         torch.manual_seed(case)
         family, count = draw.choice(["mixtral", "gpt_oss", "ergo"]), draw.choice([2, 3, 5, 8])
         plain = experts_module(family, count, draw.choice(["grouped_mm", "eager", "batched_mm"]))
@@ -104,10 +105,33 @@ def test_a_rank_does_half_of_the_arithmetic(name):
 
 @pytest.mark.ranks(2)
 def test_an_activation_that_mixes_columns_is_not_split():
+    """Though one of the same class, which does not, came before it."""
     torch.manual_seed(0)
     plain = experts_module("mixtral", 4)
-    plain.act_fn = torch.nn.Softmax(-1)
-    assert_alike(plain, routing(6, 2, range(4)), ol.init_mesh(tp=2), [WHOLE])
+    for activation in torch.nn.SiLU(), torch.nn.Softmax(-1):
+        plain.act_fn = torch.nn.Sequential(activation)
+        assert_alike(plain, routing(6, 2, range(4)), ol.init_mesh(tp=2), [WHOLE])
+
+
+def _trained_with(activation, mesh=None, tokens=ROWS):
+    """The results, the buffers, and the generator's next numbers. It is laid out in the other mode."""
+    torch.manual_seed(0)
+    module, operands = experts_module("mixtral", 4), routing(7, 2, range(4))
+    module.act_fn = copy.deepcopy(activation)
+    if mesh is not None:
+        ol.parallelize(torch.nn.ModuleDict({"experts": module.eval()}), mesh)
+    got = results(module.train(), operands, lambda t: t if mesh is None else ol.shard_tensor(t, mesh, [tokens]))
+    return full((got, dict(module.named_buffers()), torch.rand(3)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
+@pytest.mark.parametrize("name", ["ep", "dp"])
+def test_an_activation_that_mixes_rows_or_draws_sees_every_row(name):
+    mesh, dropout = ol.init_mesh(**{name: 2}), torch.nn.Dropout(0.3)
+    for activation in torch.nn.Softmax(0), torch.nn.BatchNorm1d(INNER):
+        assert_same(_trained_with(activation, mesh), _trained_with(activation), str(activation), **CLOSE)
+    assert_same(_trained_with(dropout, mesh), _trained_with(dropout, ol.init_mesh(dp=2), WHOLE), **CLOSE)
 
 
 @pytest.mark.ranks(2)
@@ -121,14 +145,15 @@ def test_an_activation_with_a_weight_of_its_own(name):
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore::oarlock.FallbackWarning")
-def test_a_hook_inside_the_module_sees_every_row():
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_hook"])
+def test_a_hook_inside_the_module_sees_every_row(register):
     torch.manual_seed(0)
     plain, mesh, seen = experts_module("mixtral", 4), ol.init_mesh(ep=2), []
     module = ol.parallelize(torch.nn.ModuleDict({"experts": copy.deepcopy(plain)}), mesh)["experts"]
     operands = routing(6, 2, range(4))
     for each, given in ((module, [ol.shard_tensor(t, mesh, [ROWS]) for t in operands]), (plain, operands)):
-        each.act_fn.register_forward_hook(lambda _, args, out: seen.append(out.detach().sum()))
-        each(*given)
+        getattr(each.act_fn, register)(lambda _, args, out: seen.append(args[0].detach().sum()))
+        each(*given).square().sum().backward()
     assert_same(*seen)
 
 

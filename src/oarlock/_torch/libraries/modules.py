@@ -48,6 +48,10 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def backward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
 def drop_forward_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
     for table in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, hook in table.items() if unwanted(hook)]:

@@ -5,14 +5,14 @@ The bytes are the same, and a rank saves only its share of the norms' tensors. B
 no value.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from oarlock import _torch
 from oarlock.layout import REPLICATE, SUM, Layout, Mesh, Shard
+from oarlock.parallel.auto import hinting
 from oarlock.parallel.auto.roles import size_of
 from oarlock.tensor import DistTensor
 from oarlock.tensor.creation import reshard_to
@@ -22,21 +22,24 @@ from oarlock.tensor.local import layout_of
 LEAST_TOKENS = 256
 """With fewer, activations are small beside the weights, and twice as many collectives would cost more."""
 
-Change = Callable[[list[Layout], int], list[Layout] | None]
-"""From a call's layouts and the axis of "tp", the layouts to choose from."""
+
+def _tp_axis(layout: Layout) -> int | None:
+    return layout.mesh.axis("tp") if size_of(layout.mesh, "tp") > 1 else None
 
 
-def _scattered(actual: list[Layout], axis: int) -> list[Layout] | None:
+def _scattered(actual: Sequence[Layout]) -> list[Layout] | None:
+    if (axis := _tp_axis(actual[0])) is None:
+        return None
     shape = next((at.shape for at in actual if at.placements[axis] == SUM and len(at.shape) == 3), None)
     hinted = [at.with_placement(axis, Shard(1)) if at.shape == shape else at for at in actual]
     return None if shape is None or any(at.has_empty_shard for at in hinted) else hinted
 
 
-def _gathered(position: int) -> Change:
+def _gathered(position: int) -> hinting.Change:
     """For a product whose tokens are this operand, and whose weight the next. It must not gather the weight."""
 
-    def change(actual: list[Layout], axis: int) -> list[Layout] | None:
-        if len(actual) < position + 2:
+    def change(actual: Sequence[Layout]) -> list[Layout] | None:
+        if len(actual) < position + 2 or (axis := _tp_axis(actual[0])) is None:
             return None
         x, weight = actual[position : position + 2]
         by_tokens = isinstance(split := x.placements[axis], Shard) and split.dim < len(x.shape) - 1
@@ -47,35 +50,9 @@ def _gathered(position: int) -> Change:
     return change
 
 
-class _Hint(hooks.PlacementHint):
-    def __init__(self, change: Change) -> None:
-        super().__init__(())
-        self.change = change
-
-    def layouts(self, actual: Sequence[Layout]) -> list[Layout] | None:
-        mesh = actual[0].mesh
-        return self.change(list(actual), mesh.axis("tp")) if size_of(mesh, "tp") > 1 else None
-
-
-class _ByName(Mapping[tuple[str, int], hooks.PlacementHint]):
-    """The same hint for every call of a name."""
-
-    def __init__(self, hints: dict[str, _Hint]) -> None:
-        self.hints = hints
-
-    def __getitem__(self, key: tuple[str, int]) -> _Hint:
-        return self.hints[key[0]]
-
-    def __iter__(self) -> Iterator[tuple[str, int]]:
-        return ((name, 0) for name in self.hints)
-
-    def __len__(self) -> int:
-        return len(self.hints)
-
-
-_HINTS = _ByName(
-    dict.fromkeys(["add", "mul", "pow", "square", "to", "float", "layer_norm", "rms_norm"], _Hint(_scattered))
-    | {"linear": _Hint(_gathered(0)), "addmm": _Hint(_gathered(1))}
+_HINTS = hinting.ByName(
+    dict.fromkeys(["add", "mul", "pow", "square", "to", "float", "layer_norm", "rms_norm"], _scattered)
+    | {"linear": _gathered(0), "addmm": _gathered(1)}
 )
 
 
@@ -97,26 +74,16 @@ def _enter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tupl
 
 
 def _split(stream: Tensor) -> Tensor:
-    if not isinstance(stream, DistTensor) or size_of((layout := layout_of(stream)).mesh, "tp") == 1:
+    if not isinstance(stream, DistTensor) or (axis := _tp_axis(layout := layout_of(stream))) is None:
         return stream
-    target = layout.with_placement(layout.mesh.axis("tp"), Shard(1))
+    target = layout.with_placement(axis, Shard(1))
     return stream if target == layout or target.has_empty_shard else reshard_to(stream, target)
-
-
-def _leave(module: nn.Module, args: tuple, output: Any) -> None:
-    hooks.leave(module)
 
 
 def install(model: nn.Module, mesh: Mesh) -> None:
     """After the parameters are laid out. It does nothing unless the mesh has "tp"."""
-    if size_of(mesh, "tp") == 1:
-        return
-    for module in model.modules():
-        _torch.modules.drop_forward_hooks(module, lambda hook: hook is _enter or hook is _leave)
-    if any(_is_stack(module) for module in model.modules()):
-        for module in dict.fromkeys(_hinted(model)):
-            module.register_forward_pre_hook(_enter, with_kwargs=True)
-            module.register_forward_hook(_leave, always_call=True)
+    if size_of(mesh, "tp") > 1 and any(map(_is_stack, model.modules())):
+        hinting.install(model, _hinted(model), _enter)
 
 
 def _is_stack(module: nn.Module) -> bool:

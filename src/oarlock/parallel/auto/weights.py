@@ -11,7 +11,7 @@ from oarlock import _torch, comm
 from oarlock.errors import PlanError
 from oarlock.layout import REPLICATE, Layout, Mesh, Placement
 from oarlock.layout.layout import read_placements
-from oarlock.parallel.auto import data_parallel, tensor_parallel
+from oarlock.parallel.auto import data_parallel, picked_rows, tensor_parallel
 from oarlock.parallel.auto.roles import Parallelism, size_of
 from oarlock.parallel.devices import sharded_models
 from oarlock.parallel.dry_run.fake_model import require_traceable
@@ -85,6 +85,7 @@ class Weights:
         # One rank alone keeps plain tensors, and so runs as fast as it did.
         if comm.world_size() > 1:
             self._shard(parallelism, layouts)
+            picked_rows.install(self.model)
         _move(self.model, comm.device())
         sharded_models.add(self.model)
 

@@ -35,7 +35,7 @@ def adopt(model: nn.Module) -> None:
 
 def _is_declaring(forward: Any) -> bool:
     """Whether it is the wrapper by which `transformers` picks one of its interchangeable implementations."""
-    return inspect.isfunction(forward) and forward.__globals__["__name__"] == "transformers.integrations.moe"
+    return inspect.isfunction(forward) and forward.__globals__.get("__name__") == "transformers.integrations.moe"
 
 
 def _dispatching(own: Any) -> Callable[..., Tensor]:

@@ -5,6 +5,7 @@ projections are stacks with one matrix an expert, under fixed names, and its att
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from oarlock import _torch
 from oarlock.layout import Shard
 
 _DECLARED = ("num_experts", "has_gate", "has_bias", "is_transposed")
+_SETTINGS = (bool, int, float, str)
 _ALIGNMENT = 16
 """The bytes that `grouped_mm` wants each row of a matrix to be a multiple of."""
 
@@ -68,7 +70,14 @@ def _is_users(hook: Any) -> bool:
     return not getattr(hook, "__module__", "").startswith("oarlock.")
 
 
-_separable: dict[tuple, bool] = {}
+class _Trial(NamedTuple):
+    """What an activation was seen to do."""
+
+    by_row: bool
+    by_column: bool
+
+
+_trials: weakref.WeakKeyDictionary[nn.Module, tuple[list, _Trial]] = weakref.WeakKeyDictionary()
 
 
 class Routed:
@@ -81,41 +90,66 @@ class Routed:
         self.tensors: list[Tensor] = [getattr(owner, name) for owner, name in self._places]
         halves = 2 if module.has_gate else 1
         blocks = halves if getattr(module, "is_concatenated", True) else 1
-        form = Form(stacks, bool(module.is_transposed), blocks, halves // blocks, False)
-        if len(self.tensors) == len(stacks) and not getattr(module, "has_post_expert_norm", False):
-            key = (type(getattr(module, "act_fn", None)), type(module)._apply_gate, form)
-            if key not in _separable:
-                _separable[key] = self._activates_apart(form)
-            form = form._replace(is_separable=_separable[key])
-        self.form = form
+        self.form = Form(stacks, bool(module.is_transposed), blocks, halves // blocks, False)
 
     @classmethod
     def of(cls, module: Any) -> "Routed | None":
-        """None if it holds more than is declared, as a quantized one does, or a hook would see one rank's rows."""
+        """None if it holds more than is declared, as a quantized one does, or if anything in it must see all rows."""
         if not is_declared(module):
             return None
         projections = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
         stacks = (*projections, *(f"{name}_bias" for name in projections if module.has_bias))
-        hooks = [hook for part in _parts(module) for hook in _torch.modules.forward_hooks(part)]
+        tables = _torch.modules.forward_hooks, _torch.modules.backward_hooks
+        hooks = [hook for part in _parts(module) for table in tables for hook in table(part)]
         if set(_own_names(module)) != set(stacks) or any(map(_is_users, hooks)):
             return None
         found = cls(module, stacks)
-        return found if all(len(stack) == module.num_experts for stack in found.tensors[: len(stacks)]) else None
+        if any(len(stack) != module.num_experts for stack in found.tensors[: len(stacks)]):
+            return None
+        trial = found._trial()
+        is_bare = len(found.tensors) == len(stacks) and not getattr(module, "has_post_expert_norm", False)
+        found.form = found.form._replace(is_separable=is_bare and trial.by_column)
+        return found if trial.by_row else None
 
     def activate(self, projected: Tensor) -> Tensor:
         return (self.module._apply_gate if self.module.has_gate else self.module.act_fn)(projected)
 
-    def _activates_apart(self, form: Form) -> bool:
-        """The activation is any Python, so it is tried: on all of the inner width, and on two uneven pieces."""
+    def _trial(self) -> _Trial:
+        """Made again if the module's activation, its mode or one of its settings has changed."""
+        module, parts = self.module, _parts(self.module)
+        gate = vars(module).get("_apply_gate", type(module)._apply_gate)
+        # A method would hold its module, and so keep this entry alive for ever.
+        functions = [getattr(function, "__func__", function) for function in (gate, vars(module).get("act_fn"))]
+        settings = [value for each in (module, *parts) for value in vars(each).values() if type(value) in _SETTINGS]
+        key = [*functions, *parts, *settings]
+        if module not in _trials or _trials[module][0] != key:
+            _trials[module] = key, self._try_activation()
+        return _trials[module][1]
+
+    def _try_activation(self) -> _Trial:
+        """It is any Python, so it is run: on a few rows, and on uneven pieces of them and of their width."""
+        form, count = self.form, len(self.form.stacks)
         width = form.inner_width(self.tensors[1])
         with _torch.dispatch.unobserved(), _torch.dispatch.no_autocast(), torch.no_grad():
-            whole = torch.arange(2 * form.blocks * width * form.run, dtype=torch.float32, device="cpu").sin()
-            whole = whole.view(2, form.blocks, width, form.run)
-            try:
-                pieces = [self.activate(piece.flatten(1)) for piece in whole.tensor_split([width // 3], dim=2)]
-                return torch.allclose(torch.cat(pieces, 1), self.activate(whole.flatten(1)), atol=1e-6)
-            except Exception:  # it insists on its width, or on its device
-                return False
+            whole = torch.arange(5 * form.blocks * width * form.run, dtype=torch.float32, device="cpu").sin()
+            whole = whole.view(5, form.blocks, width, form.run)
+
+            def keeps_apart(dim: int, cut: int) -> bool | None:
+                try:
+                    pieces = [self.activate(piece.flatten(1).clone()) for piece in whole.tensor_split([cut], dim)]
+                    together = self.activate(whole.flatten(1).clone())
+                    return torch.allclose(torch.cat(pieces, min(dim, 1)), together, atol=1e-6, equal_nan=True)
+                except Exception:  # it insists on its width, or on its device
+                    return None
+
+            shared = [
+                whole.new_ones(t.shape, dtype=None if t.is_floating_point() else t.dtype) for t in self.tensors[count:]
+            ]
+            with self.holding([*self.tensors[:count], *shared]), torch.random.fork_rng(devices=[]):
+                state = torch.get_rng_state()
+                by_row, by_column = keeps_apart(0, 2) is not False, bool(keeps_apart(2, width // 3))
+                # Ranks have different numbers of rows, so random draws would also put their generators out of step.
+                return _Trial(by_row and torch.equal(state, torch.get_rng_state()), by_column)
 
     @contextlib.contextmanager
     def holding(self, tensors: Sequence[Tensor], numbers: Tensor | None = None) -> Iterator[None]:

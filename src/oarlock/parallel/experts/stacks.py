@@ -20,24 +20,27 @@ def routed_stacks(model: nn.Module) -> dict[Tensor, tuple[Routed, int]]:
     return {t: (routed, place) for routed, place in places if isinstance(t := routed.tensors[place], nn.Parameter)}
 
 
-def stacks_of(model: nn.Module) -> dict[Tensor, int]:
-    """Each stack, and the number of experts in it. Those of other modules go by names: a wrong guess costs time."""
-    stacks = {stack: len(stack) for stack in routed_stacks(model)}
+def stacks_of(model: nn.Module) -> list[Tensor]:
+    """Those of modules that declare nothing go by names: a wrong guess costs time."""
+    stacks = list(routed_stacks(model))
     for path, module in model.named_modules():
         names = f"{path.rpartition('.')[2]} {type(module).__name__}"
         counts = [n for key, n in vars(module).items() if type(n) is int and n > 1 and _COUNT.fullmatch(key)]
         for name, parameter in module.named_parameters(recurse=False):
             is_named = _MIXTURE.search(f"{names} {name}") and "shared" not in f"{names} {name}".lower()
             if parameter.ndim == 3 and len(parameter) > 1 and (is_named or len(parameter) in counts):
-                stacks[parameter] = len(parameter)
-            elif (
-                parameter.ndim == 2
-                and is_named
-                and counts
-                and len(parameter) % counts[0] == 0 < len(parameter) - counts[0]
-            ):
-                stacks[parameter] = counts[0]  # the matrices lie one below the other
-    return stacks
+                stacks.append(parameter)
+            elif parameter.ndim == 2 and is_named and any(len(parameter) % n == 0 < len(parameter) - n for n in counts):
+                stacks.append(parameter)  # the matrices lie one below the other
+    return list(dict.fromkeys(stacks))
+
+
+def listed_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """By path, the containers that have a module for each expert."""
+    found = ((path, each) for path, each in model.named_modules() if isinstance(each, nn.ModuleList | nn.ModuleDict))
+    return {
+        path: each for path, each in found if "expert" in f"{path.rpartition('.')[2]} {type(each).__name__}".lower()
+    }
 
 
 def split_experts(model: nn.Module, parts: int, multiplied: Callable[[], Collection[Tensor]]) -> dict[Tensor, Shard]:
@@ -61,10 +64,9 @@ def split_inside(model: nn.Module, parts: int) -> dict[Tensor, Placement]:
 
 
 def _lack(model: nn.Module) -> str:
-    for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in f"{path} {type(module).__name__}".lower():
-            return (
-                f"the experts in {path or 'the model'} are separate modules, and 'ep' splits only weights that are "
-                "stacked, as one parameter of shape [experts, rows, columns]. With zero=3, 'dp' saves as much memory."
-            )
+    if (path := next(iter(listed_experts(model)), None)) is not None:
+        return (
+            f"the experts in {path or 'the model'} are separate modules, and 'ep' splits only weights that are "
+            "stacked, as one parameter of shape [experts, rows, columns]. With zero=3, 'dp' saves as much memory."
+        )
     return "the model has no experts: no mixture in it has a parameter of shape [experts, rows, columns]."
