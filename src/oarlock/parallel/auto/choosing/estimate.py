@@ -76,14 +76,28 @@ class _Spread:
         kinds, self.kind_of = workload.kinds(self.tp, self.ep)
         self.is_trained = np.array([kind.is_trained for kind in kinds], dtype=bool)
         self.is_expert = np.array(["ep" in dict(kind.placements) for kind in kinds], dtype=bool)
-        inner = tuple((name, size) for name, size in sizes if name != "pp" and size > 1)
-        self.whole, self.part, self.resting = np.array([_bytes(kind, inner) for kind in kinds]).reshape(-1, 3).T
-        """For each kind: the bytes in use, those of a rank's part at stages 1 and 2, and the same at stage 3."""
+        self._kinds, self._inner = kinds, tuple((name, size) for name, size in sizes if name != "pp" and size > 1)
+        placed = {name for kind in kinds for name, _ in kind.placements}
+        self.whole = self._bytes(tuple(item for item in self._inner if item[0] in placed), None)
+        """For each kind, the bytes in use."""
         self.reads = np.zeros((len(figures.parts), len(kinds)))
         """How many parameters of each kind each part is the first to read."""
         readers = np.array([figures.part_of.get(name, 0) for name in workload.parameters], dtype=int)
         np.add.at(self.reads, (readers, self.kind_of), 1)
         self.attention = _attention(figures, self.cp)
+
+    def _bytes(self, sizes: Sizes, gathered_in_use: bool | None) -> np.ndarray:
+        return np.array([_bytes(kind, sizes, gathered_in_use) for kind in self._kinds], dtype=float)
+
+    @functools.cached_property
+    def part(self) -> np.ndarray:
+        """Those of a rank's part, at stages 1 and 2 of ZeRO."""
+        return self._bytes(self._inner, False)
+
+    @functools.cached_property
+    def resting(self) -> np.ndarray:
+        """The same at stage 3."""
+        return self._bytes(self._inner, True)
 
     def over(self, dims: tuple[str, ...], nbytes: np.ndarray, calls: float) -> np.ndarray:
         """For each kind, the seconds to gather or scatter it over these dimensions. Experts stay where they are."""
@@ -99,12 +113,14 @@ def _mesh(sizes: Sizes) -> Mesh:
 
 
 @functools.lru_cache(maxsize=16384)
-def _bytes(kind: Any, sizes: Sizes) -> tuple[int, ...]:
+def _bytes(kind: Any, sizes: Sizes, gathered_in_use: bool | None) -> int:
+    """On the fullest rank, as ZeRO would split it, or with None as it is."""
     mesh, placed = _mesh(sizes), dict(kind.placements)
     layout = Layout(mesh, kind.shape, tuple(placed.get(name, REPLICATE) for name in mesh.names))
     dims = tuple(name for name in mesh.names if name in ZERO_DIMS)
-    layouts = [layout, *(split_layout(layout, kind.strides, dims, gathered) for gathered in (False, True))]
-    return tuple(each.largest * kind.itemsize for each in layouts)
+    if gathered_in_use is not None:
+        layout = split_layout(layout, kind.strides, dims, gathered_in_use)
+    return layout.largest * kind.itemsize
 
 
 @functools.lru_cache(maxsize=64)
@@ -170,6 +186,7 @@ class Estimator:
         self.workload, self.cluster = workload, cluster
         self._spread = functools.cache(functools.partial(_Spread, workload, cluster))
         self._staged, self._mask = functools.cache(self._stage), functools.cache(self._recomputed)
+        self.recomputable = functools.cache(self._recomputable)
         self._passes = functools.lru_cache(maxsize=16)(self._seconds_of_parts)
 
     def _stage(self, pp: int, stages: Any, tp: int, ep: int) -> _Stages:
@@ -195,7 +212,7 @@ class Estimator:
         chosen = set(names)
         return np.array([part.block in chosen for part in self.workload.figures(tp).parts])
 
-    def recomputable(self, tp: int, count: int | None = None) -> tuple[str, ...]:
+    def _recomputable(self, tp: int, count: int | None = None) -> tuple[str, ...]:
         """So many blocks, or all that can be."""
         parts = self.workload.figures(tp).parts
         able = {part.block for part in parts} - {part.block for part in parts if part.writes_arguments}

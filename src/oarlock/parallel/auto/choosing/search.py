@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from oarlock.parallel.auto.choosing.estimate import BATCH_DIMS, ZERO_DIMS, Arrangement, Estimate, Estimator, Sizes
@@ -118,11 +118,14 @@ class Search:
         )
 
     def _microbatches(self, sizes: Sizes) -> list[int]:
-        """Ascending. Each leaves every rank a row."""
+        """Ascending, in steps of about two. Each leaves every rank a row, and as many as the others if that can be."""
         if self.fixed.microbatches is not None:
             return [self.fixed.microbatches]
         rows = self.workload.rows // math.prod(size for name, size in sizes if name in BATCH_DIMS)
-        return sorted({*divisors(max(rows, 1)), *(2**n for n in range(rows.bit_length()))})
+        counts, even = [1], divisors(max(rows, 1))
+        while (last := counts[-1]) < rows:
+            counts.append(next((n for n in even if 1.5 * last <= n <= 3 * last), min(2 * last, rows)))
+        return counts
 
     def _pipelines(self, sizes: Sizes) -> list[tuple[Any, str]]:
         """Pairs of stages and a schedule, the one that holds least first."""
@@ -153,35 +156,42 @@ class Search:
         estimator = self.estimator
         starts = [(estimator.least_seconds(sizes, n), sizes, n) for sizes in meshes for n in self._microbatches(sizes)]
         found: list[Estimate] = []
-        best: dict[Sizes, float] = {}
+        best: dict[Sizes, Estimate] = {}
+        limit = math.inf
 
-        def limit(sizes: Sizes | None = None) -> float:
-            times = sorted(best.values())
-            last = times[count - 1] if len(times) >= count else math.inf
-            return min(last, best.get(sizes or (), math.inf)) * _MARGIN + _NOISE
+        def may_win(way: Arrangement, least: float) -> bool:
+            if (rival := best.get(way.sizes)) is None:
+                return least <= limit
+            is_simpler = complexity(way) < complexity(rival.arrangement)
+            return least <= min(limit, _near(rival.seconds) if is_simpler else rival.seconds)
 
         for least, sizes, microbatches in sorted(starts):
-            if least > limit():
+            if least > limit:
                 break
-            for way in self._fitting(sizes, microbatches, cap) if least <= limit(sizes) else ():
-                if estimator.busy_seconds(way) <= limit(sizes):
-                    found.append(estimate := estimator.estimate(way))
-                    best[sizes] = min(estimate.seconds, best.get(sizes, math.inf))
+            if not may_win(Arrangement(sizes, 0, microbatches), least):
+                continue
+            for way in self._fitting(sizes, microbatches, cap, lambda way: may_win(way, estimator.busy_seconds(way))):
+                found.append(estimate := estimator.estimate(way))
+                best[sizes] = min(best.get(sizes, estimate), estimate, key=lambda each: each.seconds)
+                if len(best) >= count:
+                    limit = _near(sorted(each.seconds for each in best.values())[count - 1])
         return _ranked(found, count)
 
-    def _fitting(self, sizes: Sizes, microbatches: int, cap: float) -> Iterator[Arrangement]:
+    def _fitting(
+        self, sizes: Sizes, microbatches: int, cap: float, is_hopeful: Callable[[Arrangement], bool]
+    ) -> Iterator[Arrangement]:
         """For each stage of ZeRO, up to the lowest that needs no recomputation, with as little of that as fits."""
         for stages, schedule in self._pipelines(sizes)[: 1 if microbatches == 1 else None]:
             for zero in self.zeros(sizes):
-                if zero == 3 and schedule == "zero_bubble" and self.fixed.schedule is None:
-                    break  # it puts nothing off there
                 way = Arrangement(sizes, zero, microbatches, stages, schedule, self.fixed.recomputed or ())
+                if way.effective_schedule != schedule and self.fixed.schedule is None:
+                    break
                 need = self.estimator.need(way)
                 if need.total <= cap:
-                    yield way
+                    yield from filter(is_hopeful, [way])
                     break
-                if self.fixed.recomputed is None and need.weights + need.training <= cap:
-                    yield from self._recomputing(way, cap)
+                if self.fixed.recomputed is None and need.weights + need.training <= cap and is_hopeful(way):
+                    yield from filter(is_hopeful, self._recomputing(way, cap))
 
     def _recomputing(self, way: Arrangement, cap: float) -> Iterator[Arrangement]:
         def with_blocks(count: int) -> Arrangement:
@@ -194,10 +204,14 @@ class Search:
             yield with_blocks(bisect.bisect_left(range(most), True, key=fits))
 
 
+def _near(seconds: float) -> float:
+    return seconds * _MARGIN + _NOISE
+
+
 def _ranked(found: list[Estimate], count: int) -> list[Estimate]:
     ranked: list[Estimate] = []
     while found and len(ranked) < count:
-        limit = min(each.seconds for each in found) * _MARGIN + _NOISE
+        limit = _near(min(each.seconds for each in found))
         ranked.append(min((e for e in found if e.seconds <= limit), key=lambda e: complexity(e.arrangement)))
         found = [each for each in found if each.arrangement.sizes != ranked[-1].arrangement.sizes]
     return ranked
