@@ -1,6 +1,7 @@
 """`hf.Trainer` and `hf.wrap`: every rank runs the stock training loop as one process would, on a sharded model."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -120,7 +121,9 @@ class Trainer(Checkpointing):
 
         def loss_fn(position: int) -> Tensor:
             reported[position] = step(window[position])
-            return roots.pop()
+            root = functools.reduce(operator.add, roots)  # `compute_loss` may have called backward too
+            roots.clear()
+            return root
 
         try:
             forward_backward(loss_fn, range(len(window)))

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -10,6 +11,11 @@ from tests.oracle import assert_same
 from tests.parallel.auto.common import CLOSE, gradients
 
 SCHEDULES = ["1f1b", "interleaved", "zero_bubble"]
+
+
+def slowly(*values):
+    """A case that mostly repeats another."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 class Block(nn.Module):

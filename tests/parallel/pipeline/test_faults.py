@@ -13,7 +13,7 @@ import oarlock as ol
 from tests.comm.jobs import by_hand
 from tests.oracle import assert_same
 from tests.parallel.auto.common import CLOSE
-from tests.parallel.pipeline.common import Block, Stack, in_a_loop, scheduled, tokens, train
+from tests.parallel.pipeline.common import Block, Stack, in_a_loop, scheduled, slowly, tokens, train
 
 
 def pipeline(model=None, **options):
@@ -62,7 +62,7 @@ def test_bad_arguments_are_errors_on_every_rank():
     assert len(ol.forward_backward(model, iter(tokens(2)), "Zero-Bubble")) == 2
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3, slowly(2))
 @pytest.mark.parametrize("per_rank", [1, 2])
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_an_exception_stops_every_rank_and_the_next_step_is_right(per_rank, phase):
@@ -158,6 +158,62 @@ def test_a_write_to_what_has_left_its_stage():
     model(torch.randn(2, 8)).sum().backward()
     with pytest.raises(ol.UnsupportedError, match="changed in place"):
         kept[0].sum()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("how", ["twice removed", "out", "foreach"])
+def test_writes_that_a_copy_would_miss(how):
+    writes = {"out": lambda x: torch.neg(x, out=x), "foreach": lambda x: torch._foreach_neg_([x])}
+
+    class Passer(Block):
+        def forward(self, x):
+            self.write(x)
+            return x
+
+    model, kept = pipeline(nn.Sequential(Block(), Passer(), Passer())), []
+    model[1].write, model[2].write = (writes[how], id) if how in writes else (id, torch.neg_)
+    model[0].register_forward_hook(lambda module, args, output: kept.append(output))
+    with torch.no_grad():
+        model(torch.randn(2, 8))
+    with pytest.raises(ol.UnsupportedError, match="changed in place"):
+        kept[0].sum()
+
+
+def assert_refused(message, loss_fn, batches):
+    """A rank that is not the first to find out has it from the other."""
+    with pytest.raises((ol.UnsupportedError, ol.CommError), match=message):
+        ol.forward_backward(loss_fn, batches)
+
+
+@pytest.mark.ranks(2)
+def test_a_write_through_data_that_only_a_later_microbatch_makes():
+    model = pipeline()
+
+    def loss_fn(numbered):
+        if numbered[0] == 1:
+            model.blocks[0].down.weight.data.mul_(2)
+        return model(numbered[1])
+
+    assert_refused("used the .data of a weight", loss_fn, enumerate(tokens(3)))
+    assert "data" not in vars(torch.Tensor)
+
+
+@pytest.mark.ranks(2)
+def test_random_numbers_in_backward():
+    class Noisy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad * torch.rand(()))
+
+    model = pipeline()
+    assert_refused("backward drew random numbers", lambda ids: Noisy.apply(model(ids)), tokens(3))
+    model.blocks[3].up.weight.register_hook(lambda grad: grad + torch.randn(grad.shape))
+    assert_refused("hook drew random numbers", model, tokens(3))
+
+
+@pytest.mark.ranks(2)
+def test_the_gradient_of_a_tied_weight_within_a_microbatch():
+    model = pipeline()
+    assert_refused("that two stages use", lambda ids: torch.autograd.grad(model(ids), model.head.weight), tokens(2))
 
 
 @pytest.mark.ranks(2)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
 from tests.oracle import assert_same
-from tests.parallel.auto.common import CLOSE, held
+from tests.parallel.auto.common import CLOSE, gradients, held
 from tests.parallel.pipeline.common import (
     SCHEDULES,
     Block,
@@ -19,6 +19,7 @@ from tests.parallel.pipeline.common import (
     assert_pipelines_alike,
     in_a_loop,
     scheduled,
+    slowly,
     tokens,
     train,
 )
@@ -30,23 +31,22 @@ def line():
     return ol.init_mesh(pp=-1)
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("count", [1, 2, 7])
-@pytest.mark.parametrize("per_rank", [1, 2])
+@pytest.mark.ranks(3, slowly(2))
+@pytest.mark.parametrize(("count", "per_rank"), [(1, 1), (4, 2), *map(slowly, [1, 2, 2, 7, 7], [2, 1, 2, 1, 2])])
 def test_tied_weights_and_microbatches_of_many_shapes(count, per_rank):
     model = assert_pipelines_alike(Stack(6), tokens(count), line(), ALL, stages=per_rank * ol.world_size())
     assert held(model.blocks.parameters()) == 1 / ol.world_size() or per_rank == 2
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize(("other", "zero"), [("dp", 0), ("dp", 1), ("dp", 2), ("dp", 3), ("tp", 0), ("cp", 0)])
+@pytest.mark.parametrize(("other", "zero"), [("dp", 2), *map(slowly, ["dp", "dp", "dp", "tp", "cp"], [0, 1, 3, 0, 0])])
 def test_beside_another_dimension(other, zero):
     assert_pipelines_alike(Stack(), tokens(3), ol.init_mesh(pp=2, **{other: 2}), [None, "loop"], zero=zero)
     assert_pipelines_alike(Stack(), tokens(3), ol.init_mesh(**{other: 2}, pp=2), zero=zero, stages=4)
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("dim", "zero"), [("dp", 0), ("dp", 3), ("tp", 0)])
+@pytest.mark.parametrize(("dim", "zero"), [("dp", 0), slowly("dp", 3), slowly("tp", 0)])
 def test_with_no_pipeline(dim, zero):
     assert_pipelines_alike(Stack(2), tokens(3), ol.init_mesh(**{dim: 2}), zero=zero)
 
@@ -69,7 +69,7 @@ def test_data_parallel_gradients_are_summed_once_and_a_tied_weight_travels_once(
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("stages", [2, 4])
+@pytest.mark.parametrize("stages", [slowly(2), 4])
 def test_dropout_does_not_depend_on_the_schedule_or_the_cut(stages):
     plain, batches = Stack(4, lambda: nn.Dropout(0.3)), tokens(5)
     want = train(ol.parallelize(copy.deepcopy(plain), ol.init_mesh(dp=2), zero=0), batches, in_a_loop, steps=3)
@@ -82,7 +82,7 @@ def test_dropout_does_not_depend_on_the_schedule_or_the_cut(stages):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("stages", [2, 4])
+@pytest.mark.parametrize("stages", [slowly(2), 4])
 def test_plain_random_numbers_before_and_after_the_model(stages):
     def loss_of(model, ids):
         noise = torch.randint(11, ids.shape)
@@ -91,8 +91,8 @@ def test_plain_random_numbers_before_and_after_the_model(stages):
     assert_pipelines_alike(Stack(), tokens(5), line(), SCHEDULES, loss_of, stages=stages)
 
 
-@pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.ranks(2, slowly(4))
+@pytest.mark.parametrize("affine", [True, slowly(False)])
 def test_batch_norm(affine):
     def layer():
         return nn.Sequential(nn.Conv1d(3, 3, 3, padding=1), nn.BatchNorm1d(3, affine=affine), nn.ReLU(inplace=True))
@@ -109,7 +109,7 @@ class Checkpointed(Block):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("around_the_hook", [False, True])
+@pytest.mark.parametrize("around_the_hook", [slowly(False), True])
 def test_recomputation(reentrant, around_the_hook):
     class Outside(Block):
         def __call__(self, x):
@@ -123,7 +123,7 @@ def test_recomputation(reentrant, around_the_hook):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("frozen", [0, 1, 2])
+@pytest.mark.parametrize("frozen", [0, slowly(1), slowly(2)])
 def test_a_frozen_stage(frozen):
     plain = nn.Sequential(*(Block() for _ in range(3)))
     plain[frozen].requires_grad_(False)
@@ -146,7 +146,7 @@ class Tangled(nn.Module):
         return (x * seen[0]).mean() + sum(self.penalties)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3, slowly(2))
 def test_auxiliary_losses_and_values_that_skip_stages():
     assert_pipelines_alike(Tangled(), [torch.randn(3, 8) for _ in range(5)], line(), ALL)
 
@@ -172,9 +172,9 @@ def into_a_plain_tensor(model, x):
     return model(total).square().mean() + total.mean()
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("loss_of", [fed_back, twice, reading, into_a_plain_tensor])
-@pytest.mark.parametrize("per_rank", [1, 2])
+@pytest.mark.ranks(2, slowly(3))
+@pytest.mark.parametrize("loss_of", [fed_back, slowly(twice), reading, into_a_plain_tensor])
+@pytest.mark.parametrize("per_rank", [1, slowly(2)])
 def test_programs_that_do_not_only_go_forward(loss_of, per_rank):
     plain, batches = nn.Sequential(*(Block() for _ in range(6))), [torch.randn(3, 8) for _ in range(4)]
     assert_pipelines_alike(plain, batches, line(), [None, "loop"], loss_of, stages=per_rank * ol.world_size())
@@ -190,6 +190,157 @@ def test_plain_tensors_get_their_gradients_on_every_rank(schedule):
         run(lambda x: (model(x * prompt) * scale).square().mean(), batches)  # noqa: B023
         found.append([prompt.grad, scale.grad, torch.autograd.grad(model(batches[0]).sum(), list(model.parameters()))])
     assert_same(*found, **CLOSE)
+
+
+def assert_alike(plain, program, schedule=None, **options):
+    """`program` takes a model, and a function like `ol.forward_backward`."""
+    model = ol.parallelize(copy.deepcopy(plain), line(), **options)
+    assert_same(program(model, scheduled(schedule)), program(copy.deepcopy(plain), in_a_loop), **CLOSE)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stages", [2, slowly(4)])
+def test_a_hook_on_a_tied_weight_sees_each_whole_gradient(stages):
+    def program(model, run):
+        model.table.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        return train(model, batches, run)
+
+    batches = tokens(3)
+    assert_alike(Stack(), program, stages=stages)
+
+
+class Clipped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.tanh())
+    backward = staticmethod(lambda ctx, grad: grad / max(1.0, 100 * grad.norm().item()))
+
+
+class Clipping(nn.Module):
+    def forward(self, x):
+        return Clipped.apply(x)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("schedule", "reads"), [(None, False), (None, True), slowly("loop", False)])
+def test_custom_functions_and_modules_hooks_read_values_in_backward(schedule, reads):
+    def program(model, run):
+        def hook(module, given, received):
+            seen.append(received[0].norm().item())
+            return (given[0] * 2,)
+
+        def loss_of(model, ids):
+            loss = model(ids)
+            return loss / loss.item() if reads else loss
+
+        seen = []
+        for block in model.blocks:
+            block.register_full_backward_hook(hook)
+        return train(model, batches, run, loss_of, steps=1), seen
+
+    batches = [torch.randint(11, (2, 3)) for _ in range(4)]
+    assert_alike(Stack(3, Clipping), program, schedule)
+
+
+class Scaled(nn.Module):
+    temperature = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(16))
+
+    def forward(self, x):
+        return checkpoint(lambda x: (x * self.temperature).tanh(), x, use_reentrant=False) * self.scale
+
+
+CHANGES = {
+    "attribute": lambda block, ids: setattr(block.middle, "temperature", float(ids.shape[1])),
+    "buffer": lambda block, ids: block.middle.scale.mul_(0.8),
+    "buffer's data": lambda block, ids: block.middle.scale.data.mul_(0.8),
+    "weight's data": lambda block, ids: block.down.weight.data.mul_(0.8),
+    "weight's new data": lambda block, ids: setattr(block.down.weight, "data", block.down.weight.data * 0.8),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("stages", [2, slowly(4)])
+def test_a_forward_changes_what_an_earlier_backward_needs(change, stages):
+    def loss_of(model, ids):
+        CHANGES[change](model.blocks[0], ids)
+        return model(ids)
+
+    assert_pipelines_alike(Stack(4, Scaled), tokens(3), line(), loss_of=loss_of, stages=stages)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stages", [2, slowly(4)])
+def test_an_averaged_teacher_and_the_model_itself_in_inference_mode(stages):
+    def program(model, run):
+        def loss_of(model, ids):
+            with torch.inference_mode():
+                target = teacher(ids) + model(ids.flip(1))
+            return (model(ids) - target.clone()).square()
+
+        teacher = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn())
+        for _ in range(2):
+            found = train(model, batches, run, loss_of, steps=1)
+            teacher.update_parameters(model)
+        return found, list(teacher.parameters())
+
+    batches = tokens(2)
+    assert_alike(Stack(), program, stages=stages)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stages", [2, 4])
+def test_layers_that_are_dropped_at_random(stages):
+    class Dropping(nn.Sequential):
+        def forward(self, x):
+            for i, block in enumerate(self):
+                x = block(x) if not i or torch.rand(()) > 0.4 else x
+            return x.square().mean()
+
+    plain, batches = Dropping(*(Block() for _ in range(5))), [torch.randn(3, 8) for _ in range(5)]
+    assert_pipelines_alike(plain, batches, line(), [None, "loop"], steps=4, stages=stages)
+
+
+@pytest.mark.ranks(2)
+def test_every_rank_has_an_activation_s_retained_gradient():
+    def program(model, run):
+        seen = []
+        for block in model.blocks:
+            block.up.register_forward_hook(lambda module, args, output: (output.retain_grad(), seen.append(output))[0])
+        run(model, batches)
+        return [output.grad for output in seen]
+
+    batches = tokens(2)
+    assert_alike(Stack(2), program)
+
+
+@pytest.mark.ranks(2)
+def test_a_block_with_a_new_hook_or_other_weights_is_not_skipped():
+    def loss_of(model, x):
+        seen, first = [], model(x)
+        with model[1].up.register_forward_hook(lambda module, args, output: seen.append(output)):
+            second = model(x)
+        swapped = torch.func.functional_call(model, {"1.up.weight": model[1].spare}, x)
+        return (first * second * swapped).mean() + seen[0].mean()
+
+    plain = nn.Sequential(Block(), Block())
+    plain[1].spare = nn.Parameter(torch.randn(16, 8))
+    assert_pipelines_alike(plain, [torch.randn(2, 8) for _ in range(2)], line(), loss_of=loss_of, steps=1)
+
+
+@pytest.mark.ranks(2)
+def test_gradients_add_up_over_calls():
+    def program(model, run):
+        run(model, batches)
+        model(batches[0]).backward()
+        run(model, batches[:2])
+        return gradients(model)
+
+    batches = tokens(3)
+    assert_alike(Stack(), program, stages=4)
 
 
 @pytest.mark.ranks(2)
@@ -213,10 +364,10 @@ def test_under_autocast():
     "make",
     [
         lambda p: torch.optim.AdamW(p, 0.01),
-        lambda p: torch.optim.AdamW(p, 0.01, foreach=False),
+        slowly(lambda p: torch.optim.AdamW(p, 0.01, foreach=False)),
         lambda p: torch.optim.AdamW(p, 0.01, fused=True),
-        lambda p: torch.optim.Adafactor(p),
-        lambda p: torch.optim.Muon([each for each in p if each.ndim == 2]),
+        slowly(lambda p: torch.optim.Adafactor(p)),
+        slowly(lambda p: torch.optim.Muon([each for each in p if each.ndim == 2])),
     ],
 )
 def test_optimizers_and_a_scaler(make):
@@ -248,7 +399,7 @@ def test_one_rank_alone_may_read_a_loss():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("schedule", "stages"), [("1f1b", 2), ("zero_bubble", 2), ("interleaved", 4)])
+@pytest.mark.parametrize(("schedule", "stages"), [("1f1b", 2), slowly("zero_bubble", 2), slowly("interleaved", 4)])
 def test_activations_do_not_grow_with_the_number_of_microbatches(schedule, stages):
     model, peaks = ol.parallelize(Stack(), line(), stages=stages), []
     alive = []
@@ -297,6 +448,8 @@ class Effects(Block):
         self.steps += self.kind == "counts"
         if self.kind == "writes":
             self.count.add_(1)
+        if self.kind == "writes unseen":
+            self.count.data.add_(1)
         if self.kind == "draws":
             return y if torch.rand(()) < 0.5 else x * 2
         return y if self.kind != "routes" or task.item() else x * 2
@@ -319,7 +472,7 @@ class WithEffects(nn.Module):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", ["keeps", "counts", "writes", "draws", "routes"])
+@pytest.mark.parametrize("kind", ["keeps", "counts", "writes", "writes unseen", "draws", "routes"])
 def test_a_block_with_an_effect_is_not_skipped(kind):
     batches = [(torch.randn(2, 8), torch.tensor(i // 2)) for i in range(4)]
     assert_pipelines_alike(WithEffects(kind), batches, line(), steps=1)

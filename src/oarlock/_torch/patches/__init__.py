@@ -12,6 +12,7 @@ from oarlock._torch.patches.calls import (
     intercept_gradcheck,
     intercept_scripts,
     intercept_transforms,
+    noting_data,
     outrank_jagged,
 )
 from oarlock._torch.patches.functions import intercept_apply
@@ -50,6 +51,7 @@ __all__ = [
     "intercept_gradcheck",
     "intercept_scripts",
     "intercept_transforms",
+    "noting_data",
     "on_submodule_assigned",
     "on_worker_info_read",
     "outrank_jagged",

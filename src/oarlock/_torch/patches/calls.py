@@ -1,10 +1,11 @@
 """Catch the calls that would pass a tensor subclass by, or treat it worse than a plain tensor."""
 
+import contextlib
 import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -115,6 +116,27 @@ def outrank_jagged(cls: type[Tensor]) -> None:
 def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:
     """Let `torch.load` call this function under its default, `weights_only=True`."""
     torch.serialization.add_safe_globals([rebuild])
+
+
+@contextlib.contextmanager
+def noting_data(note: Callable[[Tensor], None]) -> Iterator[None]:
+    """Call `note(tensor)` at each use of a plain tensor's `.data`, through which a write counts no version."""
+    own, earlier = vars(torch._C.TensorBase)["data"], vars(Tensor).get("data")
+    inner = earlier or own
+
+    def get(tensor: Tensor) -> Tensor:
+        note(tensor)
+        return inner.__get__(tensor)
+
+    def put(tensor: Tensor, value: Tensor) -> None:
+        note(tensor)
+        inner.__set__(tensor, value)
+
+    setattr(Tensor, "data", property(get, put))  # noqa: B010
+    try:
+        yield
+    finally:
+        delattr(Tensor, "data") if earlier is None else setattr(Tensor, "data", earlier)
 
 
 def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:

@@ -17,8 +17,11 @@ from oarlock import _torch, comm
 from oarlock.errors import UnsupportedError
 from oarlock.layout import Mesh
 from oarlock.parallel.pipeline import pausing
+from oarlock.parallel.pipeline.changes import Assignment, Watch
 from oarlock.parallel.pipeline.cutting import blocks_of
 from oarlock.parallel.pipeline.pausing import Coroutine, States
+from oarlock.tensor.local import shard_of
+from oarlock.tensor.resharding.grad_buckets import GradStore
 from oarlock.tensor.stages.flow import Flow, current
 from oarlock.tensor.stages.moves import Move, last_write, line_of
 from oarlock.tensor.stages.skipping import Skipper
@@ -47,6 +50,7 @@ class Shared:
     lent: dict[tuple, tuple[Any, Any]] = field(default_factory=dict)
     """Weights that another stage uses too, each with its copy there."""
     skipper: Skipper = field(default_factory=Skipper)
+    watch: Watch = field(default_factory=Watch)
 
     @property
     def ranks(self) -> int:
@@ -68,23 +72,43 @@ class Microbatch(Flow):
         self.loss: Any = None
         self.is_done = False
         self.goes_back = False
-        """Whether its backward needs an earlier rank's first. It must then follow its forward at once."""
+        """Whether its backward must follow its forward at once, as when it needs an earlier rank's first."""
+        self.assignments: list[Assignment] = []
+        """What its forward did to the models' attributes."""
+        self.writes_unseen = False
+        """Whether that wrote to a weight or a buffer through `.data`."""
         self.is_regular = True
         """Whether its values only went forward, to the stage that the program had reached."""
         self.draws: tuple[int, ...] | None = None
         self.owed: list[tuple[Tensor, Tensor, Tensor]] | None = None
         """Where the running step leaves the weights' gradients, unless they are to be added at once."""
-        self._reach, self._may_pause = 0, False
+        self._reach, self._may_pause, self._reads = 0, False, False
         self._at_second: States | None = None
 
     def forward(self) -> None:
         """Until it ends or pauses. Once it has ended this does nothing, and so with `backward`."""
-        if self.loss is None:
-            self._run(self._forward)
+        if self.loss is not None:
+            return
+        watch = self.shared.watch
+        watch.begin()
+        self._run(self._forward)
+        self.assignments += watch.assignments()
+        if writes := watch.writes(self.opened):
+            self.goes_back, self.is_regular, self.writes_unseen = True, False, not all(writes)
+            if self.shared.draws is not None:
+                raise _changed("wrote to a weight or a buffer")
 
     def backward(self) -> None:
-        if not self.is_done:
-            self._run(self._backward)
+        if self.is_done:
+            return
+        is_reordered = self.shared.ranks and not self.goes_back
+        before = pausing.random_states() if is_reordered else None
+        self._run(self._backward)
+        if before is not None and not pausing.are_same(before, pausing.random_states()):
+            raise UnsupportedError(
+                "forward_backward: backward drew random numbers, and under a schedule they would not be one process's. "
+                "Draw them in forward, or call backward() for each microbatch yourself."
+            )
 
     def close(self) -> None:
         if self.coroutine is not None:
@@ -97,7 +121,9 @@ class Microbatch(Flow):
     def _as_current(self, function: Callable[[], None]) -> None:
         outer, current.flow = current.flow, self
         try:
-            function()
+            # On a GPU's own thread, a backward pass from a plain loss would be no part of this flow.
+            with torch.autograd.set_multithreading_enabled(False):
+                function()
         finally:
             current.flow = outer
 
@@ -112,6 +138,8 @@ class Microbatch(Flow):
             self._count_draws(self._at_second)
         elif shared.next_states is not None:
             shared.next_states = pausing.random_states()
+        # The next forward would wait for the last stage, whose backward may wait for a value from the first.
+        self.goes_back |= self._reads and self.functions > 0
         self.loss = loss
 
     def _count_draws(self, before: States) -> None:
@@ -128,6 +156,7 @@ class Microbatch(Flow):
 
     def calling(self, model: Any) -> None:
         self.shared.skipper.take(model, blocks_of)
+        self.shared.watch.include(model)
 
     def entering(self, entrance: Any, training: bool) -> None:
         shared = self.shared
@@ -148,6 +177,7 @@ class Microbatch(Flow):
         is_between = source is not None and target is not None and move.whole == shared.whole
         # A reentrant checkpoint moves its values with no gradient, and then again in backward.
         self.goes_back |= source.place > target.place if is_between else tracked
+        self._reads |= target is None
         if not is_between or not source.index < target.index >= self._reach:
             self.is_regular = False
             if shared.draws is not None:
@@ -168,14 +198,23 @@ class Microbatch(Flow):
             self.coroutine.pause()
 
     def lend(self, weight: Any, mesh: Any, move: Callable[[Any, Any], Any]) -> Any:
-        """It travels once for all microbatches, and so does its gradient."""
-        key = id(weight), id(mesh), last_write(weight)
+        """It travels once for all microbatches, and so does its gradient, unless a hook must see each whole."""
+        if not all(isinstance(hook, GradStore) for hook in _torch.autograd.gradient_hooks(shard_of(weight))):
+            return move(weight, mesh)
+        key = id(weight), id(mesh), last_write(weight), weight.requires_grad, torch.is_inference_mode_enabled()
         if key not in self.shared.lent:
             with torch.no_grad():
                 copy = move(weight, mesh)
             _torch.tensors.mark_parameter(copy.requires_grad_(weight.requires_grad))
             self.shared.lent[key] = weight, copy
         return self.shared.lent[key][1]
+
+    def differentiating(self, inputs: list[Tensor]) -> None:
+        if any(weight is tensor for weight, _ in self.shared.lent.values() for tensor in inputs):
+            raise UnsupportedError(
+                "forward_backward: loss_fn asks autograd.grad for a weight that two stages use, whose gradient is "
+                "added up only at the end. Call backward() for each microbatch yourself."
+            )
 
     def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:
         if self.loss is None:  # a backward pass of loss_fn's own

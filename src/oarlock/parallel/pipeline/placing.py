@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from oarlock import _torch
 from oarlock.layout import Layout, Mesh
+from oarlock.parallel.pipeline import changes
 from oarlock.parallel.pipeline.cutting import Cut, with_neighbours
 from oarlock.parallel.pipeline.schedules import owner
 from oarlock.tensor.creation import reshard_to
@@ -78,6 +79,7 @@ def install(model: nn.Module, whole: Mesh, cut: Cut, schedule: str | None) -> No
         entrance = Entrance(_mesh_of(whole, stage), len(cut.starts) + 1, schedule)
         model.get_submodule(name).register_forward_pre_hook(entrance, prepend=True, with_kwargs=True)
     place_statistics(model)
+    changes.models[id(model)] = model
 
 
 def place_statistics(model: nn.Module) -> None:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from oarlock import comm
+from oarlock import _torch, comm
 from oarlock.errors import CommError, LayoutError, UnsupportedError
-from oarlock.parallel.pipeline import pausing
+from oarlock.parallel.pipeline import changes, pausing
 from oarlock.parallel.pipeline.microbatch import Microbatch, Shared
 from oarlock.parallel.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Step, orders, read_schedule
 from oarlock.tensor.local import layout_of
@@ -99,7 +99,7 @@ class _Run:
 
     def run(self) -> list[Tensor]:
         with comparing_later(), self._naming_failures():
-            with accumulating():
+            with accumulating(), _torch.patches.noting_data(_note_data) if stages.known else contextlib.nullcontext():
                 for step in self._steps():
                     self._take(step)
             self.step = None
@@ -133,10 +133,18 @@ class _Run:
         microbatch = self.started[i]
         if kind == FORWARD:
             microbatch.forward()
+            if microbatch.writes_unseen and not all(each.is_done for each in self.started[:i]):
+                raise UnsupportedError(
+                    "forward_backward: this microbatch used the .data of a weight or a buffer, which the one before it "
+                    "did not, and still needs for its backward. Write between calls, or in every microbatch."
+                )
         elif kind == BACKWARD:
             microbatch.owed = self.owed.get(step[1:])
-            microbatch.backward()
+            with changes.undone([each for later in self.started[i + 1 :] for each in later.assignments]):
+                microbatch.backward()
             microbatch.owed = None
+            for each in self.started[i : i + 2] if microbatch.is_done else ():
+                each.assignments.clear()  # they hold the attributes' earlier values
         else:
             owed = self.owed.pop(step[1:])
             while owed:
@@ -199,6 +207,11 @@ class _Run:
             for microbatch in reversed(self.started):
                 microbatch.close()
             self.shared.skipper.release()
+
+
+def _note_data(tensor: Tensor) -> None:
+    if current.flow.is_scheduled:
+        current.flow.opened.append(id(tensor))
 
 
 def _first_stage() -> int:

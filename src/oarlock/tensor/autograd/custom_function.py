@@ -4,9 +4,10 @@
 sees the shards while the user's forward and backward see DistTensors.
 """
 
+import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from oarlock.tensor.dispatch.dispatcher import op_for
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.spec import Spec
+from oarlock.tensor.stages.flow import current
 
 Specs = Sequence[Spec | None]
 
@@ -129,7 +131,8 @@ def _make_adapter(function: Any) -> Any:
     def backward(ctx: Any, *grads: Any) -> tuple:
         function = ctx.oarlock_function
         run = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
-        given = _tuple(run(_Context(ctx), *_wrapped(grads, ctx.oarlock_outputs)))
+        with _on_all_stages():
+            given = _tuple(run(_Context(ctx), *_received(grads, ctx.oarlock_outputs)))
         count = len(ctx.oarlock_inputs)
         if len(given) < count or any(grad is not None for grad in given[count:]):
             raise RuntimeError(f"{function.__name__}.backward returned {len(given)} gradients for {count} inputs")
@@ -159,6 +162,25 @@ def _wrapped(grads: Sequence[Any], specs: Specs) -> tuple:
     return tuple(map(wrap_gradient, grads, specs))
 
 
+def _received(grads: Sequence[Any], specs: Specs) -> tuple:
+    """No gradient passes through the placeholders of a pipeline's other stages, whose owners are given one."""
+    return tuple(
+        wrap_gradient(spec.meta() if grad is None and spec and spec.stage and spec.coordinate is None else grad, spec)
+        for grad, spec in zip(grads, specs, strict=False)
+    )
+
+
+@contextlib.contextmanager
+def _on_all_stages() -> Iterator[None]:
+    """Unlike a tensor's hook, this code runs on every stage of a pipeline, so what it reads must go to all."""
+    flow = current.flow
+    outer, flow.common_pass = flow.common_pass, _torch.autograd.backward_id()
+    try:
+        yield
+    finally:
+        flow.common_pass = outer
+
+
 def _unwrapped(grads: Sequence[Any] | None, specs: Specs) -> Any:
     return None if grads is None else tuple(map(take_gradient, grads, specs))
 
@@ -166,15 +188,16 @@ def _unwrapped(grads: Sequence[Any] | None, specs: Specs) -> Any:
 def _translated_hook(register: Callable[..., Any]) -> Callable[..., Any]:
     def register_hook(node: Any, hook: Callable[..., Any]) -> Any:
         ins, outs = node.oarlock_edges, node.oarlock_outputs
-        return register(node, lambda given, got: _unwrapped(hook(_wrapped(given, ins), _wrapped(got, outs)), ins))
+        run = _on_all_stages()(hook)
+        return register(node, lambda given, got: _unwrapped(run(_wrapped(given, ins), _received(got, outs)), ins))
 
     return register_hook
 
 
 def _translated_prehook(register: Callable[..., Any]) -> Callable[..., Any]:
     def register_prehook(node: Any, hook: Callable[..., Any]) -> Any:
-        outs = node.oarlock_outputs
-        return register(node, lambda got: _unwrapped(hook(_wrapped(got, outs)), outs))
+        outs, run = node.oarlock_outputs, _on_all_stages()(hook)
+        return register(node, lambda got: _unwrapped(run(_received(got, outs)), outs))
 
     return register_prehook
 
@@ -198,6 +221,7 @@ def _apply_adapted(function: type, args: tuple) -> Any:
         if isinstance(value, DistTensor) and value._spec.layout.has_partial and not views.has_aliases(value):
             views.adopt(value, value)  # autograd holds its shard too, so a write must not give it another
     locals_ = _torch.autograd.native_apply(adapter)(*map(shard_of, args), call)
+    current.flow.functions += torch.is_grad_enabled() and DistTensor in map(type, _tuple(call.result))
     results = []
     for inner, local in zip(_tuple(call.result), locals_, strict=True):
         if not isinstance(inner, DistTensor):

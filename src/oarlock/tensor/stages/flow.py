@@ -24,6 +24,12 @@ class Flow:
         """How many values have travelled, or will have their gradients travel."""
         self.born: list[Any] | None = None
         """While it is a list, weak references to the results of calls on stages."""
+        self.opened: list[int] = []
+        """Under a schedule, the id of a plain tensor for each use of its `.data`."""
+        self.common_pass: int | None = None
+        """While all stages run a custom Function's backward or a module's backward hook: the id of that pass."""
+        self.functions = 0
+        """How many custom Functions have been applied. Their backward may move values."""
 
     def calling(self, model: Any) -> None:
         """A pipelined model is about to run."""
@@ -40,6 +46,9 @@ class Flow:
     def lend(self, weight: Any, mesh: Any, move: Callable[[Any, Any], Any]) -> Any:
         """A weight on a stage that does not hold it."""
         return move(weight, mesh)
+
+    def differentiating(self, inputs: list[Tensor]) -> None:
+        """`autograd.grad` is about to be asked for their gradients."""
 
     def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:
         """Whether this takes care of adding `rows.mT @ columns` to the gradient of `weight`."""

@@ -10,7 +10,7 @@ from oarlock.tensor import views
 from oarlock.tensor.dispatch.op import Handler, Op
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.stages.flow import current
-from oarlock.tensor.stages.moves import line_of, move, shared
+from oarlock.tensor.stages.moves import line_of, move, outdate_copies, shared
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 
@@ -24,6 +24,8 @@ def run(inner: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     rows: dict[Any, list[int]] = {}
     for i, lead in enumerate(leads):
         rows.setdefault(_stage(lead), []).append(i)
+        if op.inplace:
+            outdate_copies(lead)
     if not any(rows) and not any(_stage(t) for value in args if isinstance(value, list | tuple) for t in value):
         return inner(op, tuple(map(shared, args)), kwargs)
     results: dict[int, Any] = {}

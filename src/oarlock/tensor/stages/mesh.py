@@ -1,19 +1,22 @@
 """The mesh of one stage: a pipeline's mesh with only that stage's ranks left along "pp"."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from oarlock import _torch, comm
 from oarlock.comm import world
 from oarlock.comm.pairing.signature import origin
+from oarlock.errors import UnsupportedError
 from oarlock.layout import Mesh, Placements
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.stages import mixing, placeholders, whole_calls
-from oarlock.tensor.stages.moves import move, shared
+from oarlock.tensor.stages.flow import current
+from oarlock.tensor.stages.moves import move, runs_everywhere, shared
 
 known: dict[tuple[Mesh, int], "StageMesh"] = {}
 """All that were ever made, so the same on every rank."""
@@ -56,10 +59,28 @@ class StageMesh(ProcessMesh):
         return f"stage {self.index} of {self.whole}"
 
     def tensor_full_tensor(self, tensor: DistTensor, grad_placements: Placements | None = None) -> Tensor:
-        """A call that is running, or a hook in backward, is on the stage's own ranks alone."""
-        if origin.state.is_inside or _torch.autograd.backward_id() >= 0:
+        """A call that is running, or a tensor's hook, is on the stage's own ranks alone."""
+        if origin.state.is_inside or not runs_everywhere():
             return DistTensor.full_tensor.__wrapped__(tensor, grad_placements)  # type: ignore[attr-defined]
         return shared(tensor).full_tensor(grad_placements)
+
+    def tensor_register_hook(self, tensor: DistTensor, hook: Callable[[Tensor], Any]) -> Any:
+        def call(grad: Tensor) -> Any:
+            generators = _torch.devices.generators_in_use()
+            states, flow = [generator.get_state() for generator in generators], current.flow
+            outer, flow.common_pass = flow.common_pass, None
+            try:
+                result = hook(grad)
+            finally:
+                flow.common_pass = outer
+            if not all(torch.equal(each.get_state(), state) for each, state in zip(generators, states, strict=True)):
+                raise UnsupportedError(
+                    "a tensor's hook drew random numbers. It runs on one stage of the pipeline, so the others' "
+                    "generators would fall behind. Draw them after backward, or from a torch.Generator of your own."
+                )
+            return result
+
+        return DistTensor.register_hook.__wrapped__(tensor, call)  # type: ignore[attr-defined]
 
     def tensor_format(self, tensor: DistTensor, format_spec: str) -> str:
         return format(tensor.item(), format_spec) if format_spec and not tensor.ndim else repr(tensor)

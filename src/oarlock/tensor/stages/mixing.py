@@ -21,9 +21,9 @@ from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Handler, Op
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.operands import is_dense
 from oarlock.tensor.ops.queries import READS
-from oarlock.tensor.stages import lists, weight_grads
+from oarlock.tensor.stages import lists, placeholders, weight_grads
 from oarlock.tensor.stages.flow import current
-from oarlock.tensor.stages.moves import move, shared
+from oarlock.tensor.stages.moves import move, outdate_copies, runs_everywhere, shared
 
 _MIXED = object()
 _FORM_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
@@ -46,6 +46,10 @@ def _note_step(is_stepping: bool, *_: Any) -> None:
 def _adapt(op: Op) -> None:
     if op.run in READS:
         op.run = functools.partial(_read, op.run)
+    elif op.func is torch.autograd.grad:
+        op.run = functools.partial(_grad, op.run)
+    elif op.name == "retain_grad":
+        op.run = functools.partial(_retain_grad, op.run)
     elif op.on_lists:
         op.run = functools.partial(lists.run, op.run)
     elif op.run is not dispatcher.decompose and op.run not in WITHOUT_FINGERPRINT:
@@ -53,8 +57,18 @@ def _adapt(op: Op) -> None:
 
 
 def _read(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """In backward, only a stage's own ranks run its hooks and its checkpointed regions."""
-    return run(op, args if _backward_id() >= 0 else (shared(_usable(args[0])), *args[1:]), kwargs)
+    return run(op, (shared(_usable(args[0])), *args[1:]) if runs_everywhere() else args, kwargs)
+
+
+def _grad(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    current.flow.differentiating(tensors_in([args[1]]))
+    return run(op, args, kwargs)
+
+
+def _retain_grad(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
+    run(op, args, kwargs)
+    if (spec := args[0]._spec).stage is not None and spec.coordinate is None:
+        placeholders.retain_grad(args[0]._local)
 
 
 def _usable(tensor: Any) -> Any:
@@ -91,8 +105,10 @@ def _stage_of(values: Iterable[Any], found: Any = NotImplemented) -> Any:
 def _run(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     stage = _stage_of(kwargs.values(), _stage_of(args)) if kwargs else _stage_of(args)
     if op.inplace and type(args[0]) is DistTensor:
-        for twin in args[0]._writes.twins:
-            twin.is_stale = True
+        outdate_copies(args[0])
+    if kwargs and kwargs.get("out") is not None:
+        for target in tensors_in([kwargs["out"]]):
+            outdate_copies(target)
     if stage is None or stage is NotImplemented:
         return run(op, args, kwargs)
     if (stage is _MIXED or (op.inplace and type(args[0]) is not DistTensor)) and op.name not in _FORM_ONLY:

@@ -167,6 +167,12 @@ def _again(local: Tensor, how: Move) -> Tensor:
     return arrived.detach()
 
 
+def runs_everywhere() -> bool:
+    """In backward, only a stage's own ranks run its tensors' hooks, and checkpointed regions that are not reentrant."""
+    running = _torch.autograd.backward_id()
+    return running < 0 or (current.flow.common_pass == running and not _torch.autograd.is_checkpointing())
+
+
 def shared(value: Any) -> Any:
     """A stage's tensor on all stages. Any other value is returned as it is."""
     stage = value._spec.stage if type(value) is DistTensor else None
@@ -179,6 +185,15 @@ def copy_of(x: DistTensor, mesh: Mesh) -> DistTensor:
         own, theirs = x._own_writes(), result._own_writes()
         own.twins, theirs.twins = (*own.twins[-8:], theirs), (own,)
     return result
+
+
+def outdate_copies(x: Any) -> None:
+    """`x` is being written to, which all that `copy_of` has tied to it, over any number of stages, will miss."""
+    found = [*x._writes.twins] if type(x) is DistTensor else []
+    for writes in found:
+        if writes is not x._writes and not writes.is_stale:
+            writes.is_stale = True
+            found += writes.twins
 
 
 def last_write(x: DistTensor) -> int:

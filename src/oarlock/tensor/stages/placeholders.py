@@ -8,6 +8,7 @@ only lead backward to the places where values moved, in the order that the stage
 import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -122,6 +123,18 @@ def reach_leaves(node: Any) -> None:
         elif leaf.grad is None and leaf.is_meta and _torch.autograd.accumulates(below):
             dtype = leaf.grad_dtype or leaf.dtype
             leaf.grad = torch.empty_strided(leaf.shape, leaf.stride(), dtype=dtype, device=_META)
+
+
+def retain_grad(result: Tensor) -> None:
+    """The same for a result whose gradient its owners keep."""
+    kept = weakref.ref(result)
+
+    def reached(grad: Tensor | None) -> None:
+        if (tensor := kept()) is not None:
+            tensor.grad = torch.empty_like(tensor)
+
+    if not result.is_leaf:
+        result.register_hook(reached)
 
 
 def make(form: Form, operands: Sequence[Tensor]) -> Tensor:

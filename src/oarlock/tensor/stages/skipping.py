@@ -1,8 +1,9 @@
 """Under a schedule, pass over another stage's modules, once a microbatch has shown that they do nothing but return.
 
-Such a module leaves no tensor behind, changes no attribute, draws no random number and moves no value. Its results get
-a fingerprint made from its arguments alone, on its own stage too. So a rank may skip it or not, as it likes, and one
-that missed an effect after all would disagree with the owner. Owners compare the true fingerprints among themselves.
+Such a module leaves no tensor behind, changes no attribute, draws no random number, moves no value and applies no
+custom Function. Its results get a fingerprint made from its arguments alone, on its own stage too. So a rank may skip
+it or not, as it likes, and one that missed an effect after all would disagree with the owner. Owners compare the true
+fingerprints among themselves.
 """
 
 import functools
@@ -139,9 +140,12 @@ class _Call:
         ]
 
     def _attributes(self) -> list[Any]:
-        return [value for module in self.modules for value in vars(module).values()]
+        tables = [table for module in self.modules for table in (vars(module), *_torch.modules.tensor_tables(module))]
+        return [value for table in tables for value in table.values()]
 
     def _run_elsewhere(self, args: tuple, kwargs: dict[str, Any], tensors: list[Any], values: list[Any]) -> Any:
+        if not all(map(_has_no_hooks, self.modules[1:])):
+            return self.forward(*args, **kwargs)
         operands = [*tensors, *self.parameters]
         conditions = placeholders.conditions(operands, self.parameters[0].device)
         key = *values, *map(_described, tensors), conditions
@@ -151,7 +155,7 @@ class _Call:
             results = [wrap(placeholders.make(form, shards), spec) for spec, form in outline.parts]
             return results[0] if isinstance(outline.result, Tensor) else replace_tensors(outline.result, results)
         flow = current.flow
-        if key in self.outlines or len(self.outlines) >= _REMEMBERED or not all(map(_has_no_hooks, self.modules[1:])):
+        if key in self.outlines or len(self.outlines) >= _REMEMBERED:
             return self.forward(*args, **kwargs)
         before, first_node = self._state(tensors), _torch.autograd.next_priority()
         outer, flow.born = flow.born, []
@@ -172,7 +176,9 @@ class _Call:
         stamps = [(id(t), views.stamp_of(t) if type(t) is DistTensor else _torch.tensors.version(t)) for t in held]
         generators = [digest_of(generator.get_state()) for generator in _torch.devices.generators_in_use()]
         numpys: Any = np.random.get_state()
-        return [current.flow.moves, stamps, generators, random.getstate(), numpys[1].tobytes(), numpys[2:]]
+        opened = [each for each in current.flow.opened if each in map(id, held)]
+        counts = current.flow.moves, current.flow.functions, opened
+        return [counts, stamps, generators, random.getstate(), numpys[1].tobytes(), numpys[2:]]
 
     def _outline(
         self, result: Any, operands: list[Any], born: list[Any], first_node: int, attributes: list[Any]

@@ -3,14 +3,12 @@
 Where they can work that out alone, they do. Otherwise the operands go to all stages, and each runs the call.
 """
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oarlock import _torch
 from oarlock._torch.tree import leaves, map_tensors, replace_tensors, tensors_in
 from oarlock.layout import Layout
 from oarlock.tensor import views
@@ -92,10 +90,9 @@ def _blank(tensor: Tensor) -> Tensor:
 
 def _everywhere(op: Op, args: tuple, kwargs: dict[str, Any], targets: list[Tensor], plain_results: bool) -> Any:
     operands = tensors_in((args, kwargs))
-    share: Callable[[int], Any] = functools.cache(lambda key: shared(next(t for t in operands if id(t) == key)))
-    copies = [share(id(operand)) for operand in operands]
-    written = {id(t): (t, share(id(t)).clone()) for t in targets if type(t) is DistTensor and t._spec.stage}
-    copies = [written[id(t)][1] if id(t) in written else copy for t, copy in zip(operands, copies, strict=True)]
+    moved = {key: shared(t) for key, t in {id(t): t for t in operands}.items()}
+    written = {id(t): (t, moved[id(t)].clone()) for t in targets if type(t) is DistTensor and t._spec.stage}
+    copies = [written[id(t)][1] if id(t) in written else moved[id(t)] for t in operands]
     result = run_gathered(op, *replace_tensors((args, kwargs), copies), plain_results)
     for target, copy in written.values():
         (target.data if writes_unseen(op, target, args, kwargs) else target).copy_(copy)
@@ -106,4 +103,4 @@ def _everywhere(op: Op, args: tuple, kwargs: dict[str, Any], targets: list[Tenso
             for operand in operands:
                 if type(operand) is DistTensor and operand._spec.stage is not None:
                     value._own_writes().twins += (operand._own_writes(),)
-    return _torch.tree.map_tensors(lambda value: originals.get(id(value), value), result)
+    return map_tensors(lambda value: originals.get(id(value), value), result)

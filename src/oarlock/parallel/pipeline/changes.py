@@ -1,0 +1,106 @@
+"""What a microbatch's forward changes in a model. Under a schedule, an earlier one's backward may come after that.
+
+Backward may read a module's attributes, in a checkpointed region or a custom Function, so those are set back for it.
+Memory that was written to cannot be, so a microbatch that writes runs its backward at once.
+"""
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from oarlock import _torch
+from oarlock.tensor.dist_tensor import DistTensor
+
+models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+"""Those in stages, since `loss_fn` may change one before it calls it."""
+_ABSENT = object()
+
+
+class Assignment(NamedTuple):
+    table: dict[str, Any]
+    name: str
+    before: Any
+
+
+class Watch:
+    """For one call of `forward_backward`."""
+
+    def __init__(self) -> None:
+        self._known: set[int] = set()
+        self._attributes: list[dict[str, Any]] = []
+        self._tensors: list[dict[str, Any]] = []
+        self._copies: list[dict[str, Any]] = []
+        self._stamps: list[tuple[Tensor, Any, int]] = []
+        for model in list(models.values()):
+            self.include(model)
+
+    def include(self, model: nn.Module) -> None:
+        if id(model) in self._known:
+            return
+        models[id(model)] = model
+        for module in (module for module in model.modules() if id(module) not in self._known):
+            self._known.add(id(module))
+            parameters, buffers = _torch.modules.tensor_tables(module)
+            self._attributes += vars(module), buffers
+            self._copies += dict(vars(module)), dict(buffers)
+            self._tensors += parameters, buffers
+            self._stamps += _stamps([parameters, buffers])
+
+    def begin(self) -> None:
+        self._copies, self._stamps = list(map(dict, self._attributes)), _stamps(self._tensors)
+
+    def assignments(self) -> list[Assignment]:
+        """Since `begin`, as with the next."""
+        return [
+            Assignment(table, name, copy.get(name, _ABSENT))
+            for table, copy in zip(self._attributes, self._copies, strict=True)
+            if len(table) != len(copy) or any(map(operator.is_not, table.values(), copy.values()))
+            for name in table | copy
+            if table.get(name, _ABSENT) is not copy.get(name, _ABSENT)
+        ]
+
+    def writes(self, opened: Iterable[int]) -> list[bool]:
+        """For each weight or buffer that was written to, whether autograd knows. `opened` is as in `Flow`."""
+        unseen = set(opened)
+        return [
+            version != _version(tensor)
+            for tensor, history, version in self._stamps
+            if history != _history(tensor) or id(tensor) in unseen
+        ]
+
+
+def _stamps(tables: list[dict[str, Any]]) -> list[tuple[Tensor, Any, int]]:
+    """A count, such as batch norm's, is nothing that backward needs."""
+    tensors = [t for table in tables for t in table.values() if t is not None and (t.ndim or t.dtype.is_floating_point)]
+    return [(tensor, _history(tensor), _version(tensor)) for tensor in tensors]
+
+
+def _history(tensor: Any) -> Any:
+    """Changes alike on all stages."""
+    return (tensor._made, tensor._writes.last) if type(tensor) is DistTensor else _version(tensor)
+
+
+def _version(tensor: Any) -> int:
+    return _torch.tensors.version(tensor._local if type(tensor) is DistTensor else tensor)
+
+
+@contextlib.contextmanager
+def undone(assignments: list[Assignment]) -> Iterator[None]:
+    present = [Assignment(table, name, table.get(name, _ABSENT)) for table, name, _ in assignments]
+    _put(reversed(assignments))
+    try:
+        yield
+    finally:
+        _put(present)
+
+
+def _put(values: Iterable[Assignment]) -> None:
+    for table, name, value in values:
+        if value is _ABSENT:
+            table.pop(name, None)
+        else:
+            table[name] = value
