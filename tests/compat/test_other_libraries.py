@@ -48,7 +48,7 @@ def test_another_librarys_gloo_group_stays_on_gloo():
 
 
 @pytest.mark.slow
-def test_torch_compile_traces_a_collective_and_says_how_to_trace_a_dtensor():
+def test_torch_compile_traces_a_collective_and_runs_a_dtensor_eagerly():
     def run(rank):
         def summed(x):
             y = x * 3
@@ -57,8 +57,8 @@ def test_torch_compile_traces_a_collective_and_says_how_to_trace_a_dtensor():
 
         mesh = compat.init_device_mesh("cpu", (2,))
         assert torch.compile(summed, backend="eager", fullgraph=True)(torch.ones(1) + rank).item() == 9
-        with pytest.raises(ol.UnsupportedError, match="OARLOCK_KEEP_DTENSOR=1"):
-            torch.compile(lambda x: x * 2, backend="eager")(compat.ones(2, device_mesh=mesh))
+        doubled = torch.compile(lambda x: x * 2, backend="eager")(compat.ones(2, device_mesh=mesh))
+        assert doubled.full_tensor().tolist() == [2, 2]
 
     succeed_by_hand(2, run, GLOO_SOCKET_IFNAME="lo")
 

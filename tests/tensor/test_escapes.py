@@ -48,7 +48,6 @@ def test_the_full_value_arrives(program):
         (lambda x: torch.vmap(lambda row: row * x)(seeded(2, 3)), "full_tensor"),
         (lambda x: torch.func.grad(lambda t: (t * x).sum())(seeded(3)), "full_tensor"),
         (lambda x: np.asarray(x).fill(0), "read-only"),
-        (lambda x: torch.compile(lambda t: t.sin() + 1, backend="eager")(x), "to_static"),
     ],
 )
 def test_what_cannot_work_raises(program, text):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import _muon
 
+from oarlock._torch.patches.dynamo import outside_graphs
 from oarlock._torch.patches.replacing import replace, require_lookup
 
 
@@ -15,7 +16,7 @@ def on_model_changed(hook: Callable[[torch.nn.Module], None]) -> None:
     """Call `hook` on any module that is given a parameter or a submodule."""
     hooks = torch.nn.modules.module
     for register in (hooks.register_module_parameter_registration_hook, hooks.register_module_module_registration_hook):
-        register(lambda module, *_: hook(module))
+        register(outside_graphs(lambda module, *_: hook(module)))
 
 
 def has_global_hooks() -> bool:
@@ -30,7 +31,7 @@ def on_module_copied(hook: Callable[[torch.nn.Module], None]) -> None:
     def wrap(restore: Callable[..., None]) -> Callable[..., None]:
         def __setstate__(self: torch.nn.Module, state: Any) -> None:
             restore(self, state)
-            hook(self)
+            outside_graphs(hook)(self)
 
         return __setstate__
 

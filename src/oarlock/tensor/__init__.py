@@ -1,6 +1,6 @@
 """DistTensor: one value sharded over a mesh, on which every PyTorch call gives its one-process answer."""
 
-from oarlock.tensor import sequence  # noqa: F401
+from oarlock.tensor import compiling, sequence  # noqa: F401
 from oarlock.tensor.autograd import custom_function, gradients, transforms  # noqa: F401
 from oarlock.tensor.creation import from_local, reshard, shard_tensor
 from oarlock.tensor.dist_tensor import DistTensor, is_dist

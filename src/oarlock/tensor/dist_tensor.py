@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _PICKLE_VERSION = 1
 _STATE: tuple[str, ...] = ("_local", "_spec", "_write_counter", "_link", "_partial_view", "_exposed")
 _STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store", "_sparse_grad", "_is_gradient")
-_STATE += ("_made", "_writes")
+_STATE += ("_made", "_writes", "_kept_stand_in")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -105,6 +105,8 @@ class DistTensor(Tensor):
     """See `resharding.sparse_grads`."""
     _grad_store: Any = None
     """The `grad_buckets.GradStore` that keeps its gradient, if the shard does not."""
+    _kept_stand_in: tuple[tuple, Tensor] | None = None
+    """What Dynamo sees in its place: see `compiling`."""
 
     redistribute: ClassVar[Callable[..., "DistTensor"]]
     from_dtensor: ClassVar[Any]

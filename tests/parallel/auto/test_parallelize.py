@@ -306,7 +306,7 @@ def test_a_refusal_changes_nothing():
         assert parallelism_of(model) is None and not any(map(ol.is_dist, model.parameters()))
     with pytest.raises(ol.LayoutError, match="not a Tensor"):
         ol.parallelize(torch.ones(2))
-    with pytest.raises(ol.UnsupportedError, match=r"compile the result with ol\.to_static"):
+    with pytest.raises(ol.UnsupportedError, match=r"call torch\.compile on the result"):
         ol.parallelize(torch.compile(mlp(), backend="eager"))
     ol.parallelize(model, ol.init_mesh(dp=2, pp=1, ep=1), zero=1)
     with pytest.raises(ol.MeshError, match="sharded already"):

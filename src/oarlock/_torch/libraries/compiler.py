@@ -1,11 +1,15 @@
 """The compiler: Dynamo, Inductor and fake tensors."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
+
+from oarlock._util.callsite import is_users
 
 _C: Any = torch._C
 
@@ -16,11 +20,6 @@ holds_fake = fake_tensor.is_fake
 """Unlike `is_fake`, it looks through the wrappers that export puts around a fake tensor."""
 assert_async = torch._assert_async
 """An assertion on a tensor that a traced graph keeps, and checks when it runs."""
-
-
-def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without importing the compiler until the function is called."""
-    return torch._disable_dynamo(function)
 
 
 def hide_from_compiler(function: Any) -> None:
@@ -54,3 +53,47 @@ def inductor(function: Callable[..., Any], inputs: list[Tensor], options: dict[s
     with mode:
         module = make_fx(function)(*examples)
     return compile_module(module, [tensor.detach() for tensor in inputs], options)
+
+
+def without_data(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A plain tensor that takes no memory, and must never be read. Dynamo does read a scalar, so that is a zero."""
+    if not shape or 0 in shape or device.type == "meta":
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = _C._construct_storage_from_data_pointer(0, device, reach * dtype.itemsize)
+    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def is_recompile_limit(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+require_true = torch._check
+"""In compiled code, it fixes a symbolic size that it compares with a number."""
+
+
+_tellers: list[Callable[[], bool]] = []
+_torch_is_compiling = torch.compiler.is_compiling
+
+
+def is_compiling_for_libraries() -> bool:
+    """Stands in for `torch.compiler.is_compiling` during a trace."""
+    return _torch_is_compiling() or (any(told() for told in _tellers[:]) and is_users(sys._getframe(1)))
+
+
+@contextlib.contextmanager
+def telling_libraries(is_tracing: Callable[[], bool]) -> Iterator[None]:
+    """Meanwhile `torch.compiler.is_compiling()` also holds where `is_tracing()` does, so libraries read no values.
+
+    Torch itself is not told, as its optimizers would then take other paths than in eager code.
+    """
+    _tellers.append(is_tracing)
+    torch.compiler.is_compiling = is_compiling_for_libraries
+    try:
+        yield
+    finally:
+        _tellers.remove(is_tracing)
+        if not _tellers:
+            torch.compiler.is_compiling = _torch_is_compiling

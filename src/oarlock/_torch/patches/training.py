@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from oarlock._torch.patches.dynamo import outside_graphs
 from oarlock._torch.patches.replacing import replace, require_lookup
 from oarlock._torch.tree import tensors_in
 
 before_every_step = register_optimizer_step_pre_hook
 """Takes a hook `(optimizer, args, kwargs)` for all optimizers, and returns its handle."""
 after_every_step = register_optimizer_step_post_hook
-on_submodule_assigned = torch.nn.modules.module.register_module_module_registration_hook
-"""Takes a hook `(module, name, child)` for all modules."""
+
+
+def on_submodule_assigned(hook: Callable[..., None]) -> None:
+    """Takes a hook `(module, name, child)` for all modules."""
+    torch.nn.modules.module.register_module_module_registration_hook(outside_graphs(hook))
 
 
 def before_ddp_forward(hook: Callable[[Any], None]) -> None:

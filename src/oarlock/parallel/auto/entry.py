@@ -102,8 +102,8 @@ def _require_arguments(model: Any, memory: Any, zero: Any) -> None:
     require_plain_parameters("parallelize", model)
     if comm.world_size() > 1 and any(map(_torch.modules.is_compiled, model.modules())):
         raise UnsupportedError(
-            "parallelize: the model is compiled, and torch.compile cannot trace a sharded one. Pass it as it was "
-            "before, and compile the result with ol.to_static(model, backend='inductor')."
+            "parallelize: the model is compiled already. Pass it as it was before, and call torch.compile on the "
+            "result, or on its blocks."
         )
     if comm.world_size() > 1:
         refuse_flex_attention("parallelize", model)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from oarlock import _torch, comm
 from oarlock._torch import training
+from oarlock._torch.patches.dynamo import calls_compiled
 from oarlock._util.progress import progress
 from oarlock.parallel.auto import data_parallel, weights
 from oarlock.parallel.auto.roles import Parallelism, note_parallelism, say
@@ -102,6 +103,7 @@ class Forward:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
+    @calls_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mesh, first = self.parallelism.mesh, next(self.module.parameters(), None)
         if (stage := placing.stage_of(first)) is not None and stage.whole.same_grid(mesh):
@@ -110,6 +112,7 @@ class Forward:
             return self.__wrapped__(*args, **kwargs)
         return self._call(first, args, kwargs)
 
+    @calls_compiled
     def _call(self, first: Tensor | None, args: tuple, kwargs: dict[str, Any]) -> Any:
         mesh = self.parallelism.mesh
         if first is not None and first.device.type not in ("cpu", "meta"):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from oarlock import _torch
+from oarlock._torch.patches.dynamo import left_out_of_graphs
 from oarlock.layout import Layout
 from oarlock.tensor.dispatch import hooks
 
@@ -37,6 +38,7 @@ class ByName(Mapping[tuple[str, int], hooks.PlacementHint]):
         return len(self.hints)
 
 
+@left_out_of_graphs
 class _Hook:
     """A deep copy of the model keeps it. A pickled model opens with no oarlock, and gets a hook that does nothing."""
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from oarlock import _torch, comm
+from oarlock._torch.patches.dynamo import calls_compiled, left_out_of_graphs
 from oarlock.errors import OarlockError, PlanError
 from oarlock.layout import Layout, Mesh, Placement, Shard
 from oarlock.layout.layout import read_placements
@@ -110,6 +111,7 @@ class _PlaceExactly(_PlaceInputs):
         return Layout(self.mesh, tuple(tensor.shape), placements)
 
 
+@calls_compiled
 def call_placed(
     forward: Callable[..., Any],
     names: list[str],
@@ -135,6 +137,7 @@ class _WriteBack(_Hook):
         self.placer.write_back()
 
 
+@left_out_of_graphs
 class _Enter(_Hook):
     def __init__(self, hints: hooks.Hints) -> None:
         self.hints = hints
@@ -146,6 +149,7 @@ class _Enter(_Hook):
         hooks.enter(module, self.hints)
 
 
+@left_out_of_graphs
 class _Leave(_Hook):
     def __call__(self, module: nn.Module, args: tuple, output: Any) -> None:
         hooks.leave(module)

@@ -281,7 +281,8 @@ class _Tracer:
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
-        with capturing(self.recorder), self.recorder, self.reads, self.executed:
+        telling = _torch.compiler.telling_libraries(is_tracing)
+        with telling, capturing(self.recorder), self.recorder, self.reads, self.executed:
             yield
 
     def _run(self, leaves: list[Any]) -> Any:

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from oarlock import _torch
 from oarlock._torch.tree import map_tensors, tensors_in
@@ -372,17 +371,7 @@ def forget_plans() -> None:
 world.on_change.append(forget_plans)
 
 
-@_torch.compiler.never_compiled
-def _refuse_compile() -> None:
-    raise UnsupportedError(
-        "torch.compile cannot trace a DistTensor. Use ol.to_static(fn, backend='inductor') instead."
-        + " A converted program can set OARLOCK_KEEP_DTENSOR=1, and keep PyTorch's tensors." * bool(op_adapters)
-    )
-
-
 def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-    if is_dynamo_compiling():
-        _refuse_compile()
     op = _ops.get(func) or op_for(func)
     if _dispatch_modes() or _in_transform() or _in_jit_trace():
         refuse_observers(op.name)
@@ -410,8 +399,6 @@ def _torch_dispatch(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
 
 def _method(func: Any) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            _refuse_compile()
         if _function_modes() and _torch.dispatch.has_users_function_mode():
             return func(*args, **kwargs)
         op = _ops.get(func) or op_for(func)

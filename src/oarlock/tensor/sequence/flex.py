@@ -6,7 +6,7 @@ from oarlock._torch.patches.flex import before_flex_attention
 from oarlock.errors import UnsupportedError
 from oarlock.tensor.dist_tensor import DistTensor
 
-_CAUSE = "flex_attention runs only under torch.compile, which cannot trace a DistTensor."
+_CAUSE = "flex_attention has no sharding rule, and torch runs it past DistTensor."
 
 
 def _require_plain(query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -305,6 +305,8 @@ class Guards:
             self.unguardable = f"{label} has no value yet"
 
     def _follow(self, slot: _Slot, names: frozenset[str]) -> None:
+        if slot.value is _torch.compiler.is_compiling_for_libraries:  # which is there only during a trace
+            return
         self._slots.append(slot)
         if not (names and isinstance(module := slot.value, types.ModuleType)):
             self._pending.append((slot.label, slot.value))

@@ -1,0 +1,250 @@
+"""Run a graph that Dynamo captured on global tensors: compiled segments, and eager dispatch for the steps between.
+
+A *stretch* is the steps from one place up to the next that must wait for their results. It is planned from its inputs'
+specs alone, before it runs, so ranks cut a graph alike whatever each has cached. A view that outlives its segment is
+taken again by dispatch, which therefore knows of every alias, and all writes go through dispatch too.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from oarlock import _torch
+from oarlock._torch.tree import tensors_in
+from oarlock.comm.settings import settings
+from oarlock.tensor.compiling.probes import QUERIES, Call, NotLocal, Probe, only_computes
+from oarlock.tensor.compiling.segments import Writer
+from oarlock.tensor.dispatch import hooks
+from oarlock.tensor.dispatch.dispatcher import op_for
+from oarlock.tensor.dist_tensor import DistTensor
+
+MAX_STRETCHES = 16384
+LEAST_KERNELS = 2
+"""Fewer have nothing to fuse, and run eagerly."""
+
+Values = dict[fx.Node, Any]
+Step = Callable[[Values], None]
+
+
+def _load(argument: Any, load: Callable[[fx.Node], Any]) -> Any:
+    if isinstance(argument, fx.Node):
+        return load(argument)
+    if isinstance(argument, list):
+        return [_load(item, load) for item in argument]
+    if type(argument) is tuple:
+        return tuple([_load(item, load) for item in argument])
+    if type(argument) is slice:
+        return slice(*_load((argument.start, argument.stop, argument.step), load))
+    if isinstance(argument, dict):
+        return {name: _load(item, load) for name, item in argument.items()}
+    return argument
+
+
+def _result(node: Any, load: Callable[[fx.Node], Any]) -> Any:
+    args, kwargs = _load(node.args, load), _load(node.kwargs, load)
+    if node.op == "call_method":
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def _run(node: fx.Node, values: Values) -> None:
+    values[node] = _result(node, values.__getitem__)
+
+
+def _store(node: fx.Node, value: Any, values: Values) -> None:
+    values[node] = value
+
+
+def _signature(value: Any) -> Any:
+    """All that a plan may follow from."""
+    if type(value) is DistTensor:
+        return value._spec
+    if isinstance(value, Tensor):
+        is_dense = value.layout is torch.strided and not value.is_nested
+        return (type(value), value.shape, value.stride(), value.dtype, value.device) if is_dense else None
+    if isinstance(value, tuple | list):
+        return [*map(_signature, value)]
+    return value if type(value) in (int, bool) else type(value)
+
+
+def _is_harmless(node: Any, operands: list[Any]) -> bool:
+    """Whether a step with no DistTensor may run before earlier steps, and has results whose shapes are certain."""
+    if node.meta.get("unbacked_bindings") or "out" in node.kwargs:
+        return False
+    if not any(isinstance(operand, Tensor) for operand in operands):
+        is_number = isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.SymBool)
+        return is_number or node.target is operator.getitem
+    func = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+    if getattr(func, "__module__", None) == "_operator":
+        func = getattr(Tensor, f"__{func.__name__.rstrip('_')}__", None)
+    return func is not None and ((op := op_for(func)).name in QUERIES or only_computes(op))
+
+
+def _is_torchs(node: fx.Node) -> bool:
+    """Other functions, such as one under `allow_in_graph`, might do anything if they were tried on probes."""
+    package = str(getattr(node.target, "__module__", "")).partition(".")[0]
+    return node.op == "call_method" or node.target is getattr or package in ("torch", "_operator")
+
+
+class _Stretch(NamedTuple):
+    reads: list[fx.Node]
+    signatures: list[Any]
+    steps: list[Step]
+    end: int
+
+
+class GraphRunner:
+    def __init__(self, module: fx.GraphModule, backend: Any) -> None:
+        nodes = list(module.graph.nodes)
+        self.backend, self._inputs = backend, [node for node in nodes if node.op == "placeholder"]
+        self._constants = {n: operator.attrgetter(n.target)(module) for n in nodes if n.op == "get_attr"}
+        self.nodes = [node for node in nodes if node.op.startswith("call_")]
+        self._output = nodes[-1]
+        self.shapes = {
+            node: [size if type(size) is int else None for size in example.shape]
+            for node in nodes
+            if isinstance(example := node.meta.get("example_value"), Tensor)
+        }
+        """None is a size that varies."""
+        self.last_use = {node: i for i, node in enumerate(self.nodes)}
+        for i, user in enumerate([*self.nodes, self._output]):
+            self.last_use |= dict.fromkeys(user.all_input_nodes, i)
+        self._freed: list[list[fx.Node]] = [[] for _ in range(len(self.nodes) + 1)]
+        for node, i in self.last_use.items():
+            self._freed[i].append(node)
+        self._stretches: dict[tuple, list[_Stretch]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        values = dict(zip(self._inputs, args, strict=True)) | self._constants
+        sizes, place = tuple([arg for arg in args if type(arg) is int]), 0
+        is_watched = settings.checking or hooks.observer() is not None or _torch.autograd.tracks_tangents()
+        while place < len(self.nodes):
+            node, end = self.nodes[place], place + 1
+            if is_watched or DistTensor not in [type(values[each]) for each in node.all_input_nodes]:
+                _run(node, values)
+            else:
+                end = self._run_stretch(place, sizes, values)
+            for freed in self._freed[place:end]:
+                for each in freed:
+                    values.pop(each, None)
+            place = end
+        return _load(self._output.args[0], values.__getitem__)
+
+    def _run_stretch(self, place: int, sizes: tuple[int, ...], values: Values) -> int:
+        known = self._stretches.get((place, sizes), [])
+        for stretch in known:
+            if [_signature(values[node]) for node in stretch.reads] == stretch.signatures:
+                done = 0
+                break
+        else:
+            stretch, done = _Planner(self, values).plan(place)
+            if len(self._stretches) >= MAX_STRETCHES:
+                self._stretches.pop(next(iter(self._stretches)), None)
+            self._stretches[place, sizes] = [stretch, *known[:3]]
+        for step in stretch.steps[done:]:
+            step(values)
+        return stretch.end
+
+
+class _Planner:
+    """Plans one stretch. Its steps on plain values run as it goes, and those on DistTensors are put off."""
+
+    def __init__(self, runner: GraphRunner, values: Values) -> None:
+        self._runner, self._values, self._writer = runner, values, Writer()
+        self._early: list[Step] = []
+        self._put_off: Values = {}
+        """Their values, with probes for tensors."""
+        self._fresh: dict[fx.Node, Call] = {}
+        self._probes: Values = {}
+        self._existing: dict[int, fx.Node] = {}
+        self._calls: list[Call] = []
+
+    def plan(self, start: int) -> tuple[_Stretch, int]:
+        """The stretch, and how many of its steps have run."""
+        nodes, end = self._runner.nodes, start
+        while end < len(nodes) and self._add(nodes[end]):
+            end += 1
+        # The step that ended it counts too, since with other operands it might have joined.
+        inside = set(seen := nodes[start : end + 1])
+        reads = list(dict.fromkeys(each for node in seen for each in node.all_input_nodes if each not in inside))
+        signatures = [_signature(self._values[node]) for node in reads]
+        late = self._late_steps(end) if end > start else [functools.partial(_run, nodes[start])]
+        return _Stretch(reads, signatures, [*self._early, *late], max(end, start + 1)), len(self._early)
+
+    def _operand(self, node: fx.Node) -> Any:
+        if node in self._put_off:
+            return self._put_off[node]
+        if type(value := self._values[node]) is DistTensor:
+            value = self._probes[node] = (
+                self._probes[node] if node in self._probes else Probe.of(value._spec, self._calls)
+            )
+        if isinstance(value, Tensor):
+            self._existing.setdefault(id(value), node)
+        return value
+
+    def _add(self, node: fx.Node) -> bool:
+        operands = [self._operand(each) for each in node.all_input_nodes]
+        if float in map(type, operands) or any(t not in self._runner.shapes for t in self._existing.values()):
+            return False
+        if Probe not in map(type, operands):
+            if node.target is operator.getitem and node.args[0] in self._put_off:
+                self._put_off[node] = _result(node, self._operand)
+            elif _is_harmless(node, operands) and not any(each in self._put_off for each in node.all_input_nodes):
+                self._early.append(functools.partial(_run, node))
+                self._early[-1](self._values)
+            else:
+                return False
+            return True
+        if not _is_torchs(node):
+            return False
+        self._calls.clear()
+        try:
+            result = _result(node, self._operand)
+        except Exception:  # dispatch will run it, and raise whatever one process would
+            return False
+        if self._calls:
+            return self._add_call(node, result, [operand for operand in operands if type(operand) is int])
+        if type(result) is Probe:
+            self._put_off[node] = result
+        elif node.target in QUERIES and type(result) in (int, bool, torch.Size):
+            self._early.append(functools.partial(_store, node, result))
+            self._values[node] = result
+        else:
+            return False
+        return True
+
+    def _add_call(self, node: fx.Node, result: Any, varying: list[int]) -> bool:
+        call, example = self._calls[0], node.meta.get("example_value")
+        examples = list(example) if isinstance(example, tuple | list) else [example]
+        is_result = list(map(id, tensors_in([result]))) == list(map(id, call.results))
+        if len(self._calls) > 1 or not is_result or not all(isinstance(each, Tensor) for each in examples):
+            return False
+        try:
+            call.take_dtypes(examples)
+            self._writer.add(call, self._existing, varying, example)
+        except NotLocal:
+            return False
+        self._put_off[node] = call.results[0] if isinstance(example, Tensor) else tuple(call.results)
+        if not call.is_view:
+            self._fresh[node] = call
+        return True
+
+    def _late_steps(self, end: int) -> list[Step]:
+        runner = self._runner
+        wanted = {node for node in self._put_off if runner.last_use[node] >= end}
+        for node in reversed(self._put_off):
+            if node in wanted and node not in self._fresh:
+                wanted.update(node.all_input_nodes)
+        results = [
+            (node, None if node in runner.shapes else type(node.meta["example_value"]), call.results)
+            for node, call in self._fresh.items()
+            if node in wanted
+        ]
+        if self._writer.kernels < LEAST_KERNELS or not results:
+            return [functools.partial(_run, node) for node in self._put_off]
+        views = [functools.partial(_run, node) for node in self._put_off if node in wanted and node not in self._fresh]
+        return [self._writer.finish(results, runner.shapes, runner.backend), *views]
