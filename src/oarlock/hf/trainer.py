@@ -117,7 +117,7 @@ class Trainer(Checkpointing):
 
     def _run_window(self, step: Callable[[Any], Tensor], window: Sequence[Any]) -> list[Tensor]:
         reported: dict[int, Tensor] = {}
-        self.accelerator.held_back = roots = []
+        self.accelerator.held_back = roots = list[Tensor]()
 
         def loss_fn(position: int) -> Tensor:
             reported[position] = step(window[position])

@@ -290,6 +290,21 @@ def test_an_averaged_teacher_and_the_model_itself_in_inference_mode(stages):
     assert_alike(Stack(), program, stages=stages)
 
 
+@pytest.mark.ranks(2)
+def test_a_teacher_that_moves_in_each_microbatch():
+    def program(model, run):
+        def loss_of(model, ids):
+            with torch.no_grad():
+                torch._foreach_mul_(list(teacher.parameters()), 0.9)
+            return model(ids) * teacher(ids)
+
+        teacher = copy.deepcopy(model).requires_grad_(False)
+        return train(model, batches, run, loss_of, steps=1)
+
+    batches = tokens(2)
+    assert_alike(Stack(2), program)
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stages", [2, 4])
@@ -343,6 +358,37 @@ def test_gradients_add_up_over_calls():
     assert_alike(Stack(), program, stages=4)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_trainer_whose_loss_calls_backward_too(tmp_path):
+    from tests.hf.common import llama
+    from tests.hf.test_trainer import ours, stock, trained
+
+    def with_a_penalty(trainer):
+        def compute_loss(model, *args, **kwargs):
+            trainer.accelerator.backward(model.model.norm.weight.square().sum())
+            return usual(model, *args, **kwargs)
+
+        usual, trainer.compute_loss = trainer.compute_loss, compute_loss
+        return list(trained(trainer).model.parameters())
+
+    options = {"gradient_accumulation_steps": 2, "max_steps": 1, "optim": "sgd", "learning_rate": 0.1}
+    got = with_a_penalty(ours(tmp_path, ol.parallelize(llama(), line()), 2, options))
+    assert_same(got, with_a_penalty(stock(tmp_path, llama(), 2, options)), **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_under_lightning():
+    from oarlock.lightning import Strategy
+    from tests.lightning.test_strategy import fitted
+
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "max_epochs": 1}
+    (want, plain), (got, run) = fitted(**options), fitted(Strategy(line()), **options)
+    assert_same([got.state_dict(), run.callback_metrics], [want.state_dict(), plain.callback_metrics])
+    assert got.losses == pytest.approx(want.losses if ol.rank() == 0 else [])
+
+
 @pytest.mark.ranks(2)
 def test_under_autocast():
     def loss_of(model, ids):
@@ -392,6 +438,8 @@ def test_one_rank_alone_may_read_a_loss():
     x = plain.table(ids).detach()
     losses = [model(ids), *ol.forward_backward(model, [ids]), outside(x).mean()]
     want = [plain(ids), plain(ids), nn.Sequential(*plain.blocks)(x).mean()]
+    losses.append(torch.optim.SGD(outside.parameters()).step(lambda: outside(x).mean()))
+    want.append(want[-1])
     for reader in range(2):
         if ol.rank() == reader:
             assert [loss.item() for loss in losses] == pytest.approx([loss.item() for loss in want])

@@ -16,7 +16,7 @@ from oarlock import _torch
 from oarlock.tensor.dist_tensor import DistTensor
 
 models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-"""Those in stages, since `loss_fn` may change one before it calls it."""
+"""Those in stages. `loss_fn` may change one before it calls it."""
 _ABSENT = object()
 
 
@@ -30,25 +30,12 @@ class Watch:
     """For one call of `forward_backward`."""
 
     def __init__(self) -> None:
-        self._known: set[int] = set()
-        self._attributes: list[dict[str, Any]] = []
-        self._tensors: list[dict[str, Any]] = []
+        modules = {id(module): module for model in list(models.values()) for module in model.modules()}.values()
+        tables = list(map(_torch.modules.tensor_tables, modules))
+        self._attributes = [*map(vars, modules), *(buffers for _, buffers in tables)]
+        self._tensors = [table for pair in tables for table in pair]
         self._copies: list[dict[str, Any]] = []
         self._stamps: list[tuple[Tensor, Any, int]] = []
-        for model in list(models.values()):
-            self.include(model)
-
-    def include(self, model: nn.Module) -> None:
-        if id(model) in self._known:
-            return
-        models[id(model)] = model
-        for module in (module for module in model.modules() if id(module) not in self._known):
-            self._known.add(id(module))
-            parameters, buffers = _torch.modules.tensor_tables(module)
-            self._attributes += vars(module), buffers
-            self._copies += dict(vars(module)), dict(buffers)
-            self._tensors += parameters, buffers
-            self._stamps += _stamps([parameters, buffers])
 
     def begin(self) -> None:
         self._copies, self._stamps = list(map(dict, self._attributes)), _stamps(self._tensors)

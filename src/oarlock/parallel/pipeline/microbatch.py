@@ -156,7 +156,6 @@ class Microbatch(Flow):
 
     def calling(self, model: Any) -> None:
         self.shared.skipper.take(model, blocks_of)
-        self.shared.watch.include(model)
 
     def entering(self, entrance: Any, training: bool) -> None:
         shared = self.shared

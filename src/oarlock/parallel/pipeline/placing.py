@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from oarlock import _torch
+from oarlock._torch import training
 from oarlock.layout import Layout, Mesh
 from oarlock.parallel.pipeline import changes
 from oarlock.parallel.pipeline.cutting import Cut, with_neighbours
@@ -80,6 +81,15 @@ def install(model: nn.Module, whole: Mesh, cut: Cut, schedule: str | None) -> No
         model.get_submodule(name).register_forward_pre_hook(entrance, prepend=True, with_kwargs=True)
     place_statistics(model)
     changes.models[id(model)] = model
+
+
+def _note_copy(module: nn.Module) -> None:
+    """`parallelize` gives a model a `forward` of its own."""
+    if "forward" in vars(module) and stage_of(next(module.parameters(), None)):
+        changes.models[id(module)] = module
+
+
+training.on_module_copied(_note_copy)
 
 
 def place_statistics(model: nn.Module) -> None:

@@ -9,6 +9,7 @@ from oarlock import comm
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.op import Handler, Op
 from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.local import shard_of
 from oarlock.tensor.stages.flow import current
 from oarlock.tensor.stages.moves import line_of, move, outdate_copies, shared
 
@@ -66,6 +67,7 @@ def _on_stage(inner: Handler, op: Op, args: tuple, kwargs: dict[str, Any], stage
     if stage and not stage.is_here and op.inplace and not tracked:
         for tensor in lists[0]:
             views.note_write(tensor)
+        torch.autograd.graph.increment_version(map(shard_of, lists[0]))
         return None
     results = inner(op, args, kwargs)
     if stage is None or op.name != "_foreach_norm" or len({norm.dtype for norm in results}) > 1:

@@ -6,7 +6,7 @@ reads go to all stages. So do scalars and indices that it computes outside a mod
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,12 +35,33 @@ _backward_id = _torch.autograd.backward_id
 def install() -> None:
     hooks.op_adapters.append(_adapt)
     dispatcher.forget_plans()
-    _torch.patches.before_every_step(functools.partial(_note_step, True))
-    _torch.patches.after_every_step(functools.partial(_note_step, False))
+    _torch.patches.before_every_step(_before_step)
+    _torch.patches.after_every_step(_after_step)
 
 
-def _note_step(is_stepping: bool, *_: Any) -> None:
-    current.flow.is_stepping = is_stepping
+def _before_step(optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    current.flow.is_stepping = True
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _as_program(kwargs["closure"])}
+    return ((optimizer, _as_program(args[1]), *args[2:]) if args[1:] and callable(args[1]) else args), kwargs
+
+
+def _after_step(*_: Any) -> None:
+    current.flow.is_stepping = False
+
+
+def _as_program(closure: Callable[..., Any]) -> Callable[..., Any]:
+    """It is no part of the optimizer: Lightning's whole training step is one."""
+
+    @functools.wraps(closure, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outer, current.flow.is_stepping = current.flow.is_stepping, False
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            current.flow.is_stepping = outer
+
+    return call
 
 
 def _adapt(op: Op) -> None:

@@ -45,7 +45,8 @@ class Move:
     """One spec's way to another mesh, as this rank sees it. `source` and `target` are stages, or None for all."""
 
     def __init__(self, spec: Spec, mesh: Any) -> None:
-        self.source, self.target = spec.stage, mesh if hasattr(mesh, "whole") else None
+        self.source: Any = spec.stage
+        self.target: Any = mesh if hasattr(mesh, "whole") else None
         self.whole = (self.source or self.target).whole
         line = line_of(self.whole)
         self._start, self._end = (line if at is None else line[at.place :][:1] for at in (self.source, self.target))

@@ -72,7 +72,8 @@ def _trial(op: Op, args: tuple, kwargs: dict[str, Any], device: torch.device) ->
         if len(_trials) >= _REMEMBERED:
             del _trials[next(iter(_trials))]
         try:
-            _trials[key] = placeholders.try_call(op.func, *map_tensors(_blank, (args, kwargs)), device)
+            args, kwargs = map_tensors(_blank, (args, kwargs))
+            _trials[key] = placeholders.try_call(op.func, args, kwargs, device)
         except Exception:
             _trials[key] = None
     return _trials[key]
@@ -93,7 +94,8 @@ def _everywhere(op: Op, args: tuple, kwargs: dict[str, Any], targets: list[Tenso
     moved = {key: shared(t) for key, t in {id(t): t for t in operands}.items()}
     written = {id(t): (t, moved[id(t)].clone()) for t in targets if type(t) is DistTensor and t._spec.stage}
     copies = [written[id(t)][1] if id(t) in written else moved[id(t)] for t in operands]
-    result = run_gathered(op, *replace_tensors((args, kwargs), copies), plain_results)
+    new_args, new_kwargs = replace_tensors((args, kwargs), copies)
+    result = run_gathered(op, new_args, new_kwargs, plain_results)
     for target, copy in written.values():
         (target.data if writes_unseen(op, target, args, kwargs) else target).copy_(copy)
     originals = {id(copy): target for target, copy in written.values()}
