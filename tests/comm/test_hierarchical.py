@@ -37,7 +37,7 @@ def check_random_calls(group, count):
     for number in range(count):
         dtype = rng.choice([torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8])
         op = rng.choice([op for op in COMBINE if op != "avg" or dtype.is_floating_point])
-        sizes = [rng.choice([0, 0, 1, 5, 70_001]) for _ in members]
+        sizes = [rng.choice([0, 0, 1, 5, 70_001, 300_001]) for _ in members]
         xs = [sample(number * 9 + member, (sum(sizes),), dtype) for member in members]
         if op in ("max", "min") and dtype.is_floating_point:
             rng.choice(xs)[::3] = torch.nan
@@ -58,7 +58,7 @@ def test_any_calls_on_any_hosts(world):
     for names in HOSTS[world]:
         group = on_hosts(names)
         assert group.transport == BOTH
-        check_random_calls(group, 8)
+        check_random_calls(group, 6)
 
 
 def test_hosts_of_three_and_two_ranks():

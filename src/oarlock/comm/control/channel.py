@@ -17,6 +17,7 @@ class Channel:
         self, job: Job, ranks: tuple[int, ...], name: str, timeout: float | None, whole: "Channel | None" = None
     ) -> None:
         self.job, self.ranks, self.name, self.timeout, self._whole = job, ranks, name, timeout, whole
+        self.is_part = whole is not None
         self.index = ranks.index(job.rank)
         self.others = [rank for rank in ranks if rank != job.rank]
         self._connected: set[int] = set()

@@ -188,6 +188,8 @@ class C10dTransport(TcpTransport):
 
     def close(self) -> None:
         """End the backend's threads now: one that frees a tensor while Python shuts down aborts the process."""
+        if self._backend is None:
+            return
         if os.getpid() != self._channel.job.pid or (self._work is not None and not self._work.is_completed()):
             # The destructor would wait for threads that a forked child lacks, or for the timeout. Never run it.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))

@@ -32,6 +32,7 @@ from oarlock.comm.transport.tcp import TcpTransport
 
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _SLOT = 256 << 10  # two of them stay in a core's own cache
+_PART_SLOT = 1 << 20  # Gloo's threads take turns on the cores, so each step of a hierarchical call may cost a sleep
 _SEGMENT = 16 << 20
 _IN_PARTS = 32 << 10  # bytes from which a second step costs less than every member reducing everything
 # Nanoseconds of yielding before a sleep: with a core for each rank, and without.
@@ -50,12 +51,12 @@ def _packer(words: int) -> Any:
 _pack_one_row = _packer(p.ROW)
 
 
-def _capacity(members: int) -> int:
-    return max(min(_SLOT, _SEGMENT // (2 * members)) & -p.LINE, members * p.LINE)
+def _capacity(members: int, is_part: bool) -> int:
+    return max(min(_PART_SLOT if is_part else _SLOT, _SEGMENT // (2 * members)) & -p.LINE, members * p.LINE)
 
 
-def _lane(members: int) -> int:
-    return p.PREAMBLE + 2 * (_capacity(members) + p.LINE)
+def _lane(members: int, is_part: bool) -> int:
+    return p.PREAMBLE + 2 * (_capacity(members, is_part) + p.LINE)
 
 
 def _create(name: str, size: int) -> int:
@@ -79,7 +80,7 @@ def _attach(path: str, name: str, size: int) -> mmap.mmap:
 
 def connect(channel: Channel, call: Call) -> "ShmTransport | None":
     """Set up a segment with the other members, which are on this host. All get a transport, or none does."""
-    size = len(channel.ranks) * _lane(len(channel.ranks))
+    size = len(channel.ranks) * _lane(len(channel.ranks), channel.is_part)
     descriptor = memory = problem = place = None
     try:
         try:
@@ -123,17 +124,18 @@ class ShmTransport(TcpTransport):
         super().__init__(channel)
         self._memory, self._kernel = memory, jit.load()
         self._seen: dict[tuple[Any, ...], tuple[int, int, int, int]] = {}
-        members = self._members
+        members, is_part = self._members, channel.is_part
         self._in_parts = _IN_PARTS if members > 2 else sys.maxsize
         local_ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE", 0)), members)
         cores = len(os.sched_getaffinity(0))
         # A rank that is pinned to one core shares it with no other rank, as a rule.
         roomy = local_ranks <= (cores if cores > 1 else os.cpu_count() or 1)
-        self._spin_time = _SPIN_TIME if roomy else _CROWDED_SPIN_TIME
+        # Between hosts, the rank that is awaited may itself wait for a thread of Gloo's, which needs a core.
+        self._spin_time = _SPIN_TIME if roomy and not is_part else _CROWDED_SPIN_TIME
         self._command: Any = (ctypes.c_int64 * (p.TABLE + p.ROW * members))()
         self._command[p.BASE] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._command[p.MEMBERS], self._command[p.ME] = members, channel.index
-        self._command[p.LANE], self._command[p.CAPACITY] = _lane(members), _capacity(members)
+        self._command[p.LANE], self._command[p.CAPACITY] = _lane(members, is_part), _capacity(members, is_part)
         self._command[p.FUTEX], self._command[p.SPIN_TIME] = _FUTEX[platform.machine()], self._spin_time
 
     def all_reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
