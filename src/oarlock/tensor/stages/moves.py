@@ -47,7 +47,7 @@ class Move:
     def __init__(self, spec: Spec, mesh: Any) -> None:
         self.source: Any = spec.stage
         self.target: Any = mesh if hasattr(mesh, "whole") else None
-        self.whole: Any = getattr(mesh, "whole", None) if self.source is None else self.source.whole
+        self.whole: Any = (spec.stage or mesh).whole
         line = line_of(self.whole)
         self._start, self._end = (line if at is None else line[at.place :][:1] for at in (self.source, self.target))
         self.travels = self.source is not None and (self.target is None or self.source.place != self.target.place)
