@@ -11,6 +11,7 @@ import oarlock as ol
 from oarlock.tensor.resharding import grad_buckets
 from oarlock.tensor.resharding.grad_buckets import accumulating
 from tests.oracle import assert_same, job_mesh, leaf, seeded, traffic
+from tests.parallel.zero.common import slow
 
 R, S0 = ol.Replicate(), ol.Shard(0)
 
@@ -46,8 +47,8 @@ def on_a_thread(call):
     thread.join()
 
 
-@pytest.mark.ranks(2, 3, 4)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.ranks(3, 4, *slow(2))
+@pytest.mark.parametrize("seed", [0, 1, *slow(2, 3)])
 def test_passes_in_any_order_are_summed_once(seed, world):
     def run(mesh):
         model, batches = build(mesh, {"last.weight": [R, S0]} if world == 4 else None)
@@ -128,6 +129,26 @@ def test_no_half_summed_gradient_can_be_read(touch):
                     model(x).backward()
         except KeyError:
             model(batches[3]).backward()
+        return seen, grads(model)
+
+    assert_same(run(job_mesh()), run(None))
+
+
+@pytest.mark.ranks(2)
+def test_a_static_program_sees_the_terms_of_earlier_passes():
+    def run(mesh):
+        model, batches = build(mesh)
+
+        def take():
+            total = model.last.bias.grad * 2
+            model.last.bias.grad = None
+            return total
+
+        take, seen = ol.to_static(take) if mesh else take, []
+        with accumulating():
+            for x in batches:
+                model(x).backward()
+                seen.append(take())
         return seen, grads(model)
 
     assert_same(run(job_mesh()), run(None))

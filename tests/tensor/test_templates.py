@@ -20,6 +20,7 @@ from oarlock.tensor.dist_tensor import wrap
 from oarlock.tensor.resharding.resharder import Resharder
 from oarlock.tensor.spec import spec_for
 from tests.oracle import assert_same, cotangent, job_mesh, seeded, spread
+from tests.parallel.zero.common import slow
 
 CASES = {
     "a b c, a b c": [torch.add, torch.mul, torch.max, F.mse_loss, lambda x, y: x.clone().add_(y)],
@@ -196,7 +197,7 @@ def test_an_instance_is_the_plan_that_would_be_made_in_full():
     assert instances > 300
 
 
-@pytest.mark.ranks(3, 4)
+@pytest.mark.ranks(3, *slow(4))
 def test_instances_give_the_answers_of_one_process(world):
     """Each rank forgets other templates, so that ranks learn a form from different sizes. The third is an outsider."""
     mesh = ol.ProcessMesh([0, 1]) if world == 3 else job_mesh()

@@ -21,6 +21,7 @@ from oarlock.static.replay import Trace
 from oarlock.static.tracing import missing_ranks
 from oarlock.static.tracing.arguments import CallArguments, in_order, parameter_names
 from oarlock.static.tracing.tracer import is_tracing, record
+from oarlock.tensor.resharding import grad_buckets
 
 MAX_SIGNATURES, MAX_TRACES_EACH = 64, 4
 WARN_AFTER = 8
@@ -139,6 +140,7 @@ class StaticFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self._function(*args, **kwargs)
+        grad_buckets.flush_accumulated()
         call = CallArguments(args, in_order(kwargs, self._names))
         reason = "its arguments change in shape, layout, value or identity"
         for found in self._traces.get(call.key, ()):

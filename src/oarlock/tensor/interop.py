@@ -15,7 +15,7 @@ from oarlock import _torch, comm
 from oarlock._torch.tree import map_tensors, tensors_in
 from oarlock.errors import LayoutError
 from oarlock.layout import REPLICATE, Layout, Mesh, Partial, Placement, Shard
-from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.dist_tensor import DistTensor, counter_of, wrap
 from oarlock.tensor.mesh import from_device_mesh, grid_of
 from oarlock.tensor.spec import spec_for
 
@@ -125,6 +125,8 @@ def to_dtensor(self: DistTensor) -> Any:
     spec = self._spec
     placements, mesh = torch_placements(spec.layout), self.device_mesh
     local = self.to_local() if spec.coordinate is None else self._local
+    if spec.coordinate is not None and spec.compute_layout is not None:  # ZeRO-3 may hold a gathered copy
+        counter_of(self).lend(local)
     result = DTensor.from_local(local, mesh, placements, shape=spec.shape, stride=spec.strides)
     _torch.versions.allow_true_strides(result)
     return result

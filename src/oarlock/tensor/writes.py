@@ -57,6 +57,11 @@ class WriteCounter:
         self._lent = {**(self._lent or {}), (shard.storage_offset(), shard.shape, shard.stride()): shard.detach()}
         self._checksums = list(map(checksum_of, self._lent.values())) if self.has_kept_copies else None
 
+    @property
+    def is_lent(self) -> bool:
+        """On this rank. Others may not have asked for their shards."""
+        return bool(self._lent)
+
     def total(self) -> int:
         """Changes with every write. Ranks agree on whether it has changed, but not on its value."""
         if self._lent and self.has_kept_copies and not _torch.dispatch.is_traced():

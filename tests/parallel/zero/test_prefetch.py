@@ -194,6 +194,10 @@ def _scale_shard(weight):
     (weight.to_local() if ol.is_dist(weight) else weight).detach().numpy()[:] *= 0.9
 
 
+def _scale_dtensor(weight):
+    (weight.data.to_dtensor() if ol.is_dist(weight) else weight).mul_(0.9)
+
+
 def _step(weight):
     earlier, weight.grad = weight.grad, weight * 0.1
     torch.optim.SGD([weight], lr=1, fused=True).step()
@@ -229,7 +233,7 @@ def _wander(model, seed):
 
 
 @pytest.mark.ranks(3, *slow(2, 4))
-@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("overlaps", [*slow(False), True])
 def test_any_order_of_layers_writes_and_recomputation(overlaps, world):
     for seed, large in enumerate([1000, packing.LARGE_BYTES], 10 * world + 2 * overlaps):
         model, plain = pair()
@@ -238,7 +242,7 @@ def test_any_order_of_layers_writes_and_recomputation(overlaps, world):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("dim", ["dp", ("outer", "dp")], ids=["hybrid", "nested"])
+@pytest.mark.parametrize("dim", ["dp", *slow(("outer", "dp"))], ids=["hybrid", "nested"])
 def test_two_mesh_dimensions(dim):
     model, plain = pair(mesh=(mesh := ol.init_mesh(outer=2, dp=2)), dim=dim)
 
@@ -270,7 +274,38 @@ def test_what_one_rank_does_alone_between_passes():
 
 
 @pytest.mark.ranks(2)
-def test_a_write_by_one_rank_in_the_middle_of_a_pass_is_an_error_on_both():
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_shard_that_one_rank_holds_may_be_written_to_at_any_time(overlaps):
+    def run(model):
+        weights, results = [model.blocks[1].norm.weight, model.embed.weight], []
+        for step in range(5):
+            if step == 2:
+                own = [w.to_local() if ol.is_dist(w) else w[: len(w) // 2] for w in weights if holds]
+            arrays = [shard.detach().numpy() for shard in own] if step > 1 else []
+
+            def write(arrays=arrays):
+                for array in arrays:
+                    array += 0.25
+
+            def call(block, x):
+                if block is model.blocks[1]:
+                    write()
+                return block(x)
+
+            results.append(loss := model(batch(model), call=call).sin().mean())
+            loss.backward()
+        return results, gradients(model), generate(model, between=write)
+
+    model, plain = pair()
+    with link(overlaps):
+        holds = ol.rank() == 0
+        got = run(model)
+    holds = True
+    assert_same(got, run(plain))
+
+
+@pytest.mark.ranks(2)
+def test_a_first_to_local_and_a_write_by_one_rank_in_the_middle_of_a_pass_is_an_error_on_both():
     model, plain = pair()
 
     def call(block, x):
@@ -307,8 +342,9 @@ def model_bytes(model):
 def test_generate_gathers_each_weight_once(overlaps):
     model, plain = pair()
     with link(overlaps):
-        generate(model, 2)
-        for _ in range(2):
+        other, _ = pair()
+        other(batch(other))
+        for _ in range(3):
             with ol.record() as log:
                 got = generate(model)
             assert_same(got, generate(plain))
@@ -318,12 +354,38 @@ def test_generate_gathers_each_weight_once(overlaps):
 
 
 @pytest.mark.ranks(2)
-def test_generate_sees_every_write():
+@pytest.mark.parametrize("write", [*WRITES, *slow(_scale_dtensor)])
+def test_generate_sees_every_write(write):
     def run(model):
-        writes = iter(WRITES)
-        return generate(model, len(WRITES) + 1, lambda: next(writes, _scale)(model.blocks[1].up.weight))
+        return generate(model, 3, lambda: write(model.blocks[1].up.weight))
 
     assert_same(*map(run, pair()))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_reach_a_pass_through_different_functions():
+    """As where one rank serves requests, and the others follow it."""
+    model, plain = pair()
+
+    def twice(model, tokens):
+        return [tokens(model, 2) for _ in range(2)]
+
+    def follow(model, count):
+        ids, logits = batch(model), []
+        for _ in range(count):
+            logits.append(model(ids))
+            ids = logits[-1].argmax(-1)
+        return logits
+
+    def serve(model, tokens):
+        def generate():
+            return twice(model, tokens)
+
+        return generate()
+
+    with torch.inference_mode(), link(True):
+        for tokens in (follow, generate):
+            assert_same((twice if ol.rank() else serve)(model, tokens), twice(plain, follow))
 
 
 @pytest.mark.ranks(2)

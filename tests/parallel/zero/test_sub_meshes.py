@@ -8,7 +8,7 @@ from torch import nn, optim
 
 import oarlock as ol
 from tests.oracle import assert_same, seeded
-from tests.parallel.zero.common import SLOW_ON_GLOO, STAGES, gradients, held_bytes, slow
+from tests.parallel.zero.common import SLOW_ON_GLOO, gradients, held_bytes, slow
 from tests.parallel.zero.test_prefetch import Stack, link
 
 pytestmark = SLOW_ON_GLOO
@@ -52,7 +52,7 @@ def run(model, optimizer, place):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [*slow(1, 3), 2])
 def test_each_rank_trains_its_share_of_its_half(stage, world):
     meshes, own = halves(), ol.rank() * 2 // world
     for name, make in OPTIMIZERS.items():

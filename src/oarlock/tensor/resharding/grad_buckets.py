@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -220,9 +220,19 @@ def accumulating() -> Iterator[None]:
         yield
     finally:
         _accumulations.remove(own)
+    _sum_terms(own.terms.values())
+
+
+def _sum_terms(owed: Iterable[_Terms]) -> None:
     # In one order on all ranks, whichever groups each is in and whatever order its passes had.
-    for terms in sorted(own.terms.values(), key=lambda terms: (terms.group.ranks, sorted(terms.axes))):
+    for terms in sorted(owed, key=lambda terms: (terms.group.ranks, sorted(terms.axes))):
         terms.finish()
+
+
+def flush_accumulated() -> None:
+    """Before code that may read or replace any shard's `.grad` unseen, as a static program does."""
+    if unfinished and not active_interceptor():
+        _sum_terms([each for each in unfinished if isinstance(each, _Terms)])
 
 
 def add(leaf: Tensor, grad: Tensor, group: comm.Group, axes: frozenset[int], elements: int) -> None:

@@ -2,7 +2,8 @@
 
 A wrong guess costs traffic and never a value: a copy serves only the use that it was made for, and only if the weight
 has not been written to since. Every decision follows from the sequence of uses, which the members of a group share.
-None follows from a local shape, from what has arrived, or from which weights the garbage collector has taken.
+None follows from a local shape, from what has arrived, or from which weights the garbage collector has taken. What one
+member may know alone, they tell each other when a forward pass begins.
 """
 
 import contextlib
@@ -30,6 +31,7 @@ _LONGEST_LAYER = 64
 """In weights."""
 _LAST_OPERANDS = 3
 """How many weights a pass's last operation may have."""
+_FIRST = -1
 
 _weights: "weakref.WeakKeyDictionary[WriteCounter, dict[tuple, _Source]]" = weakref.WeakKeyDictionary()
 """A weight is known by its write counter, which its views share, and which it loses with its memory."""
@@ -68,10 +70,17 @@ class _Source:
 
     def __init__(self, owner: "_Prefetcher", weight: WriteCounter, shard: Tensor) -> None:
         self.owner, self.shard, self._weight = weakref.ref(owner), shard.detach(), weakref.ref(weight)
+        self.number = owner.enrol(self)
         self.uses: dict[tuple[str, str], _Use] = {}
+        self.rounds: dict[str, int] = {}
+        """By operation: the latest round that made it, or `_FIRST` if a round has begun with it."""
         self.held: tuple[Any, Tensor] | None = None
         """A stamp and a copy, from the end of a forward pass to the start of its backward."""
-        weight.has_kept_copies = True  # so that it notices writes through `to_local()`
+        weight.has_kept_copies = True  # so that it notices a write through a first `to_local()`
+
+    @property
+    def is_lent(self) -> bool:
+        return (weight := self._weight()) is not None and weight.is_lent
 
     def stamp(self) -> tuple[int, int] | None:
         weight = self._weight()
@@ -83,6 +92,7 @@ class _Use:
 
     def __init__(self, number: int, source: _Source, tiling: Tiling, dtype: torch.dtype) -> None:
         self.number, self.source, self.tiling, self.dtype = number, weakref.ref(source), tiling, dtype
+        self.source_number = source.number
         self.nbytes, self.casts = tiling.elements * dtype.itemsize, dtype is not source.shard.dtype
         self.last_pass, self.layer = -1, 1
         self.starts_pass = self.starts_backward = False
@@ -96,8 +106,8 @@ class _Arrival:
     """A copy that is expected, and may be on its way."""
 
     def __init__(self, use: _Use, like: Tensor) -> None:
-        source = use.source()
-        self.use, self.stamp = use, source and source.stamp()
+        self.use, source = use, use.source()
+        self.stamp: Any = None
         # A weight that is gone here will be used nowhere, but other ranks may still send their part of it.
         self._shard = like.new_empty(use.tiling.shapes[use.tiling.group.index]) if source is None else source.shard
         self._place: Any = None
@@ -107,6 +117,8 @@ class _Arrival:
     def start(arrivals: "list[_Arrival]", async_op: bool) -> None:
         """As one collective."""
         first, group = arrivals[0], arrivals[0].use.tiling.group
+        for each in arrivals:
+            each.stamp = (source := each.use.source()) and source.stamp()
         if len(arrivals) == 1:
             first._place, first.work = first.use.tiling.gather(first._shard.to(first.use.dtype), async_op)
             return
@@ -138,7 +150,8 @@ class _Arrival:
 class _Prefetcher:
     """That of one group. A pass is a forward or a backward: it ends with its phase, or when a use comes round again.
 
-    Nothing is gathered for the next forward, before which the program may do anything to its weights.
+    Nothing is gathered for the next forward, before which the program may do anything to its weights. A round is a
+    forward pass with the uses that `generate` has kept copies for, which a pass leaves out.
     """
 
     def __init__(self, group: comm.Group, device: torch.device) -> None:
@@ -150,9 +163,20 @@ class _Prefetcher:
         self._has_news = False
         self._batches: deque[deque[_Arrival]] = deque()
         self._newest: _Use | None = None
+        self._sources: weakref.WeakSet[_Source] = weakref.WeakSet()
+        self._lent: set[int] = set()
+        """The sources whose shard some member has handed out. It may write to that unseen, so no copy is made."""
+        self._round, self._is_in_round = 0, False
+        self._kept: weakref.ref[keeping.Kept] | None = None
+
+    def enrol(self, source: _Source) -> int:
+        self._sources.add(source)
+        return next(self._numbers)
 
     def take(self, source: _Source, tiling: Tiling, dtype: torch.dtype, name: str, may_keep: bool) -> Tensor:
-        (phase, kept), stamp = self._phase_now(may_keep), source.stamp()
+        phase = self._phase_now(source, name, may_keep)
+        stamp = None if source.number in self._lent else source.stamp()
+        kept = self._kept() if phase == "generate" and stamp and self._kept else None
         if kept is not None and (copy := kept.get(source, stamp)) is not None:
             return copy
         if (use := source.uses.get((name, phase))) is None:
@@ -166,7 +190,7 @@ class _Prefetcher:
             copy = self._gathered(use, source, stamp)
         if kept is not None:
             kept.offer(source, stamp, copy, use.nbytes)
-        elif use.starts_backward and not may_keep:
+        elif use.starts_backward and stamp and not may_keep:
             source.held, self._holding = (stamp, copy), [*self._holding, use]
         return copy
 
@@ -174,7 +198,7 @@ class _Prefetcher:
         if not self._skip_to(use):
             self._start(use, source.shard)
         self._look_ahead(source.shard)
-        if (arrival := self._pop()).is_started and arrival.stamp == stamp:
+        if (arrival := self._pop()).is_started and stamp and arrival.stamp == stamp:
             copy = arrival.value()
         else:
             arrival.wait()
@@ -188,12 +212,30 @@ class _Prefetcher:
         if self._overlaps and len(self._batches) < 2 and self._newest and self._newest.expects:
             self._start(self._newest.expects, like)
 
-    def _phase_now(self, may_keep: bool) -> tuple[str, keeping.Kept | None]:
+    def _phase_now(self, source: _Source, name: str, may_keep: bool) -> str:
         if _torch.autograd.backward_id() >= 0:
-            return "backward", None
-        if may_keep and (kept := keeping.kept_by(self, self._group, self._device)):
-            return "generate", kept
-        return "inference" if torch.is_inference_mode_enabled() else "forward", None
+            self._is_in_round = False
+            return "backward"
+        last = source.rounds.get(name)
+        is_first = not self._is_in_round or last in (_FIRST, self._round)
+        self._round, self._is_in_round = self._round + is_first, True
+        source.rounds[name] = _FIRST if is_first else self._round
+        if is_first or (last is None and may_keep):  # a new weight may be the first of another model's `generate`
+            self._confer(may_keep)
+        if may_keep and self._kept is not None:
+            return "generate"
+        return "inference" if torch.is_inference_mode_enabled() else "forward"
+
+    def _confer(self, may_keep: bool) -> None:
+        lent = [source.number for source in self._sources if source.is_lent and source.number not in self._lent]
+        kept = keeping.kept_by(self, self._device) if may_keep else None
+        reports = self._group.gather_json([lent, kept and kept.report()], "gathering weights")
+        self._lent.update(number for numbers, _ in reports for number in numbers)
+        now = next(self._numbers)
+        kept = kept and kept.agree([report for _, report in reports], now)
+        if kept and kept.since == now:
+            self._phase = ""  # a new call begins a pass, though the last one ended in the same phase
+        self._kept = weakref.ref(kept) if kept else None
 
     def _learn(self, use: _Use, phase: str) -> None:
         last = self._pass[-1] if self._pass else None
@@ -239,6 +281,8 @@ class _Prefetcher:
         batch = deque(_Arrival(use, like) for use in uses)
         calls: dict[int, list[_Arrival]] = {}
         for i, arrival in enumerate(batch):
+            if arrival.use.source_number in self._lent:
+                continue
             large = packing.LARGE_BYTES if self._overlaps or arrival.use.casts else packing.LARGE_ON_HOST_BYTES
             if arrival.use.nbytes < large:
                 calls.setdefault(-1, []).append(arrival)
