@@ -84,7 +84,8 @@ test-slow: .venv/installed-test
 conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance
 
-BENCHMARKS ?= dispatch training lengths decoding fingerprints planning zero pipeline context experts collectives backend static_step rpc_calls sparse_tables paddle_models convert_speed checkpoints pretrained trainer
+BENCHMARKS ?= dispatch training lengths decoding fingerprints planning planning_clusters zero pipeline context experts collectives collectives_hosts backend \
+	static_step compiled rpc_calls rpc_hosts sparse_tables paddle_models convert_speed checkpoints pretrained trainer
 
 .venv-paconvert/installed:
 	$(PYTHON) -m venv $(@D)

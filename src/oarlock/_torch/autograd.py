@@ -55,6 +55,12 @@ def is_checkpointing() -> bool:
     return (hooks := saving_hooks()) is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
+def is_recomputing() -> bool:
+    """In a backward pass: whether `torch.utils.checkpoint`, of either kind, is running its region again."""
+    is_reentrant = type(running_node()).__name__ == "CheckpointFunctionBackward"
+    return torch.is_grad_enabled() and (is_reentrant or is_checkpointing())
+
+
 def accumulates(node: Any) -> bool:
     """Whether the running backward pass adds to `.grad` at this leaf's node: `autograd.grad` does not."""
     try:

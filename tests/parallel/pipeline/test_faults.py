@@ -223,3 +223,32 @@ def test_what_cannot_cross_stages_is_refused():
         ol.to_static(model)(x)
     with pytest.raises(ol.UnsupportedError, match="create_graph"):
         model(x).sum().backward(create_graph=True)
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_that_is_not_complete_cannot_be_read():
+    model = pipeline()
+    with pytest.raises((ol.UnsupportedError, ol.CommError), match="may not have run yet"):
+        ol.forward_backward(lambda ids: model(ids) * (model.table.weight.grad is None), tokens(3))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_region_that_reads_what_a_later_microbatch_set(reentrant):
+    state = {}
+
+    class Reader(Block):
+        def forward(self, x):
+            inner = super().forward
+            return torch.utils.checkpoint.checkpoint(
+                lambda x: (inner(x) * state["scale"]).sin(), x, use_reentrant=reentrant
+            )
+
+    def loss_fn(scale):
+        state["scale"] = scale
+        return model(torch.ones(2, 8)).sum()
+
+    model = pipeline(nn.Sequential(Block(), Reader(), Block()), stages=["2"])
+    ol.forward_backward(loss_fn, [2.0, 2.0, 2.0])
+    with pytest.raises((ol.UnsupportedError, ol.CommError), match="pass that as an argument"):
+        ol.forward_backward(loss_fn, [2.0, 3.0, 4.0])

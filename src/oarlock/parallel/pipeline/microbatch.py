@@ -20,7 +20,9 @@ from oarlock.parallel.pipeline import pausing
 from oarlock.parallel.pipeline.changes import Assignment, Watch
 from oarlock.parallel.pipeline.cutting import blocks_of
 from oarlock.parallel.pipeline.pausing import Coroutine, States
+from oarlock.tensor.dispatch.fingerprints import scan
 from oarlock.tensor.local import shard_of
+from oarlock.tensor.replica_check import digest_of
 from oarlock.tensor.resharding.grad_buckets import GradStore
 from oarlock.tensor.stages.flow import Flow, current
 from oarlock.tensor.stages.moves import Move, last_write, line_of
@@ -51,6 +53,8 @@ class Shared:
     """Weights that another stage uses too, each with its copy there."""
     skipper: Skipper = field(default_factory=Skipper)
     watch: Watch = field(default_factory=Watch)
+    latest: int | None = None
+    """The tag of the microbatch whose forward ran last."""
 
     @property
     def ranks(self) -> int:
@@ -84,12 +88,13 @@ class Microbatch(Flow):
         """Where the running step leaves the weights' gradients, unless they are to be added at once."""
         self._reach, self._may_pause, self._reads = 0, False, False
         self._at_second: States | None = None
+        self._repeatable: set[int] = set()
 
     def forward(self) -> None:
         """Until it ends or pauses. Once it has ended this does nothing, and so with `backward`."""
         if self.loss is not None:
             return
-        watch = self.shared.watch
+        watch, self.shared.latest = self.shared.watch, self.tag
         watch.begin()
         self._run(self._forward)
         self.assignments += watch.assignments()
@@ -152,6 +157,7 @@ class Microbatch(Flow):
         self._may_pause = True
         self.loss.backward()
         self.loss, self.is_done = self.loss.detach(), True
+        self._repeatable.clear()
         self.close()
 
     def calling(self, model: Any) -> None:
@@ -213,6 +219,29 @@ class Microbatch(Flow):
             raise UnsupportedError(
                 "forward_backward: loss_fn asks autograd.grad for a weight that two stages use, whose gradient is "
                 "added up only at the end. Call backward() for each microbatch yourself."
+            )
+
+    def using_gradient(self) -> None:
+        if self.loss is None and not self.is_first and _torch.autograd.backward_id() < 0:
+            raise UnsupportedError(
+                "forward_backward: loss_fn uses a parameter's .grad, but in a pipeline the earlier microbatches' "
+                "backward may not have run yet. Use it after forward_backward, or call backward() for each yourself."
+            )
+
+    def repeatable(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+        """State that no module holds, such as a global, cannot be set back. A call's plain operands show it."""
+        if self.loss is not None and (self.shared.latest == self.tag or not _torch.autograd.is_recomputing()):
+            return
+        numbers: list[Any] = []
+        plains: list[Tensor] = []
+        scan((*args, *kwargs.values()), [], numbers, plains)
+        key = hash((name, *numbers, *map(digest_of, plains)))
+        if self.loss is None:
+            self._repeatable.add(key)
+        elif (numbers or plains) and key not in self._repeatable:
+            raise UnsupportedError(
+                f"forward_backward: in a checkpointed region, {name} got other numbers or plain tensors than in "
+                "forward. A later microbatch has changed state that the region reads: pass that as an argument."
             )
 
     def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:

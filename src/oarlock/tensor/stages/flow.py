@@ -50,6 +50,12 @@ class Flow:
     def differentiating(self, inputs: list[Tensor]) -> None:
         """`autograd.grad` is about to be asked for their gradients."""
 
+    def using_gradient(self) -> None:
+        """A parameter's `.grad` is about to be read or set."""
+
+    def repeatable(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Under a schedule: a call that checkpointing may run again, or is running again."""
+
     def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:
         """Whether this takes care of adding `rows.mT @ columns` to the gradient of `weight`."""
         return False

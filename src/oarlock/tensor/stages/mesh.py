@@ -18,6 +18,8 @@ from oarlock.tensor.stages import mixing, placeholders, whole_calls
 from oarlock.tensor.stages.flow import current
 from oarlock.tensor.stages.moves import move, runs_everywhere, shared
 
+_GRAD: Any = vars(DistTensor)["grad"]
+
 known: dict[tuple[Mesh, int], "StageMesh"] = {}
 """All that were ever made, so the same on every rank."""
 world.on_change.append(known.clear)
@@ -81,6 +83,16 @@ class StageMesh(ProcessMesh):
             return result
 
         return DistTensor.register_hook.__wrapped__(tensor, call)  # type: ignore[attr-defined]
+
+    def tensor_get_grad(self, tensor: DistTensor) -> Tensor | None:
+        if isinstance(tensor, torch.nn.Parameter):
+            current.flow.using_gradient()
+        return _GRAD.fget.__wrapped__(tensor)
+
+    def tensor_set_grad(self, tensor: DistTensor, grad: Any) -> None:
+        if isinstance(tensor, torch.nn.Parameter):
+            current.flow.using_gradient()
+        _GRAD.fset.__wrapped__(tensor, grad)
 
     def tensor_format(self, tensor: DistTensor, format_spec: str) -> str:
         return format(tensor.item(), format_spec) if format_spec and not tensor.ndim else repr(tensor)

@@ -28,7 +28,7 @@ from oarlock.tensor.stages.moves import move, outdate_copies, runs_everywhere, s
 _MIXED = object()
 _FORM_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 """These ask their second tensor only for its shape or dtype."""
-_backward_id = _torch.autograd.backward_id
+_backward_id, _saving_hooks, _tracks = _torch.autograd.backward_id, _torch.autograd.saving_hooks, torch.is_grad_enabled
 
 
 @functools.cache
@@ -134,7 +134,9 @@ def _run(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         return run(op, args, kwargs)
     if (stage is _MIXED or (op.inplace and type(args[0]) is not DistTensor)) and op.name not in _FORM_ONLY:
         args, kwargs = _brought_together(op, args, kwargs)
-    if (flow := current.flow).depth:
+    if (flow := current.flow).is_scheduled and (_saving_hooks() or _backward_id() >= 0 or not _tracks()):
+        flow.repeatable(op.name, args, kwargs)
+    if flow.depth:
         result = run(op, args, kwargs)
         if flow.born is not None and not op.inplace and not any(result is value for value in args):
             flow.born += [weakref.ref(t._local) for t in tensors_in([result]) if type(t) is DistTensor]
