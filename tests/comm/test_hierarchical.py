@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import oarlock as ol
+from oarlock.comm.control import channel
 from oarlock.comm.settings import settings
 from oarlock.comm.transport.shm import jit
 from tests.comm.jobs import by_hand, succeed_by_hand
@@ -61,6 +62,7 @@ def test_any_calls_on_any_hosts(world):
         check_random_calls(group, 6)
 
 
+@pytest.mark.slow
 def test_hosts_of_three_and_two_ranks():
     succeed_by_hand(5, lambda rank: check_random_calls(on_hosts("ababa"), 6))
 
@@ -81,12 +83,38 @@ def test_an_output_may_overlap_the_inputs():
 
 @pytest.mark.ranks(4)
 def test_every_rank_gets_the_same_bits_in_any_grad_mode():
-    group, xs = on_hosts("aabb"), [torch.randn(1001, generator=torch.Generator().manual_seed(i)) for i in range(4)]
+    group, xs = on_hosts("aabb"), [torch.randn(10_001, generator=torch.Generator().manual_seed(i)) for i in range(4)]
     with torch.inference_mode():
         frozen = xs[group.index].clone()
     for own in (frozen, torch.nn.Parameter(xs[group.index].clone())):
         group.all_reduce_(own)
         same(own.detach(), (xs[0] + xs[1]) + (xs[2] + xs[3]))
+
+
+@pytest.mark.parametrize("fan", [8, 2])
+@pytest.mark.ranks(4)
+def test_a_small_sum_takes_one_step_and_adds_in_rank_order(fan):
+    group, xs = on_hosts("abab"), [torch.randn(1001, generator=torch.Generator().manual_seed(i)) for i in range(4)]
+    total, own = xs[0] + xs[1] + xs[2] + xs[3], xs[group.index]
+    with torch.inference_mode():
+        frozen = own.clone()
+    with (
+        mock.patch.object(channel, "FAN", fan),
+        mock.patch.object(group.channel, "gather", wraps=group.channel.gather) as steps,
+        mock.patch.object(group._cpu, "_cross", side_effect=AssertionError),
+    ):
+        for x in (frozen, torch.nn.Parameter(own.clone()), plain := own.clone()):
+            group.all_reduce_(x)
+            same(x.detach(), total)
+        # Members whose strides differ come to the transport by different methods.
+        group.all_reduce_many_((x := (strided if group.index else torch.clone)(own)).split(600))
+        same(x, total)
+        same(group.summed(torch.tensor(2**60 + group.index)), torch.tensor(2**62 + 6))
+        assert steps.call_count == 5
+    assert plain.untyped_storage().resizable()
+    with pytest.raises(ol.CommError, match="do not match"):
+        group.all_reduce_(x := torch.ones(100_000 if group.index == 2 else 3))
+    assert x.eq(1).all() and group.summed(torch.ones(0)).shape == (0,)
 
 
 @pytest.mark.ranks(4)
@@ -102,7 +130,9 @@ def test_calls_that_differ_only_between_hosts_are_found_before_any_write():
     same(group.summed(torch.ones(1)), torch.full((1,), 4.0))
 
 
-@pytest.mark.parametrize("step", ["reduce_scatter", "all_gather", "anywhere"])
+@pytest.mark.parametrize(
+    "step", ["reduce_scatter", *(pytest.param(step, marks=pytest.mark.slow) for step in ("all_gather", "anywhere"))]
+)
 def test_a_death_is_an_error_on_both_hosts(step):
     def train(rank):
         group, x = on_hosts("aabb"), torch.zeros(1 << 20)

@@ -37,7 +37,7 @@ def check_waits(log, late):
         assert call.seconds >= call.waited == log.waits.get(late, 0)
 
 
-@pytest.mark.parametrize("hosts", ["aaa", "abc", "aab"])
+@pytest.mark.parametrize("hosts", ["aaa", pytest.param("abc", marks=pytest.mark.slow), "aab"])
 @pytest.mark.ranks(3)
 def test_the_others_name_the_late_rank(hosts):
     group, x = on_hosts(hosts), torch.ones(5)

@@ -56,11 +56,9 @@ class C10dTransport(TcpTransport):
         channel.job.transports.add(self)
 
     def all_reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
-        self.barrier(call)
         self._reduce(call, flat(source), flat(target), op)
 
     def all_reduce_many(self, call: Call, tensors: Sequence[Tensor], op: str) -> None:
-        self.barrier(call)
         joined = torch.cat(list(map(flat, tensors)))
         self._reduce(call, joined, joined, op)
         self._unpack(as_bytes(joined), tensors)
@@ -109,6 +107,7 @@ class C10dTransport(TcpTransport):
     @torch.inference_mode()
     def _reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
         """Both are flat, and are the same memory or do not overlap."""
+        self.barrier(call)
         if not source.numel():
             return
         if target.data_ptr() != source.data_ptr():

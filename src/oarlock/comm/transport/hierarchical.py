@@ -5,6 +5,8 @@ through shared memory, and the relay sends the result on through Gloo. An all-ga
 all-reduce is one after the other. A host's ranks take turns to be relays, so hosts need not have as many ranks.
 """
 
+import base64
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +18,8 @@ from oarlock.comm.pairing.signature import Call
 from oarlock.comm.transport.base import COMBINE, Transport
 from oarlock.comm.transport.c10d import C10dTransport
 from oarlock.comm.transport.staging import as_bytes, flat, overlaps
+
+_SMALL = 64 << 10  # bytes of all members together, up to which a step costs more than the traffic that it saves
 
 
 class HierarchicalTransport(C10dTransport):
@@ -43,9 +47,22 @@ class HierarchicalTransport(C10dTransport):
         self._all_gather(call, list(map(flat, outs)), flat(tensor))
 
     def _reduce(self, call: Call, source: Tensor, target: Tensor, op: str) -> None:
+        # Sums only: which of 0.0 and -0.0 is the larger depends on the processor, and all must get the same bits.
+        if op == "sum" and 0 < source.nbytes * self._members <= _SMALL:
+            self._sum_in_one_step(call, source, target)
+            return
+        self.barrier(call)
         pieces = target.tensor_split(self._members)
         self._reduce_scatter(call, pieces[self._channel.index], source.tensor_split(self._members), op)
         self._all_gather(call, pieces, pieces[self._channel.index])
+
+    @torch.inference_mode()
+    def _sum_in_one_step(self, call: Call, source: Tensor, target: Tensor) -> None:
+        """The values travel in the messages by which members compare their calls, and each member adds them all."""
+        # A copy, since a storage that NumPy has seen can never be resized.
+        texts = self.gather_text(call, base64.b64encode(source.clone().numpy().data).decode())
+        values = torch.frombuffer(bytearray().join(map(base64.b64decode, texts)), dtype=source.dtype)
+        target.copy_(functools.reduce(torch.add, values.view(self._members, -1)))
 
     @torch.inference_mode()
     def _reduce_scatter(self, call: Call, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
