@@ -35,6 +35,11 @@ def on_hosts(names):
 
 def check_random_calls(group, count):
     rng, me, members = random.Random(0), group.index, range(group.size)
+    for size in (0, 1, 20_001, 700_001):  # each has a route of its own, or takes several steps
+        xs = [sample(member, (size,), torch.float32) for member in members]
+        same(group.summed(xs[me]), total := reduced(xs, "sum"))
+        group.all_reduce_(xs[me])
+        same(xs[me], total)
     for number in range(count):
         dtype = rng.choice([torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8])
         op = rng.choice([op for op in COMBINE if op != "avg" or dtype.is_floating_point])

@@ -28,7 +28,7 @@ class HierarchicalTransport(C10dTransport):
     def __init__(self, channel: Channel, hosts: Sequence[Sequence[int]], local: Transport | None) -> None:
         """`hosts` lists each host's members, in order. `local` joins this host's, unless this member is alone."""
         super().__init__(channel)
-        me, self._local = channel.index, local
+        me, self._hosts, self._local = channel.index, hosts, local
         self._host = next(host for host in hosts if me in host)
         remote, width = sorted(set(range(self._members)).difference(self._host)), len(self._host)
         # In each round, the host's i-th rank is the relay of the round's i-th member.
@@ -52,6 +52,9 @@ class HierarchicalTransport(C10dTransport):
             self._sum_in_one_step(call, source, target)
             return
         self.barrier(call)
+        if op == "sum" and len(self._hosts) == 2:
+            self._sum_on_two_hosts(call, source, target)
+            return
         pieces = target.tensor_split(self._members)
         self._reduce_scatter(call, pieces[self._channel.index], source.tensor_split(self._members), op)
         self._all_gather(call, pieces, pieces[self._channel.index])
@@ -65,14 +68,24 @@ class HierarchicalTransport(C10dTransport):
         target.copy_(functools.reduce(torch.add, values.view(self._members, -1)))
 
     @torch.inference_mode()
+    def _sum_on_two_hosts(self, call: Call, source: Tensor, target: Tensor) -> None:
+        """The hosts swap their sums, a piece for each pair of ranks: the same bytes cross, in half the steps."""
+        me, pairs = self._channel.index, list(zip(*self._hosts, strict=False))
+        idle = len(self._host) - len(pairs)
+        ins, outs = ([*whole.tensor_split(len(pairs)), *[whole[:0]] * idle] for whole in (source, target))
+        own = outs[self._host.index(me)]
+        self._reduce_locally(call, own, ins, "sum")
+        partner = {member: own for pair in pairs if me in pair for member in pair if member != me}
+        self._cross(call, theirs := torch.empty_like(own), partner, own, partner)
+        torch.add(*((own, theirs) if self._host is self._hosts[0] else (theirs, own)), out=own)
+        self._gather_locally(call, outs, own)
+
+    @torch.inference_mode()
     def _reduce_scatter(self, call: Call, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
         sent, rounds = self._by_round(ins)
         # The host's own pieces come last, since `out` may overlap any input.
         for relayed, pieces in [*rounds, (out, [ins[member] for member in self._host])]:
-            if self._local:
-                self._local.reduce_scatter(call, 0, relayed, pieces, op)
-            else:
-                _move(relayed, pieces[0])
+            self._reduce_locally(call, relayed, pieces, op)
         received = out.new_empty((len(self._relays), len(out)))
         self._cross(call, received, dict.fromkeys(self._relays, out), sent, {m: ins[m] for m in self._relayed})
         for piece in received:
@@ -85,10 +98,19 @@ class HierarchicalTransport(C10dTransport):
         self._cross(call, received, {m: outs[m] for m in self._relayed}, sent, dict.fromkeys(self._relays, tensor))
         # The host's own pieces come first, since `tensor` may overlap any output.
         for relayed, pieces in [(tensor, [outs[member] for member in self._host]), *rounds]:
-            if self._local:
-                self._local.all_gather(call, 0, pieces, relayed)
-            else:
-                _move(pieces[0], relayed)
+            self._gather_locally(call, pieces, relayed)
+
+    def _reduce_locally(self, call: Call, out: Tensor, ins: Sequence[Tensor], op: str) -> None:
+        if self._local:
+            self._local.reduce_scatter(call, 0, out, ins, op)
+        else:
+            _move(out, ins[0])
+
+    def _gather_locally(self, call: Call, outs: Sequence[Tensor], tensor: Tensor) -> None:
+        if self._local:
+            self._local.all_gather(call, 0, outs, tensor)
+        else:
+            _move(outs[0], tensor)
 
     def _by_round(self, pieces: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, list[Tensor]]]]:
         """A buffer for the pieces that this member relays; and for each round, its part of that and the pieces."""
