@@ -199,6 +199,23 @@ def test_random_numbers_and_autocast_are_eager_codes():
     assert_same(seen[1:], full(seen[:1] * 2))
 
 
+@pytest.mark.ranks(2)
+def test_layers_share_a_plan_only_if_they_are_alike():
+    def layer(x, w, power=2):
+        return ((x * w).sin() ** power).cumsum(0)
+
+    def program(x, w, v):
+        x = layer(layer(layer(x, w), v), w, power=3)
+        with torch.no_grad():
+            untracked = layer(x, w)
+        return layer(layer(layer(x, x), untracked), v.flip(0))
+
+    compiled = on_dist_tensors(program, backend=Backend("aot_eager"), fullgraph=True)
+    operands = [seeded(4, 4, seed=seed) for seed in range(3)]
+    for layouts in [[ol.Shard(0)], None, None], [[ol.Shard(0)], None, None], [[ol.Shard(0)], [ol.Shard(1)], None]:
+        check(compiled, operands, layouts)
+
+
 def local_then_summed(x, w):
     return (x * w + 1).sin().sum()
 

@@ -159,7 +159,8 @@ def _wrapping(original: Any, kind: type, reason_to_skip: Callable[[Any], str | N
             _skipped_whole.add(output.root_tx.f_code)
             _skip_frame(reason)
         guards.install_guard(source.make_guard(guards.GuardBuilder.TYPE_MATCH))
-        variable = type(builder)(builder.tx, _module("source").AttrSource(source, "_stand_in"))(value._stand_in)
+        stand_in = cast(Any, value)._stand_in
+        variable = type(builder)(builder.tx, _module("source").AttrSource(source, "_stand_in"))(stand_in)
         meta = variable.as_proxy().node.meta
         if "grapharg" not in meta:
             _skip_frame("the graph would hold a sharded tensor as a constant")

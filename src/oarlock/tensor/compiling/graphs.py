@@ -16,18 +16,19 @@ from torch import Tensor, fx
 from oarlock import _torch
 from oarlock._torch.tree import tensors_in
 from oarlock.comm.settings import settings
+from oarlock.tensor.compiling.forms import Forms, Renaming, shape_of
 from oarlock.tensor.compiling.probes import QUERIES, Call, NotLocal, Probe, only_computes
 from oarlock.tensor.compiling.segments import Writer
 from oarlock.tensor.dispatch import hooks
 from oarlock.tensor.dispatch.dispatcher import op_for
 from oarlock.tensor.dist_tensor import DistTensor
 
-MAX_STRETCHES = 16384
+MAX_KEYS, MAX_STRETCHES_EACH = 8192, 8
 LEAST_KERNELS = 2
 """Fewer have nothing to fuse, and run eagerly."""
 
 Values = dict[fx.Node, Any]
-Step = Callable[[Values], None]
+Step = Callable[[Renaming, Values], None]
 
 
 def _load(argument: Any, load: Callable[[fx.Node], Any]) -> Any:
@@ -51,12 +52,12 @@ def _result(node: Any, load: Callable[[fx.Node], Any]) -> Any:
     return node.target(*args, **kwargs)
 
 
-def _run(node: fx.Node, values: Values) -> None:
-    values[node] = _result(node, values.__getitem__)
+def _run(node: fx.Node, renaming: Renaming, values: Values) -> None:
+    values[renaming[node]] = _result(renaming[node], values.__getitem__)
 
 
-def _store(node: fx.Node, value: Any, values: Values) -> None:
-    values[node] = value
+def _store(node: fx.Node, value: Any, renaming: Renaming, values: Values) -> None:
+    values[renaming[node]] = value
 
 
 def _signature(value: Any) -> Any:
@@ -78,7 +79,7 @@ def _is_harmless(node: Any, operands: list[Any]) -> bool:
     if not any(isinstance(operand, Tensor) for operand in operands):
         is_number = isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.SymBool)
         return is_number or node.target is operator.getitem
-    func = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+    func: Any = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
     if getattr(func, "__module__", None) == "_operator":
         func = getattr(Tensor, f"__{func.__name__.rstrip('_')}__", None)
     return func is not None and ((op := op_for(func)).name in QUERIES or only_computes(op))
@@ -94,7 +95,10 @@ class _Stretch(NamedTuple):
     reads: list[fx.Node]
     signatures: list[Any]
     steps: list[Step]
-    end: int
+    start: int
+    """Where it was planned."""
+    length: int
+    """Of the steps that it takes together. 0 if the first runs alone, through dispatch."""
 
 
 class GraphRunner:
@@ -105,17 +109,15 @@ class GraphRunner:
         self.nodes = [node for node in nodes if node.op.startswith("call_")]
         self._output = nodes[-1]
         self.shapes = {
-            node: [size if type(size) is int else None for size in example.shape]
-            for node in nodes
-            if isinstance(example := node.meta.get("example_value"), Tensor)
+            node: shape_of(example) for node in nodes if isinstance(example := node.meta.get("example_value"), Tensor)
         }
-        """None is a size that varies."""
         self.last_use = {node: i for i, node in enumerate(self.nodes)}
         for i, user in enumerate([*self.nodes, self._output]):
             self.last_use |= dict.fromkeys(user.all_input_nodes, i)
         self._freed: list[list[fx.Node]] = [[] for _ in range(len(self.nodes) + 1)]
         for node, i in self.last_use.items():
             self._freed[i].append(node)
+        self._forms = Forms(self.nodes, self.last_use)
         self._stretches: dict[tuple, list[_Stretch]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -125,7 +127,7 @@ class GraphRunner:
         while place < len(self.nodes):
             node, end = self.nodes[place], place + 1
             if is_watched or DistTensor not in [type(values[each]) for each in node.all_input_nodes]:
-                _run(node, values)
+                values[node] = _result(node, values.__getitem__)
             else:
                 end = self._run_stretch(place, sizes, values)
             for freed in self._freed[place:end]:
@@ -135,19 +137,22 @@ class GraphRunner:
         return _load(self._output.args[0], values.__getitem__)
 
     def _run_stretch(self, place: int, sizes: tuple[int, ...], values: Values) -> int:
-        known = self._stretches.get((place, sizes), [])
+        key = self._forms.of(place, 0).number, sizes, torch.is_grad_enabled(), _torch.dispatch.any_autocast()
+        known, done = self._stretches.get(key, []), 0
         for stretch in known:
-            if [_signature(values[node]) for node in stretch.reads] == stretch.signatures:
-                done = 0
+            renaming = self._forms.renaming(stretch.start, place, stretch.length)
+            if renaming and [_signature(values[renaming[node]]) for node in stretch.reads] == stretch.signatures:
                 break
         else:
             stretch, done = _Planner(self, values).plan(place)
-            if len(self._stretches) >= MAX_STRETCHES:
+            renaming = self._forms.renaming(place, place, stretch.length)
+            if len(self._stretches) >= MAX_KEYS:
                 self._stretches.pop(next(iter(self._stretches)), None)
-            self._stretches[place, sizes] = [stretch, *known[:3]]
+            self._stretches[key] = [stretch, *known][:MAX_STRETCHES_EACH]
+        assert renaming is not None
         for step in stretch.steps[done:]:
-            step(values)
-        return stretch.end
+            step(renaming, values)
+        return place + (stretch.length or 1)
 
 
 class _Planner:
@@ -173,29 +178,29 @@ class _Planner:
         reads = list(dict.fromkeys(each for node in seen for each in node.all_input_nodes if each not in inside))
         signatures = [_signature(self._values[node]) for node in reads]
         late = self._late_steps(end) if end > start else [functools.partial(_run, nodes[start])]
-        return _Stretch(reads, signatures, [*self._early, *late], max(end, start + 1)), len(self._early)
+        return _Stretch(reads, signatures, [*self._early, *late], start, end - start), len(self._early)
 
     def _operand(self, node: fx.Node) -> Any:
         if node in self._put_off:
             return self._put_off[node]
-        if type(value := self._values[node]) is DistTensor:
-            value = self._probes[node] = (
-                self._probes[node] if node in self._probes else Probe.of(value._spec, self._calls)
-            )
-        if isinstance(value, Tensor):
-            self._existing.setdefault(id(value), node)
-        return value
+        if not isinstance(value := self._values[node], Tensor):
+            return value
+        if node not in self._probes:
+            # An object of its own for each node, since two that are one tensor here need not be in another layer.
+            own = Probe.of(value._spec, self._calls) if type(value) is DistTensor else value.detach()
+            self._probes[node], self._existing[id(own)] = own, node
+        return self._probes[node]
 
     def _add(self, node: fx.Node) -> bool:
         operands = [self._operand(each) for each in node.all_input_nodes]
-        if float in map(type, operands) or any(t not in self._runner.shapes for t in self._existing.values()):
+        if float in map(type, operands) or not self._probes.keys() <= self._runner.shapes.keys():
             return False
         if Probe not in map(type, operands):
             if node.target is operator.getitem and node.args[0] in self._put_off:
                 self._put_off[node] = _result(node, self._operand)
             elif _is_harmless(node, operands) and not any(each in self._put_off for each in node.all_input_nodes):
                 self._early.append(functools.partial(_run, node))
-                self._early[-1](self._values)
+                self._values[node] = _result(node, self._values.__getitem__)
             else:
                 return False
             return True
@@ -218,7 +223,8 @@ class _Planner:
         return True
 
     def _add_call(self, node: fx.Node, result: Any, varying: list[int]) -> bool:
-        call, example = self._calls[0], node.meta.get("example_value")
+        call = self._calls[0]
+        example: Any = node.meta.get("example_value")
         examples = list(example) if isinstance(example, tuple | list) else [example]
         is_result = list(map(id, tensors_in([result]))) == list(map(id, call.results))
         if len(self._calls) > 1 or not is_result or not all(isinstance(each, Tensor) for each in examples):

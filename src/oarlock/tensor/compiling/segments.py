@@ -7,8 +7,8 @@ text and are compiled once. `torch.compile` guards it, and whether it recompiles
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +17,7 @@ from oarlock import _torch, comm
 from oarlock.comm.pairing.signature import Fingerprinted, digest
 from oarlock.comm.pairing.trail import note
 from oarlock.errors import LayoutError
+from oarlock.tensor.compiling.forms import Renaming
 from oarlock.tensor.compiling.probes import Call, NotLocal, Probe
 from oarlock.tensor.dispatch.fingerprints import fingerprint_of
 from oarlock.tensor.dispatch.reshard_cache import cached_reshard
@@ -33,22 +34,60 @@ class _Function:
     def __init__(self, text: str, constants: tuple, backend: Any, is_dynamic: bool) -> None:
         self._text, self._constants, self._backend, self._is_dynamic = text, constants, backend, is_dynamic
         self._compiled = self._compile()
+        self._ran: list[tuple[Callable[..., Any], tuple, Any]] = []
 
     def _compile(self) -> Callable[..., Any]:
         names = {f"c{i}": value for i, value in enumerate(self._constants)}
         names |= {"__name__": __name__, "require": _torch.compiler.require_true}
         exec(compile(self._text, f"<oarlock segment {next(_files)}>", "exec"), names)
-        return torch.compile(names["segment"], backend=self._backend, fullgraph=True, dynamic=self._is_dynamic)
+        return torch.compile(names["segment"], backend=self._watched, fullgraph=True, dynamic=self._is_dynamic)
 
-    def __call__(self, *args: Any) -> Any:
+    def _watched(self, module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        compiled = self._backend(module, examples)
+
+        def run(*args: Any) -> Any:
+            self._ran.append((compiled, args, results := compiled(*args)))
+            return results
+
+        return run
+
+    def __call__(self, shards: list[Tensor], sizes: list[int]) -> tuple[Any, "_Direct | None"]:
+        """The results, and a quicker way to them for the same sizes."""
         try:
-            return self._compiled(*args)
+            results = self._compiled(*shards, *sizes)
         except Exception as error:
             if not _torch.compiler.is_recompile_limit(error):
                 raise
-        # Run eagerly on one rank alone, it would give that rank's gradients to the buckets in another order.
-        self._compiled = self._compile()
-        return self._compiled(*args)
+            # Run eagerly on one rank alone, it would give that rank's gradients to the buckets in another order.
+            self._compiled = self._compile()
+            results = self._compiled(*shards, *sizes)
+        ran, self._ran = self._ran, []
+        return results, _Direct.of(shards, results, *ran[0]) if len(ran) == 1 else None
+
+
+class _Direct(NamedTuple):
+    """The backend's own callable. Entering Dynamo would take longer than a small segment's kernels."""
+
+    fits: Callable[..., bool]
+    compiled: Callable[..., Any]
+    sizes: list[int]
+    arguments: list[int]
+    """Places among the shards and then `sizes`."""
+    results: list[int]
+
+    @staticmethod
+    def of(shards: list[Tensor], results: Any, compiled: Any, args: tuple, returned: Any) -> "_Direct | None":
+        sizes = [arg for arg in args if type(arg) is int]
+        given, made = list(map(id, (*shards, *sizes))), list(map(id, returned))
+        is_distinct = len(set(map(id, shards))) == len(shards)
+        if not (is_distinct and set(map(id, args)) <= set(given) and set(map(id, results)) <= set(made)):
+            return None
+        arguments, places = [given.index(id(arg)) for arg in args], [made.index(id(each)) for each in results]
+        return _Direct(_torch.compiler.tensor_guard(shards), compiled, sizes, arguments, places)
+
+    def __call__(self, shards: list[Tensor]) -> list[Tensor]:
+        returned = self.compiled(*map([*shards, *self.sizes].__getitem__, self.arguments))
+        return [returned[place] for place in self.results]
 
 
 _function_for = functools.lru_cache(maxsize=1024)(_Function)
@@ -61,21 +100,26 @@ class Segment:
         self._operands = list(dict.fromkeys(node for node, _ in self._inputs))
         self._digest = digest(" ".join(writer.program))
         self._results = [(node, kind, [(p.spec, writer.places[id(p)]) for p in own]) for node, kind, own in results]
+        self._direct: _Direct | None = None
 
-    def __call__(self, values: dict[fx.Node, Any]) -> None:
+    def __call__(self, renaming: Renaming, values: dict[fx.Node, Any]) -> None:
         fingerprint = 0
         if self._peers:
-            operands = [values[node] for node in self._operands]
+            operands = [values[renaming[node]] for node in self._operands]
             fingerprint = fingerprint_of(_NAME, [self._digest, torch.is_grad_enabled(), *operands], self._peers)
         shards = []
         with Fingerprinted(fingerprint):
             for node, how in self._inputs:
-                local = operand._local if type(operand := values[node]) is DistTensor else operand
+                local = operand._local if type(operand := values[renaming[node]]) is DistTensor else operand
                 shards.append(local if how is None else cached_reshard(operand, local, how))
-        computed = iter(self._function(*shards, *self._sizes))
+        if (direct := self._direct) is not None and direct.fits(*shards):
+            results = direct(shards)
+        else:
+            results, self._direct = self._function(shards, self._sizes)
+        computed = iter(results)
         for node, kind, own in self._results:
             tensors = [_wrapped(next(computed), spec, place, fingerprint) for spec, place in own]
-            values[node] = tensors[0] if kind is None else kind(tensors)
+            values[renaming[node]] = tensors[0] if kind is None else kind(tensors)
 
 
 def _wrapped(local: Tensor, spec: Spec, place: int, fingerprint: int) -> DistTensor:
@@ -135,7 +179,7 @@ class Writer:
             return f"v{self.places[id(operand)]}"
         if (key := (node := nodes[id(operand)], how and how.key)) not in self.inputs:
             if how is not None:
-                shape = how.target.local_shape(how.target.mesh.coordinate(comm.rank()))
+                shape = how.target.local_shape(how.target.mesh.coordinate(comm.rank()) or ())
             else:
                 shape = operand.spec.local_shape if isinstance(operand, Probe) else tuple(operand.shape)
             self.inputs[key] = node, how, shape
@@ -169,7 +213,8 @@ class Writer:
         return f"[{items}]" if isinstance(value, list) else f"{'slice' * isinstance(value, slice)}({items})"
 
     def _expression(self, call: Call, names: list[str], varying: Collection[int], example: Any) -> str:
-        kernel, func, spec = call.plan.kernel, call.plan.op.func, call.results[0].spec
+        func: Any = call.plan.op.func
+        kernel, spec = call.plan.kernel, call.results[0].spec
         if kernel == "contiguous":
             return f"{names[0]}.contiguous().clone()"
         if kernel in ("reshape", "expand"):
@@ -191,7 +236,7 @@ class Writer:
         return f"{self._constant(func)}({', '.join(args)})"
 
     def finish(
-        self, results: list[tuple[fx.Node, Any, list[Probe]]], shapes: dict[fx.Node, Sequence[int | None]], backend: Any
+        self, results: list[tuple[fx.Node, Any, list[Probe]]], shapes: Mapping[fx.Node, tuple], backend: Any
     ) -> Segment:
         """`results` has each wanted node, its kind of container, and its tensors. In `shapes`, None varies."""
         fixed = [
