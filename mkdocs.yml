@@ -91,6 +91,7 @@ nav:
           - tensors.md
           - collectives.md
           - operators.md
+          - compile.md
           - static.md
           - rpc.md
       - Train a click model:

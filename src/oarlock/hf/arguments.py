@@ -17,7 +17,7 @@ _REFUSED = {
     "fsdp": _SHARDING,
     "deepspeed": _SHARDING,
     "parallelism_config": "oarlock shards the model. Remove it, and give ol.parallelize a mesh",
-    "torch_compile": "torch.compile cannot trace a sharded model. Remove it",
+    "torch_compile": "it would compile for each length. Remove it, and compile the blocks after ol.parallelize",
     "use_liger_kernel": "its kernels cannot read sharded tensors. Remove it",
     "activation_offloading": "it would offload each rank's shards by their memory. Use gradient_checkpointing",
     "auto_find_batch_size": "one rank may run out of memory while the others go on. Set the batch size",

@@ -112,6 +112,9 @@ class Spec:
         return self.is_dense(shard) and shard.untyped_storage().nbytes() == shard.nbytes
 
     def compact_copy(self, shard: Tensor) -> Tensor:
+        if _torch.compiler.is_fake(shard):  # a factory would give it real memory
+            strides = torch.empty_permuted(shard.shape, self._memory_order, device="meta").stride()
+            return shard.new_empty_strided(shard.shape, strides).copy_(shard)
         copy = torch.empty_permuted(shard.shape, self._memory_order, dtype=shard.dtype, device=shard.device)
         return copy.copy_(shard)
 

@@ -122,7 +122,7 @@ def _with_earlier(model: nn.Module, mesh: Mesh | None, zero: int | None) -> tupl
         require_roles(mesh)
     for name, parameter in model.named_parameters():
         spec = spec_or_none(parameter)
-        own = spec and (spec.stage.whole if spec.stage else spec.layout.mesh)
+        own = None if spec is None else spec.stage.whole if spec.stage else spec.layout.mesh
         if own is not None and own != (mesh := mesh or own):
             raise MeshError(
                 f"parallelize: {name} is sharded already, over {own}, and the mesh is {mesh}. "

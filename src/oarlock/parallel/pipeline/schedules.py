@@ -75,7 +75,7 @@ def _one_stage(rank: int, ranks: int, microbatches: int, defers: bool) -> tuple[
 
 
 def _two_stages(ranks: int, microbatches: int, defers: bool, in_flight: int) -> tuple[tuple[Step, ...], ...]:
-    """List scheduling with equal costs, forwards first, as in ZB-V. Only the first stage holds work back."""
+    """List scheduling with equal costs, as in ZB-V. Only the first stage holds work back."""
     stages = 2 * ranks - 1
     route = [(FORWARD, stage) for stage in range(stages)] + [(BACKWARD, stage) for stage in reversed(range(stages))]
     steps: list[list[Step]] = [[] for _ in range(ranks)]
@@ -92,7 +92,8 @@ def _two_stages(ranks: int, microbatches: int, defers: bool, in_flight: int) -> 
                 steps[rank].append(owed[rank].pop(0))
                 free[rank] = now + length
             elif ready:
-                _, i = min((route[flying[each][0]][0] != FORWARD, each) for each in ready)
+                # Forwards fill the pipeline, but the last stage's backward goes first, since logits are large.
+                _, _, i = min((flying[each][0] != stages, flying[each][0] > stages, each) for each in ready)
                 place = flying[i][0]
                 kind, stage = route[place]
                 steps[rank].append(Step(kind, i, stage))
