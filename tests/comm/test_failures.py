@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -245,3 +246,32 @@ def test_ranks_may_finish_at_different_times(transport):
         assert (x == 1).all()
 
     assert succeed_by_hand(3, train, OARLOCK_TRANSPORT=transport) == ["", "", ""]
+
+
+_ENDS_SLOWLY = """
+import atexit, ctypes
+atexit.register(hold := ctypes.PyDLL(None).sleep, 4)  # runs last, and holds Python's lock while Gloo gives up
+import time, torch, oarlock as ol
+
+group = ol.new_group()
+group.all_reduce_(torch.ones(1))
+if ol.rank():
+    atexit.unregister(hold)
+    group._cpu._run = lambda *_: time.sleep(4)
+    group.all_reduce_(torch.ones(1))
+else:
+    ol.init(timeout=0.5)
+    try:
+        group.all_reduce_(torch.ones(1))
+    except ol.CommError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_call_that_gloo_gives_up_during_the_exit_does_not_abort_it(tmp_path):
+    (script := tmp_path / "script.py").write_text(_ENDS_SLOWLY)
+    command = [sys.executable, "-c", "from oarlock.cli import main; main()", "run", "-n", "2", str(script)]
+    environment = os.environ | {"OARLOCK_TRANSPORT": "gloo"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=100)
+    assert result.returncode == 0 and "timed out after 0.5 s" in result.stdout, result

@@ -191,7 +191,8 @@ class C10dTransport(TcpTransport):
             return
         if os.getpid() != self._channel.job.pid or (self._work is not None and not self._work.is_completed()):
             # The destructor would wait for threads that a forked child lacks, or for the timeout. Never run it.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
+            # The work is kept too, or Gloo's thread would free its tensors when it gives up.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._backend, self._work)))
         self._backend = self._work = None
 
     __del__ = close
