@@ -68,7 +68,8 @@ def counter_of_whole(tensor: Any) -> Any:
     """The write counter of a parameter or a view, if it spans all the memory that is counted and no write is missed."""
     if tensor._partial_view or tensor._exposed or tensor._link is not None:
         return None
-    return counter_of(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor._write_counter
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return counter_of(tensor) if is_parameter else tensor._write_counter
 
 
 def wrap_exposed(shard: Tensor, spec: Spec, counter: Any = None) -> DistTensor:
