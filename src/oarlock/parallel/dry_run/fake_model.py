@@ -160,7 +160,7 @@ class _FakeSquares(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("empty", "full", "ones", "zeros") and args:
-            shapes = [args[0] if isinstance(args[0], tuple | list) else args]
+            shapes: list[Any] = [args[0] if isinstance(args[0], tuple | list) else args]
         else:
             real = [value for value in args if type(value) is Tensor and is_dense(value)]
             # What the caller gave may be as large, and keeps its values.
