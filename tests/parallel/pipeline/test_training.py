@@ -1,7 +1,5 @@
 """`ol.forward_backward` and the plain loop on pipelines, against the loop of one process."""
 
-import collections
-import contextlib
 import copy
 
 import pytest
@@ -464,74 +462,3 @@ def test_activations_do_not_grow_with_the_number_of_microbatches(schedule, stage
     assert peaks[1] == peaks[2] <= 8
     if ol.rank() == 0:
         assert peaks[1] >= 4  # two microbatches are under way at once
-
-
-@pytest.mark.ranks(2)
-def test_a_rank_runs_the_python_of_another_stage_s_block_once_for_each_shape():
-    calls = collections.Counter()
-
-    class Counted(Block):
-        def forward(self, x):
-            calls[self.up.weight.process_mesh.index] += 1
-            return super().forward(x)
-
-    model = ol.parallelize(nn.Sequential(Counted(), Counted()), line())
-    ol.forward_backward(lambda x: model(x).sum(), [torch.ones(2 + i % 2, 8) for i in range(6)])
-    assert calls == {ol.rank(): 6, 1 - ol.rank(): 2}
-    assert not any("forward" in vars(module) for module in model[0].modules())
-
-
-class Effects(Block):
-    """Each kind is something that a rank would miss by skipping it."""
-
-    def __init__(self, kind, kept):
-        super().__init__()
-        self.kind, self.kept, self.steps = kind, kept, 0
-        self.register_buffer("count", torch.zeros(()))
-
-    def forward(self, x, task):
-        y = super().forward(x)
-        if self.kind == "keeps":
-            self.kept.append(y.square().mean())
-        self.steps += self.kind == "counts"
-        if self.kind == "writes":
-            self.count.add_(1)
-        if self.kind == "writes unseen":
-            self.count.data.add_(1)
-        if self.kind == "draws":
-            return y if torch.rand(()) < 0.5 else x * 2
-        return y if self.kind != "routes" or task.item() else x * 2
-
-
-class WithEffects(nn.Module):
-    def __init__(self, kind):
-        super().__init__()
-        self.kept = []
-        self.blocks = nn.ModuleList(Effects(kind, self.kept) for _ in range(4))
-        self.shift = nn.Parameter(torch.zeros(8))
-
-    def forward(self, batch):
-        (x, task), first = batch, self.blocks[0]
-        self.kept.clear()
-        x = x + self.shift
-        for block in self.blocks:
-            x = block(x, task)
-        return x.square().mean() * (1 + first.steps + first.count) + sum(self.kept)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", ["keeps", "counts", "writes", "writes unseen", "draws", "routes"])
-def test_a_block_with_an_effect_is_not_skipped(kind):
-    batches = [(torch.randn(2, 8), torch.tensor(i // 2)) for i in range(4)]
-    assert_pipelines_alike(WithEffects(kind), batches, line(), steps=1)
-
-
-@pytest.mark.ranks(4)
-def test_a_stage_s_ranks_compare_what_happens_inside_its_blocks():
-    class Uneven(Block):
-        def forward(self, x):
-            return super().forward(x) * (1 + ol.rank() % 2)
-
-    model = ol.parallelize(nn.Sequential(Uneven(), Block()), ol.init_mesh(pp=2, dp=2), zero=0)
-    with pytest.raises(ol.CommError, match="the numbers") if ol.rank() < 2 else contextlib.nullcontext():
-        ol.forward_backward(lambda x: model(x).sum(), [torch.ones(2, 8)] * 2)

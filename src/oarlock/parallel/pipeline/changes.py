@@ -8,6 +8,7 @@ import contextlib
 import operator
 import weakref
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -33,15 +34,26 @@ class Watch:
         modules = {id(module): module for model in list(models.values()) for module in model.modules()}.values()
         tables = list(map(_torch.modules.tensor_tables, modules))
         self._attributes = [*map(vars, modules), *(buffers for _, buffers in tables)]
-        self._tensors = [table for pair in tables for table in pair]
+        self._tensors = [table for pair in tables for table in pair if table]
         self._copies: list[dict[str, Any]] = []
+        self._values: list[Any] = []
+        """Those of the copies, in one list. Going through it takes a fraction of the time."""
         self._stamps: list[tuple[Tensor, Any, int]] = []
 
     def begin(self) -> None:
-        self._copies, self._stamps = list(map(dict, self._attributes)), _stamps(self._tensors)
+        if not self._are_unchanged():
+            self._copies = list(map(dict, self._attributes))
+            self._values = list(chain.from_iterable(map(dict.values, self._copies)))
+        self._stamps = _stamps(self._tensors)
+
+    def _are_unchanged(self) -> bool:
+        values = list(chain.from_iterable(map(dict.values, self._attributes)))
+        return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
 
     def assignments(self) -> list[Assignment]:
         """Since `begin`, as with the next."""
+        if self._are_unchanged():
+            return []
         return [
             Assignment(table, name, copy.get(name, _ABSENT))
             for table, copy in zip(self._attributes, self._copies, strict=True)

@@ -5,6 +5,8 @@ Each has a thread, since torch keeps grad mode, autocast and a running backward 
 
 import contextlib
 import contextvars
+import functools
+import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -35,8 +37,11 @@ def _settings_here() -> Callable[[contextlib.ExitStack], None]:
     devices = [generator.device for generator in _torch.devices.generators_in_use()]
     casts = {d.type: torch.get_autocast_dtype(d.type) for d in devices if torch.is_autocast_enabled(d.type)}
     caches, streams = torch.is_autocast_cache_enabled(), [torch.accelerator.current_stream(d) for d in devices[1:]]
+    threads = torch.get_num_threads()
 
     def enter(stack: contextlib.ExitStack) -> None:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
         for stream in streams:
             torch.accelerator.set_stream(stream)
         for kind, dtype in casts.items():
@@ -45,16 +50,37 @@ def _settings_here() -> Callable[[contextlib.ExitStack], None]:
     return enter
 
 
+_idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+"""The inboxes of threads that have served a microbatch. A new one would set up its allocator and its BLAS anew."""
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _on_a_thread(job: Callable[[], None], ended: threading.Event) -> None:
+    def serve() -> None:
+        while True:
+            inbox.get()()
+
+    def run() -> None:
+        try:
+            job()
+        finally:
+            _idle.append(inbox)
+            ended.set()
+
+    if _idle:
+        inbox = _idle.pop()
+    else:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=serve, name=IN_TURN, daemon=True).start()
+    inbox.put(run)
+
+
 class Coroutine:
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-        self.is_paused = False
-        arguments = self._serve, _settings_here()
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=arguments, name=IN_TURN, daemon=True
-        )
-        self._thread.start()
+        self.is_paused, self._ended = False, threading.Event()
+        _on_a_thread(functools.partial(contextvars.copy_context().run, self._serve, _settings_here()), self._ended)
 
     def run(self, function: Callable[[], None]) -> None:
         """Until it returns or pauses. If an earlier one has paused, that goes on instead."""
@@ -75,7 +101,7 @@ class Coroutine:
         is_waiting = self.is_paused
         self._calls.put(None)
         if is_waiting:  # so that its `with` blocks end before the program goes on
-            self._thread.join()
+            self._ended.wait()
 
     def _serve(self, enter: Callable[[contextlib.ExitStack], None]) -> None:
         with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """`ol.forward_backward`: run the microbatches in the order of a schedule, and end the step alike on all ranks."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -206,7 +207,7 @@ class _Run:
         finally:
             for microbatch in reversed(self.started):
                 microbatch.close()
-            self.shared.skipper.release()
+            self.shared.skipper.release(has_failed=sys.exception() is not None)
 
 
 def _note_data(tensor: Tensor) -> None:

@@ -28,6 +28,10 @@ class Flow:
         """Under a schedule, the id of a plain tensor for each use of its `.data`."""
         self.common_pass: int | None = None
         """While all stages run a custom Function's backward or a module's backward hook: the id of that pass."""
+        self.is_plain = False
+        """Whether a stage of one rank is running a module on plain tensors."""
+        self.repeatables = 0
+        """How many calls `repeatable` has been told of."""
         self.functions = 0
         """How many custom Functions have been applied. Their backward may move values."""
 

@@ -124,6 +124,8 @@ def _stage_of(values: Iterable[Any], found: Any = NotImplemented) -> Any:
 
 
 def _run(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if (flow := current.flow).is_plain:
+        return weight_grads.on_plain_tensors(op, args, kwargs)
     stage = _stage_of(kwargs.values(), _stage_of(args)) if kwargs else _stage_of(args)
     if op.inplace and type(args[0]) is DistTensor:
         outdate_copies(args[0])
@@ -134,12 +136,13 @@ def _run(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         return run(op, args, kwargs)
     if (stage is _MIXED or (op.inplace and type(args[0]) is not DistTensor)) and op.name not in _FORM_ONLY:
         args, kwargs = _brought_together(op, args, kwargs)
-    if (flow := current.flow).is_scheduled and (_saving_hooks() or _backward_id() >= 0 or not _tracks()):
+    if flow.is_scheduled and (_saving_hooks() or _backward_id() >= 0 or not _tracks()):
+        flow.repeatables += 1
         flow.repeatable(op.name, args, kwargs)
     if flow.depth:
         result = run(op, args, kwargs)
         if flow.born is not None and not op.inplace and not any(result is value for value in args):
-            flow.born += [weakref.ref(t._local) for t in tensors_in([result]) if type(t) is DistTensor]
+            flow.born += [weakref.ref(t) for t in tensors_in([result]) if type(t) is DistTensor]
         return result
     flow.depth += 1
     try:

@@ -1,15 +1,16 @@
-"""Under a schedule, pass over another stage's modules, once a microbatch has shown that they do nothing but return.
+"""Under a schedule, spare dispatch for modules that have been seen to do nothing but return.
 
 Such a module leaves no tensor behind, changes no attribute, draws no random number, moves no value and applies no
-custom Function. Its results get a fingerprint made from its arguments alone, on its own stage too. So a rank may skip
-it or not, as it likes, and one that missed an effect after all would disagree with the owner. Owners compare the true
-fingerprints among themselves.
+custom Function. Other stages pass it over, and a stage of one rank runs it on plain tensors. Its results get a
+fingerprint made from its arguments alone, on every rank. So each may do either or not, as it likes, and one that missed
+an effect after all would disagree with the owner. Owners compare the true fingerprints among themselves.
 """
 
 import functools
 import operator
 import random
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,14 @@ from torch import Tensor, nn
 
 from oarlock import _torch
 from oarlock._torch import training
-from oarlock._torch.tree import replace_tensors, tensors_in
+from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock.comm.pairing import trail
+from oarlock.comm.pairing.signature import Fingerprinted
+from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.fingerprints import fingerprint_of
 from oarlock.tensor.dist_tensor import DistTensor, wrap
-from oarlock.tensor.local import shard_of
+from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.replica_check import compare, digest_of
 from oarlock.tensor.spec import Spec
 from oarlock.tensor.stages import placeholders
@@ -31,8 +34,8 @@ from oarlock.tensor.stages.flow import current
 from oarlock.tensor.stages.placeholders import Form
 
 _VALUES = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
-_REMEMBERED = 8
-"""Kinds of call for each module. Microbatches that all differ in shape gain nothing from more."""
+_REMEMBERED = 64
+"""Kinds of call for each module. One is studied when it comes again, since microbatches may all differ in shape."""
 _WRITTEN = operator.attrgetter("_writes.last")
 
 
@@ -41,6 +44,10 @@ class _Outline(NamedTuple):
     result: Any
     """With a marker for each tensor."""
     parts: list[tuple[Spec, Form]]
+
+
+_calls: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list["_Call"]]] = weakref.WeakKeyDictionary()
+"""For each model: what it was made of, and what has been learned of its modules."""
 
 
 class Skipper:
@@ -52,56 +59,70 @@ class Skipper:
         self._fingerprints: dict[tuple[int, ...], list[int]] = {}
 
     def take(self, model: nn.Module, blocks_of: Callable[[nn.Module], Sequence[str]]) -> None:
-        """Its blocks, and their parts too, since a block that is given a KV cache has to run."""
         if model in self._models or training.has_global_hooks():
             return
         self._models.add(model)
-        for name in blocks_of(model):
-            block = model.get_submodule(name)
-            for module in (block, *(part for part in block.children() if type(part) is not nn.Linear)):
-                stages = {p._spec.stage if type(p) is DistTensor else None for p in module.parameters()}
-                if len(stages) == 1 and (stage := stages.pop()) and module not in self._replaced:
-                    self._replaced[module] = vars(module).get("forward")
-                    noted = self._fingerprints.setdefault(stage.ranks, []) if stage.is_here else None
-                    call = _Call(module, f"{name}'s {type(module).__name__}", stage, noted)
-                    vars(module)["forward"] = functools.update_wrapper(call.entry(), module.forward, updated=())
+        modules = list(model.modules())[1:]
+        weights = [p for module in modules for p in _torch.modules.tensor_tables(module)[0].values()]
+        parts = [*modules, *(vars(m).get("forward") for m in modules), *weights, *map(spec_or_none, weights)]
+        if model not in _calls or not _are_same(_calls[model][0], parts):
+            _calls[model] = parts, list(_calls_of(model, blocks_of(model)))
+        for call in _calls[model][1]:
+            if (module := call.modules[0]) not in self._replaced:
+                self._replaced[module], vars(module)["forward"] = vars(module).get("forward"), call.entry
+                call.noted = self._fingerprints.setdefault(call.stage.ranks, []) if call.stage.is_here else []
+                call.unfit.clear()
 
-    def release(self) -> None:
+    def release(self, has_failed: bool) -> None:
         for module, own in self._replaced.items():
             del vars(module)["forward"]
             vars(module).update({} if own is None else {"forward": own})
         self._replaced.clear()
+        for model in self._models if has_failed else ():
+            _calls.pop(model, None)
 
     def compare(self) -> None:
         for ranks in sorted(ranks for ranks in self._fingerprints if len(ranks) > 1):
             compare(ranks, "forward_backward", trail.note("a stage", 0, sorted(self._fingerprints[ranks])))
 
 
+def _calls_of(model: nn.Module, blocks: Sequence[str]) -> Iterator["_Call"]:
+    """The blocks, and their parts too, since a block that is given a KV cache has to run."""
+    for name in blocks:
+        block = model.get_submodule(name)
+        for module in (block, *(part for part in block.children() if type(part) is not nn.Linear)):
+            stages = {p._spec.stage if type(p) is DistTensor else None for p in module.parameters()}
+            if len(stages) == 1 and (stage := stages.pop()):
+                yield _Call(module, f"{name}'s {type(module).__name__}", stage)
+
+
 class _Call:
-    def __init__(self, module: nn.Module, name: str, stage: Any, noted: list[int] | None) -> None:
-        """`noted` receives the true fingerprints, on the stage's own ranks."""
-        self.forward, self.name, self.stage, self.noted = module.forward, name, stage, noted
+    def __init__(self, module: nn.Module, name: str, stage: Any) -> None:
+        self.forward, self.name, self.stage = module.forward, name, stage
+        self.entry = functools.update_wrapper(lambda *args, **kwargs: self.run(args, kwargs), self.forward, updated=())
         self.modules, self.parameters = list(module.modules()), list[Any](module.parameters())
         self.outlines: dict[Hashable, _Outline | None] = {}
-
-    def entry(self) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.run(args, kwargs)
+        """None for a kind of call that has come only once."""
+        self.unfit: set[Hashable] = set()
+        """Those that had an effect in this step."""
+        self.noted: list[int] = []
+        """Receives the true fingerprints."""
 
     def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         tensors: list[Any] = []
         values: list[Any] = [*kwargs]
-        is_usual = current.flow.is_scheduled and _torch.autograd.backward_id() < 0
+        flow = current.flow
+        is_usual = flow.is_scheduled and not flow.is_plain and _torch.autograd.backward_id() < 0
         if not (is_usual and self._sort(args, tensors, values) and self._sort(kwargs.values(), tensors, values)):
             return self.forward(*args, **kwargs)
         written = hash(tuple(map(_WRITTEN, self.parameters)))
         made = fingerprint_of(self.name, [*tensors, *values, written, torch.is_grad_enabled()], self.stage.whole.ranks)
-        if self.noted is not None:
+        if self.stage.is_here and (len(self.stage.ranks) > 1 or _torch.autograd.saving_hooks()):
             result = self.forward(*args, **kwargs)
         else:
-            result = self._run_elsewhere(args, kwargs, tensors, values)
+            result = self._run_by_outline(args, kwargs, tensors, values)
         for position, tensor in enumerate(self._own_results(result, tensors)):
-            if self.noted is not None:
-                self.noted += tensor._made, tensor._writes.last
+            self.noted += tensor._made, tensor._writes.last
             tensor._made = trail.note(self.name, position, (made,))
             if tensor._writes.last:
                 views.record_write(tensor, 0)
@@ -143,7 +164,7 @@ class _Call:
         tables = [table for module in self.modules for table in (vars(module), *_torch.modules.tensor_tables(module))]
         return [value for table in tables for value in table.values()]
 
-    def _run_elsewhere(self, args: tuple, kwargs: dict[str, Any], tensors: list[Any], values: list[Any]) -> Any:
+    def _run_by_outline(self, args: tuple, kwargs: dict[str, Any], tensors: list[Any], values: list[Any]) -> Any:
         if not all(map(_has_no_hooks, self.modules[1:])):
             return self.forward(*args, **kwargs)
         operands = [*tensors, *self.parameters]
@@ -151,12 +172,42 @@ class _Call:
         key = *values, *map(_described, tensors), conditions
         outline, attributes = self.outlines.get(key), self._attributes()
         if outline and _are_same(outline.attributes, attributes):
-            shards = list(map(shard_of, operands))
-            results = [wrap(placeholders.make(form, shards), spec) for spec, form in outline.parts]
+            if self.stage.is_here:
+                locals_ = self._on_plain_tensors(args, kwargs, outline)
+            else:
+                shards = list(map(shard_of, operands))
+                locals_ = [placeholders.make(form, shards) for _, form in outline.parts]
+            results = [wrap(local, spec) for local, (spec, _) in zip(locals_, outline.parts, strict=True)]
             return results[0] if isinstance(outline.result, Tensor) else replace_tensors(outline.result, results)
-        flow = current.flow
-        if key in self.outlines or len(self.outlines) >= _REMEMBERED:
-            return self.forward(*args, **kwargs)
+        if key in self.outlines and key not in self.unfit:
+            return self._study(args, kwargs, tensors, key)
+        if len(self.outlines) >= _REMEMBERED:
+            self.outlines.clear()
+        self.outlines[key] = None
+        return self.forward(*args, **kwargs)
+
+    def _on_plain_tensors(self, args: tuple, kwargs: dict[str, Any], outline: _Outline) -> list[Tensor]:
+        """The weights stay as they are, and `mixing` unwraps them for each call."""
+        flow, generators = current.flow, _torch.devices.generators_in_use()
+        before = [generator.get_state() for generator in generators]
+        flow.is_plain = True
+        try:
+            with Fingerprinted(0):
+                local_args, local_kwargs = map_tensors(shard_of, (args, kwargs))
+                results = [shard_of(tensor) for tensor in tensors_in([self.forward(*local_args, **local_kwargs)])]
+        finally:
+            flow.is_plain = False
+        drew = not all(torch.equal(each.get_state(), state) for each, state in zip(generators, before, strict=True))
+        forms = [(spec.shape, spec.dtype, bool(form.sources)) for spec, form in outline.parts]
+        if drew or forms != [(t.shape, t.dtype, t.requires_grad) for t in results]:
+            raise UnsupportedError(
+                f"forward_backward: {self.name} drew random numbers or returned another shape, unlike in earlier calls "
+                "with such arguments. Let what it does depend on its arguments and its own attributes alone."
+            )
+        return [spec.conformed(local) for local, (spec, _) in zip(results, outline.parts, strict=True)]
+
+    def _study(self, args: tuple, kwargs: dict[str, Any], tensors: list[Any], key: Hashable) -> Any:
+        flow, attributes, operands = current.flow, self._attributes(), [*tensors, *self.parameters]
         before, first_node = self._state(tensors), _torch.autograd.next_priority()
         outer, flow.born = flow.born, []
         try:
@@ -168,6 +219,8 @@ class _Call:
         self.outlines[key] = None
         if before == self._state(tensors) and _are_same(attributes, self._attributes()):
             self.outlines[key] = self._outline(result, operands, [each() for each in born], first_node, attributes)
+        if self.outlines[key] is None:
+            self.unfit.add(key)
         return result
 
     def _state(self, tensors: list[Any]) -> list[Any]:
@@ -177,7 +230,8 @@ class _Call:
         generators = [digest_of(generator.get_state()) for generator in _torch.devices.generators_in_use()]
         numpys: Any = np.random.get_state()
         opened = [each for each in current.flow.opened if each in map(id, held)]
-        counts = current.flow.moves, current.flow.functions, opened
+        # A checkpointed region's second pass would meet DistTensors.
+        counts = current.flow.moves, current.flow.functions, opened, self.stage.is_here and current.flow.repeatables
         return [counts, stamps, generators, random.getstate(), numpys[1].tobytes(), numpys[2:]]
 
     def _outline(
@@ -189,7 +243,7 @@ class _Call:
             return None
         if len({_torch.tensors.storage_id(t._local) for t in results}) < len(results) or any(t._link for t in results):
             return None
-        if not all(t is None or any(_torch.tensors.shares_storage(t, kept._local) for kept in results) for t in born):
+        if not all(t is None or any(t is kept for kept in results) for t in born):
             return None
         parts = []
         for tensor in results:

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock import _torch
+from oarlock._torch.tree import map_tensors
 from oarlock.tensor.dispatch.dispatcher import dispatch
 from oarlock.tensor.dispatch.op import Handler, Op
 from oarlock.tensor.dist_tensor import DistTensor
+from oarlock.tensor.local import shard_of
 from oarlock.tensor.stages.flow import current
 
 
@@ -73,6 +75,15 @@ def deferring(op: Op) -> Handler:
         return dispatch(split if waits else op, args, kwargs)
 
     return run_split
+
+
+def on_plain_tensors(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A call with some DistTensors among its operands, on a stage of one rank."""
+    func, slot = _SPLIT.get(op.func) or (None, 0)
+    if func and current.flow.defers_weights and not kwargs and torch.is_grad_enabled() and _can_wait(args[slot]):
+        return func(*map(shard_of, args))
+    args, kwargs = map_tensors(shard_of, (args, kwargs))
+    return op.func(*args, **kwargs)
 
 
 def _can_wait(weight: Any) -> bool:
