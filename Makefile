@@ -38,9 +38,11 @@ test-default test-gloo test-released test-slow: export CUDA_VISIBLE_DEVICES :=
 test-default: .venv/installed-test
 	$(BIN)/pytest -q -m 'not slow'
 
-# Without the largest runs of what no transport affects: the operator suite, plans, and other libraries' models.
+# Without the largest runs of what no transport affects: the operator suite, plans, pipelines, and other libraries' models.
 NOT_ON_GLOO := conformance hf lightning test_docs.py checkpoint/test_adapters.py checkpoint/test_pretrained.py \
-	parallel/planner parallel/auto parallel/pipeline/test_models.py parallel/experts/test_families.py parallel/test_transformers.py
+	parallel/planner parallel/auto parallel/pipeline parallel/plans parallel/test_transformers.py \
+	parallel/experts/test_families.py parallel/experts/test_models.py parallel/zero/test_models.py cli \
+	checkpoint/test_meta_init.py tensor/test_compile.py tensor/test_templates.py test_docstrings.py test_train_lm.py
 test-gloo: .venv/installed-test
 	OARLOCK_TRANSPORT=gloo $(BIN)/pytest -q -m 'ranks and not slow' -p no:cacheprovider $(NOT_ON_GLOO:%=--ignore tests/%)
 

@@ -41,6 +41,7 @@ def hosts():
             holder.communicate()
 
 
+@pytest.mark.slow
 def test_two_hosts_and_a_cut_link(hosts, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("OARLOCK_", "GLOO_"))}
     environment["HOME"] = str(tmp_path)

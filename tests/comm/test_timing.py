@@ -104,7 +104,9 @@ def test_the_profiler_shows_each_call_with_its_size_and_line():
         time.sleep(NAP * ol.rank())
         ol.broadcast(x[:2], 1, group=group, async_op=True).wait()
         ol.recv(x[:1], 0) if ol.rank() else ol.send(x[:1], 1)
-    assert [event.name for event in profile.events() if event.name.startswith("oarlock::")] == [
+    names = [event.name for event in profile.events() if event.name.startswith("oarlock::")]
+    # The late rank may find the call done, or not yet, if a thread makes it.
+    assert [name for name in names if ol.rank() == 0 or "wait for" not in name] == [
         f"oarlock::all_reduce 1,200 B at test_timing.py:{line + 1}",
         f"oarlock::broadcast 8 B at test_timing.py:{line + 3}",
         *[f"oarlock::wait for broadcast 8 B at test_timing.py:{line + 3}"] * (1 - ol.rank()),

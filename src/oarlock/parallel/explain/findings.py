@@ -25,7 +25,7 @@ class Row:
     saved_bytes: int = 0
     events: list[Event] = field(default_factory=list)
     fallbacks: list[tuple[str, Origin]] = field(default_factory=list)
-    repeated: list[Work] = field(default_factory=list)
+    repeated: tuple[Work, ...] = ()
     stage: int | None = None
     """That of a pipeline, if the module begins one."""
 
@@ -78,9 +78,9 @@ class Findings:
     events: list[Event]
     fallbacks: list[tuple[str, Origin]]
     notes: list[str]
-    repeated: float
+    repeated: float = 0.0
     """The share of this rank's arithmetic in products that other ranks do too."""
-    timeline: Timeline | None
+    timeline: Timeline | None = None
 
     @property
     def title(self) -> str:

@@ -120,7 +120,7 @@ def _by_module(dry_run: Profile, planned: Mesh | None) -> Findings:
     for name, origin in dry_run.fallbacks:
         rows[origin.site.module].fallbacks.append((name, origin))
     for call in dry_run.work:
-        rows[call.origin.site.module].repeated += [call] * bool(call.repeated)
+        rows[call.origin.site.module].repeated += (call,) * bool(call.repeated)
     # In the order in which they ran, and then those that only hold parameters.
     shown = [rows[name] for name in dict.fromkeys(["", *dry_run.outputs, *(n for n in rows if rows[n].parameters)])]
     notes = []

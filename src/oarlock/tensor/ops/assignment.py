@@ -92,8 +92,9 @@ def _set_data(self: DistTensor, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
     spec, store, value = self._spec, self._grad_store, _placed(self, value)
-    local, grad, new = self._local, self.grad if self.is_leaf else None, value._spec
+    local, new = self._local, value._spec
     changes_layout = new.layout != spec.layout
+    grad = self.grad if self.is_leaf and (changes_layout or spec.stage is None) else None
     if store is not None:
         store.detach(self)
     if self._link is not None:  # its own views go on showing the old memory
