@@ -3,9 +3,7 @@
 It is an attribute and not a hook, since wrappers such as peft's call `forward` itself.
 """
 
-import copy
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ from oarlock._torch.patches.dynamo import calls_compiled
 from oarlock._util.progress import progress
 from oarlock.parallel.auto import data_parallel, weights
 from oarlock.parallel.auto.roles import Parallelism, note_parallelism, say
+from oarlock.parallel.auto.wrapping import ForwardWrapper
 from oarlock.parallel.dry_run.run import Example, graph_of
 from oarlock.parallel.pipeline import placing
 from oarlock.parallel.plans import apply
@@ -71,7 +70,7 @@ def _entrances(model: nn.Module) -> Iterator[nn.Module]:
             yield from _entrances(child)
 
 
-class Forward:
+class Forward(ForwardWrapper):
     def __init__(
         self, module: nn.Module, parallelism: Parallelism, own: Callable[..., Any] | None, shared: _Shared
     ) -> None:
@@ -79,29 +78,8 @@ class Forward:
         self.names = apply.argument_names(module)
 
     def __deepcopy__(self, memo: dict) -> "Forward":
-        copied = memo[id(self)] = Forward.__new__(Forward)
-        vars(copied).update(copy.deepcopy(vars(self), memo))
-        _checked.discard(id(copied))
+        _checked.discard(id(copied := super().__deepcopy__(memo)))
         return copied
-
-    def __reduce__(self) -> tuple:
-        """A pickled model has plain tensors, and opens with no oarlock."""
-        return functools.partial, (self.own,) if self.own else (type(self.module).forward, self.module)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.own or type(self.module).forward.__get__(self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Trainers and `generate` read from it what to pass."""
-        return inspect.signature(self.__wrapped__)
-
-    def __getattr__(self, name: str) -> Any:
-        """What a method has, for code that takes `forward` apart."""
-        if name in ("__name__", "__qualname__", "__code__", "__self__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
 
     @calls_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

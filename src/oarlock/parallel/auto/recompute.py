@@ -6,10 +6,8 @@ and arguments such as a KV cache. So it computes the same, and leaves no trace.
 """
 
 import contextlib
-import copy
 import difflib
 import fnmatch
-import functools
 import inspect
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -26,6 +24,7 @@ from oarlock import _torch
 from oarlock._torch import training
 from oarlock._torch.tree import tensors_in
 from oarlock.errors import PlanError, UnsupportedError
+from oarlock.parallel.auto.wrapping import ForwardWrapper
 from oarlock.parallel.dry_run.copies import Copies
 from oarlock.tensor import DistTensor, views
 from oarlock.tensor.dispatch import hooks
@@ -101,28 +100,11 @@ def _rebind(module: nn.Module) -> None:
 training.on_module_copied(_rebind)
 
 
-class Recomputed:
+class Recomputed(ForwardWrapper):
     """A module's `forward`. The module's own hooks stay outside it, and run once."""
 
     def __init__(self, module: nn.Module, name: str, own: Callable[..., Any] | None) -> None:
         self.module, self.name, self.own = module, name, own
-
-    def __deepcopy__(self, memo: dict) -> "Recomputed":
-        copied = memo[id(self)] = Recomputed.__new__(Recomputed)
-        vars(copied).update(copy.deepcopy(vars(self), memo))
-        return copied
-
-    def __reduce__(self) -> tuple:
-        """A pickled model opens with no oarlock."""
-        return functools.partial, (self.own,) if self.own else (type(self.module).forward, self.module)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.own or type(self.module).forward.__get__(self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
