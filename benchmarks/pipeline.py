@@ -121,7 +121,8 @@ def compare(model: nn.Module, count: int, rounds: int, groups: dict[str, dist.Pr
             step = steps[f"pipelining on {backend}, {name}"] = by_hand(model, ids, count, name, group)
             ol.all_reduce(losses := torch.tensor([step(), step()]))
             torch.testing.assert_close(losses.tolist(), want, rtol=1e-4, atol=0)
-    peers = {"one process": alone(plain), "one process, two threads": alone(with_threads(2, plain)), **steps}
+    # A second thread spins for a while after its work, which must not cost a peer that needs both cores.
+    peers = {"one process, two threads": alone(with_threads(2, plain)), "one process": alone(plain), **steps}
     seconds = in_turns(peers, rounds, warmup=0)
     say(f"Llama, {LAYERS} layers of width 256, {count} microbatches of {ROWS} x {LENGTH}")
     for peer, time in seconds.items():
