@@ -22,6 +22,7 @@ from oarlock.sparse import pending
 from oarlock.sparse.accessor import CtrAccessor
 from oarlock.sparse.engine import jit
 from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced
+from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import coldest
 from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.errors import TableError, TableTypeError
@@ -72,6 +73,7 @@ class Table(nn.Module):
         table_id: The name by which Paddle's operators find the table. The newest table of a name has it.
         servers: A count for `start_servers`, a list of RPC workers, or a `Servers`.
         initial_range: New rows are uniform within plus or minus this. The default is the accessor's, or 0.01.
+        folder, memory: Each process that holds rows keeps within `memory` bytes, and its cold rows in `folder`.
 
     Raises:
         TableError: A setting is out of range, or differs from another trainer's.
@@ -92,13 +94,15 @@ class Table(nn.Module):
         servers: Any = None,
         *,
         initial_range: float | None = None,
+        folder: str | os.PathLike | None = None,
+        memory: int | None = None,
     ) -> None:
         super().__init__()
         spec = Spec.checked(dim, Adagrad(lr=0.05) if optimizer is None else optimizer, accessor, seed, initial_range)
-        self._open(spec, table_id, servers)
+        self._open(spec, table_id, servers, Budget.checked(folder, memory))
         self._register()
 
-    def _open(self, spec: Spec, table_id: int | None, servers: Any) -> None:
+    def _open(self, spec: Spec, table_id: int | None, servers: Any, budget: Budget | None) -> None:
         self.spec, self.serial, self.lock = spec, next(_serials), threading.RLock()
         self.table_id = None if table_id is None else check_integer("Table: table_id", table_id, 0, 2**63 - 1)
         self._handle = -1 - secrets.randbits(62)
@@ -106,12 +110,12 @@ class Table(nn.Module):
         self._backend: Backend | None = None
         self._is_inherited = False
         if servers is None:
-            self._backend = LocalBackend(spec.to_json())
+            self._backend = LocalBackend(spec.to_json(), budget)
         else:
             # A table in one process should not pay for loading RPC.
             from oarlock.sparse.ps.cluster import connect
 
-            self._backend = connect(servers, spec.to_json(), self.table_id)
+            self._backend = connect(servers, spec.to_json(), self.table_id, budget)
         with torch.inference_mode(False):
             self.proxy = nn.Parameter(torch.empty(0, spec.dim, device="cpu"))
         self.stepper = Stepper(self, servers is None, self._backend.trainers, self._backend.is_first)
@@ -271,21 +275,30 @@ class Table(nn.Module):
         import_export.save(self, Path(path), incremental)
 
     @classmethod
-    def load(cls, path: str | os.PathLike, *, servers: Any = None, table_id: int | None = None) -> "Table":
+    def load(
+        cls,
+        path: str | os.PathLike,
+        *,
+        servers: Any = None,
+        table_id: int | None = None,
+        folder: str | os.PathLike | None = None,
+        memory: int | None = None,
+    ) -> "Table":
         """Return a saved table. Every trainer calls it.
 
         Args:
             path: The folder of a save.
             servers: As for `Table`. Their number need not be that of the save.
             table_id: Replaces the saved one.
+            folder, memory: As for `Table`.
 
         Raises:
             TableFileError: A file is missing, damaged or of another version.
         """
-        table = cls.__new__(cls)
+        table, budget = cls.__new__(cls), Budget.checked(folder, memory)
         nn.Module.__init__(table)
         with import_export.opened(Path(path)) as (contents, index):
-            table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers)
+            table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers, budget)
             import_export.stage(table.backend, contents, str(path))
         import_export.commit(table.backend, contents)
         table._register()
@@ -339,6 +352,10 @@ class Table(nn.Module):
                 return keys
         return Keys.of(ids, padding, self.backend.shards)
 
+    def forget_prefetches(self) -> None:
+        """Call this when every row has been replaced."""
+        self._prefetched.clear()
+
     def check(self, update: Update) -> None:
         """Raise `TableError` if `update` or the optimizer's settings cannot be applied."""
         update.check_finite("gradient")
@@ -364,20 +381,6 @@ class Table(nn.Module):
             victims = coldest(np.concatenate(candidates), min(count, sum(counts)) - kept)
             backend.step("evict", victims[-1].item())
 
-    def _restore(self, contents: import_export.Contents) -> None:
-        saved = contents.spec
-        forms = [(spec.layout.columns, spec.paddle, type(spec.optimizer)) for spec in (saved, self.spec)]
-        if forms[0] != forms[1]:
-            raise TableError(
-                f"The state is of Table({saved.dim}, {saved.optimizer}, {saved.accessor}), and does not fit {self}."
-                " Make the table with the same dimension, kind of optimizer and accessor."
-            )
-        with self.lock:
-            import_export.replace(self.backend, contents, "The table's state")
-            self.optimizer.param_groups[0].update(saved.optimizer.settings())
-            self.spec = Spec(saved.dim, self.optimizer, saved.accessor, saved.seed, saved.initial_range)
-            self._prefetched.clear()
-
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
         """As for any module, with `prefix` and `remove_duplicate`, but nothing without `recurse`.
 
@@ -394,17 +397,12 @@ class Table(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: value for key, value in import_export.to_tensors(self).items()})
+        destination.update({prefix + key: value for key, value in import_export.state_of(self).items()})
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, _: Any, strict: bool, missing: list, unexpected: list, errors: list
     ) -> None:
-        own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        unexpected.extend(prefix + key for key in own if key not in import_export.STATE_KEYS)
-        if absent := [prefix + key for key in import_export.STATE_KEYS if key not in own]:
-            missing.extend(absent)
-        else:
-            self._restore(import_export.from_tensors(own))
+        import_export.load_state(self, state, prefix, missing, unexpected)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a table of its own in this process, without a `table_id`."""
@@ -417,7 +415,7 @@ class Table(nn.Module):
         contents = import_export.from_tensors(state["state"])
         spec = contents.spec
         Table.__init__(self, spec.dim, state["optimizer"], spec.accessor, spec.seed, initial_range=spec.initial_range)
-        self._restore(contents)
+        import_export.restore(self, contents)
         # An optimizer that is copied with the table has this copy of its parameter.
         if "proxy" in state and _torch.optim.owner_of_stand_in(state["proxy"]) is None:
             self.proxy = state["proxy"]

@@ -10,6 +10,7 @@ import numpy as np
 from oarlock.sparse.accessor import CtrAccessor
 from oarlock.sparse.engine import kernels
 from oarlock.sparse.engine.batch import Update, take
+from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.snapshot import Snapshot
 from oarlock.sparse.engine.spec import ADMITTED, CLICK, COUNTERS, DELTA, SHOW, SLOT, UNSEEN, Segment, Spec
 from oarlock.sparse.engine.store import Store
@@ -45,8 +46,8 @@ class SnapshotInfo(NamedTuple):
 
 
 class LocalTable:
-    def __init__(self, spec: dict[str, Any]) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, spec: dict[str, Any], budget: Budget | None = None) -> None:
+        self.lock, self._budget = threading.RLock(), budget
         self._snapshots: dict[str, Snapshot] = {}
         self._staged: LocalTable | None = None
         self.spec = Spec.from_json(spec)
@@ -242,7 +243,7 @@ class LocalTable:
 
     @_locked
     def begin_load(self, spec: dict[str, Any] | None) -> None:
-        self._staged = LocalTable(spec) if spec else None
+        self._staged = LocalTable(spec, self._budget) if spec else None
 
     def load_rows(self, update: Update) -> None:
         assert self._staged

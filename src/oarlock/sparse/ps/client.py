@@ -14,6 +14,7 @@ import numpy as np
 from oarlock import rpc
 from oarlock.comm.settings import settings
 from oarlock.sparse.engine.batch import Keys, by_server, take
+from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import SnapshotInfo
 from oarlock.sparse.engine.memory import floats
 from oarlock.sparse.errors import ServerError, TableError
@@ -88,7 +89,7 @@ class _Request:
 
 
 class RemoteBackend(Backend):
-    def __init__(self, servers: "Servers", spec: dict[str, Any], table_id: int | None) -> None:
+    def __init__(self, servers: "Servers", spec: dict[str, Any], table_id: int | None, budget: Budget | None) -> None:
         settings.load()
         release_collected()
         self._names, self._timeout, self._me = servers.names, servers.timeout, rpc.get_worker_info().name
@@ -106,7 +107,7 @@ class RemoteBackend(Backend):
         self._release = weakref.finalize(self, _collected.append, (self._names, self._key, self._me, self._sent))
         self._release.atexit = False
         _open.add(self)
-        config = spec, list(servers.trainers), servers.synchronous
+        config = spec, list(servers.trainers), servers.synchronous, budget
         for request in self._send(server.open_table, [config] * self.shards):
             request.wait()
 

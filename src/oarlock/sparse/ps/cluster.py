@@ -9,6 +9,7 @@ from typing import Any
 
 from oarlock import _torch, comm, rpc
 from oarlock._util import launch
+from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.spec import check_integer
 from oarlock.sparse.errors import ServerError, TableError
 from oarlock.sparse.optimizers import check_number
@@ -130,8 +131,8 @@ def _finish(process: int) -> None:
         rpc.shutdown()
 
 
-def connect(servers: Any, spec: dict[str, Any], table_id: int | None) -> RemoteBackend:
+def connect(servers: Any, spec: dict[str, Any], table_id: int | None, budget: Budget | None) -> RemoteBackend:
     """Open a table on `servers`, in any form that `Table` takes."""
     if not isinstance(servers, Servers):
         servers = start_servers(servers) if hasattr(servers, "__index__") else Servers(servers)
-    return RemoteBackend(servers, spec, table_id)
+    return RemoteBackend(servers, spec, table_id, budget)

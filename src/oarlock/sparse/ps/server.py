@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.sparse.engine.batch import merge
+from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import LocalTable, SnapshotInfo
 from oarlock.sparse.errors import ServerError, TableError
 
@@ -44,9 +45,11 @@ class _Fence:
 
 
 class ServerTable:
-    def __init__(self, spec: dict[str, Any], trainers: list[str], is_synchronous: bool) -> None:
-        self.config = spec, trainers, is_synchronous
-        self.shard, self._trainers = LocalTable(spec), trainers
+    def __init__(
+        self, spec: dict[str, Any], trainers: list[str], is_synchronous: bool, budget: Budget | None = None
+    ) -> None:
+        self.config = spec, trainers, is_synchronous, budget
+        self.shard, self._trainers = LocalTable(spec, budget), trainers
         self._changed = threading.Condition()
         self._applied = dict.fromkeys(trainers, 0)
         self._queued: dict[str, dict[int, Step]] = {trainer: {} for trainer in trainers}
@@ -156,12 +159,14 @@ _tables: dict[str, ServerTable] = {}
 _opening = threading.Lock()
 
 
-def open_table(key: str, spec: dict[str, Any], trainers: list[str], is_synchronous: bool) -> None:
+def open_table(
+    key: str, spec: dict[str, Any], trainers: list[str], is_synchronous: bool, budget: Budget | None = None
+) -> None:
     with _opening:
-        table = _tables.get(key) or _tables.setdefault(key, ServerTable(spec, trainers, is_synchronous))
-    if table.config != (spec, trainers, is_synchronous):
+        table = _tables.get(key) or _tables.setdefault(key, ServerTable(spec, trainers, is_synchronous, budget))
+    if table.config != (spec, trainers, is_synchronous, budget):
         raise TableError(
-            f"Another trainer made this table as {table.config}, and this one as {(spec, trainers, is_synchronous)}."
+            f"Another trainer made this table as {table.config}, and this one as {(spec, trainers, is_synchronous, budget)}."
             " Every trainer must make the same tables in the same order."
         )
 

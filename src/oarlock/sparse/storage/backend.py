@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.sparse.engine.batch import Keys, Update
+from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import LocalTable, SnapshotInfo
 
 
@@ -50,8 +51,8 @@ class Backend:
 
 
 class LocalBackend(Backend):
-    def __init__(self, spec: dict[str, Any]) -> None:
-        self._shard = LocalTable(spec)
+    def __init__(self, spec: dict[str, Any], budget: Budget | None) -> None:
+        self._shard = LocalTable(spec, budget)
         self.lock = self._shard.lock
 
     def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:

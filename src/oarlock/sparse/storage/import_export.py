@@ -182,3 +182,32 @@ def from_tensors(state: Mapping[str, Tensor]) -> Contents:
     size = _rows_per_block(spec)
     blocks = ((ids[start : start + size].copy(), rows[start : start + size]) for start in range(0, len(ids), size))
     return Contents(spec, steps, len(ids), blocks)
+
+
+def state_of(table: Any) -> dict[str, Tensor]:
+    """The table's entries in a module's `state_dict`."""
+    return to_tensors(table)
+
+
+def load_state(table: Any, state: Mapping[str, Any], prefix: str, missing: list[str], unexpected: list[str]) -> None:
+    own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    unexpected.extend(prefix + key for key in own if key not in STATE_KEYS)
+    if absent := [prefix + key for key in STATE_KEYS if key not in own]:
+        missing.extend(absent)
+    else:
+        restore(table, from_tensors(own))
+
+
+def restore(table: Any, contents: Contents) -> None:
+    saved = contents.spec
+    forms = [(spec.layout.columns, spec.paddle, type(spec.optimizer)) for spec in (saved, table.spec)]
+    if forms[0] != forms[1]:
+        raise TableError(
+            f"The state is of Table({saved.dim}, {saved.optimizer}, {saved.accessor}), and does not fit {table}."
+            " Make the table with the same dimension, kind of optimizer and accessor."
+        )
+    with table.lock:
+        replace(table.backend, contents, "The table's state")
+        table.optimizer.param_groups[0].update(saved.optimizer.settings())
+        table.spec = Spec(saved.dim, table.optimizer, saved.accessor, saved.seed, saved.initial_range)
+        table.forget_prefetches()
