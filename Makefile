@@ -3,8 +3,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+# The tests start hundreds of processes, and without bytecode each would compile oarlock and its test again.
+export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo docs test test-default test-gloo test-standin test-gpu bench-gpu test-released lint test-slow conformance bench test-paddle paddle-environments
+.PHONY: demo docs test test-tensors test-others test-gloo test-standin test-gpu bench-gpu test-released lint test-slow conformance bench test-paddle paddle-environments
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -27,16 +29,20 @@ lint: .venv/installed-test
 docs: .venv/installed-test
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-# Side by side, since ranks on Gloo spend most of their time waiting.
+# Side by side, since many tests have one process, or spend their time waiting.
 test: .venv/installed-test
 	$(MAKE) --no-print-directory --jobs=2 --output-sync lint docs test-released
-	$(MAKE) --no-print-directory --jobs=2 --output-sync test-default test-gloo test-standin
+	$(MAKE) --no-print-directory --jobs=2 --output-sync test-others test-tensors test-gloo test-standin
 
 # These compare with the CPU, whatever the machine has.
-test-default test-gloo test-released test-slow: export CUDA_VISIBLE_DEVICES :=
+test-tensors test-others test-gloo test-released test-slow: export CUDA_VISIBLE_DEVICES :=
 
-test-default: .venv/installed-test
-	$(BIN)/pytest -q -m 'not slow'
+TENSOR_TESTS := tests/conformance tests/parallel tests/tensor
+test-tensors: .venv/installed-test
+	$(BIN)/pytest -q -m 'not slow' -p no:cacheprovider $(TENSOR_TESTS)
+
+test-others: .venv/installed-test
+	$(BIN)/pytest -q -m 'not slow' $(TENSOR_TESTS:%=--ignore %)
 
 # Without the largest runs of what no transport affects: the operator suite, plans, pipelines, and other libraries' models.
 NOT_ON_GLOO := conformance hf lightning test_docs.py checkpoint/test_adapters.py checkpoint/test_pretrained.py \

@@ -45,8 +45,7 @@ INSTALL = $(@D)/bin/python -m pip install --quiet --root-user-action=ignore
 	$(INSTALL) 'torch==$*.*' -e '.[test]'
 	touch $@
 
-# The tests start many processes, and each would otherwise compile whatever was installed without bytecode.
-PYTEST = PYTHONDONTWRITEBYTECODE= .venv-torch-$*/bin/python -m pytest -q -m 'not slow' -p no:cacheprovider
+PYTEST = .venv-torch-$*/bin/python -m pytest -q -m 'not slow' -p no:cacheprovider
 
 test-torch-%: .venv-torch-%/has-extras
 	$(PYTEST) $(PYTEST_ARGS)

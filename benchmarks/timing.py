@@ -1,6 +1,7 @@
 """Time peers in turns on two ranks of one thread each, so that a noisy moment costs them all alike."""
 
 import os
+import random
 import statistics
 import sys
 import time
@@ -20,13 +21,18 @@ def on_two_ranks() -> None:
 
 
 def in_turns(peers: dict[str, Callable[[], object]], rounds: int, calls: int = 1, warmup: int = 2) -> dict[str, float]:
-    """Each peer's median seconds a call, on the slower rank."""
+    """Each peer's median seconds a call, on the slower rank.
+
+    The order changes each round, since a peer is slower after one whose threads still spin, or that left a rank idle.
+    """
+    order, shuffler = list(enumerate(peers.values())), random.Random(0)
     seconds = torch.zeros(rounds, len(peers), dtype=torch.float64)
     for run in peers.values():
         for _ in range(warmup):
             run()
     for turn in range(rounds):
-        for column, run in enumerate(peers.values()):
+        shuffler.shuffle(order)
+        for column, run in order:
             ol.barrier()
             start = time.perf_counter()
             for _ in range(calls):

@@ -23,7 +23,10 @@ def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         if "world" not in metafunc.fixturenames:
             metafunc.fixturenames.append("world")
-        metafunc.parametrize("world", marker.args, ids=lambda size: f"{size}ranks")
+        # More than three ranks take long on two cores, so they are slow if the test has a smaller size too.
+        largest = max(3, min(marker.args))
+        sizes = [pytest.param(size, marks=[pytest.mark.slow] * (size > largest)) for size in marker.args]
+        metafunc.parametrize("world", sizes, ids=lambda size: f"{size}ranks")
 
 
 def pytest_collection_finish(session):

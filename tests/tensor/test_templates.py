@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import oarlock as ol
 from oarlock.comm.world import FIRST_FAKE_RANK
 from oarlock.layout import Layout, Mesh
-from oarlock.tensor.dispatch import dispatcher, templates
+from oarlock.tensor.dispatch import dispatcher, hooks, templates
 from oarlock.tensor.dispatch.op_plan import OpPlan, make_plan
 from oarlock.tensor.dist_tensor import wrap
 from oarlock.tensor.resharding.resharder import Resharder
@@ -254,11 +254,15 @@ def test_the_direct_way_gives_the_fingerprints_of_the_general_one():
                     found += [t._made for t in tree_leaves(program(*given)) if ol.is_dist(t)]
         return found
 
-    direct = fingerprints()
-    assert sum(op.enter_eagerly is not op.enter for op in dispatcher._ops.values()) > 20
-    for op in dispatcher._ops.values():
-        op.enter_eagerly = op.enter
+    # An earlier test's pipeline has closed the direct way in this process.
+    adapters, hooks.op_adapters[:] = hooks.op_adapters[:], []
     try:
+        dispatcher.forget_plans()
+        direct = fingerprints()
+        assert sum(op.enter_eagerly is not op.enter for op in dispatcher._ops.values()) > 20
+        for op in dispatcher._ops.values():
+            op.enter_eagerly = op.enter
         assert fingerprints() == direct
     finally:
+        hooks.op_adapters[:] = adapters
         dispatcher.forget_plans()
