@@ -24,9 +24,9 @@ def pytest_generate_tests(metafunc):
         if "world" not in metafunc.fixturenames:
             metafunc.fixturenames.append("world")
         # More than three ranks take long on two cores, so they are slow if the test has a smaller size too.
-        largest = max(3, min(marker.args))
-        sizes = [pytest.param(size, marks=[pytest.mark.slow] * (size > largest)) for size in marker.args]
-        metafunc.parametrize("world", sizes, ids=lambda size: f"{size}ranks")
+        first, *others = marker.args
+        others = [pytest.param(n, marks=pytest.mark.slow) if type(n) is int and n > 3 else n for n in others]
+        metafunc.parametrize("world", [first, *others], ids=lambda size: f"{size}ranks")
 
 
 def pytest_collection_finish(session):
