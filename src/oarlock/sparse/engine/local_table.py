@@ -42,7 +42,7 @@ class SnapshotInfo(NamedTuple):
 
     count: int  # type: ignore[assignment]
     steps: int
-    removed: np.ndarray | None  # None if the snapshot is whole, and else the ids removed since the last save
+    removed: np.ndarray | None  # None if the snapshot is whole, and else the ids removed since its base
 
 
 class LocalTable:
@@ -54,8 +54,9 @@ class LocalTable:
         self._store = Store(self.spec.width)
         self._steps = 0
         # Changed rows are tracked only once there is a base for an incremental save.
-        self._last_save: str | None = None
-        self._removed: list[np.ndarray] = []
+        self._version = 0
+        self._marks: dict[str, int] = {}
+        self._removed: list[tuple[int, np.ndarray]] = []
         self._recent: tuple[np.ndarray, np.ndarray] | None = None
 
     @_locked
@@ -80,16 +81,16 @@ class LocalTable:
             self._randomize(
                 store.data, new_rows, new_ids, 0, 1 - spec.accessor.zero_init if spec.accessor else spec.dim
             )
-            if self._last_save:
-                store.changed[first : store.count] = True
+            if self._marks:
+                store.changed[first : store.count] = self._version
         self._recent = ids, rows
         return rows
 
     def _before_change(self, rows: np.ndarray) -> None:
         for snapshot in self._snapshots.values():
             snapshot.preserve(rows)
-        if self._last_save:
-            self._store.changed[rows] = True
+        if self._marks:
+            self._store.changed[rows] = self._version
 
     @_locked
     def pull(self, ids: np.ndarray, create: bool, counted: bool, inverse: np.ndarray | None = None) -> np.ndarray:
@@ -173,11 +174,12 @@ class LocalTable:
             snapshot.preserve(np.concatenate([np.flatnonzero(evicted), self._store.compaction(evicted)[0]]))
         self._recent = None
         removed = self._store.remove(evicted)
-        if self._last_save:
-            self._removed.append(removed)
+        if self._marks:
+            self._removed.append((self._version, removed))
             # Past this, a whole save is as cheap, and the list would grow for ever in a job that saved once.
-            if sum(map(len, self._removed)) > max(self._store.count, 1 << 16):
-                self._last_save, self._removed = None, []
+            while sum(len(ids) for _, ids in self._removed) > max(self._store.count, 1 << 16):
+                lost, _ = self._removed.pop(0)
+                self._marks = {name: version for name, version in self._marks.items() if version >= lost}
         return len(removed)
 
     def _column(self, column: int) -> np.ndarray:
@@ -218,18 +220,22 @@ class LocalTable:
 
     @_locked
     def begin_snapshot(self, name: str, is_save: bool, base: str | None) -> SnapshotInfo:
-        """If `base` names this shard's last save, the snapshot holds only what has changed since."""
-        store, is_partial = self._store, base is not None and base == self._last_save
-        self._snapshots[name] = Snapshot(store, is_partial)
-        removed = np.unique(np.concatenate([np.empty(0, np.int64), *self._removed])) if is_partial else None
+        """If `base` names a save or load that this shard remembers, the snapshot holds only what has changed since."""
+        store, since, removed = self._store, self._marks.get(base or ""), None
+        self._snapshots[name] = Snapshot(store, since)
+        if since is not None:
+            later = (ids for version, ids in self._removed if version > since)
+            removed = np.unique(np.concatenate([np.empty(0, np.int64), *later]))
         if is_save:
             self._note_save(name)
         return SnapshotInfo(store.count, self._steps, removed)
 
     def _note_save(self, name: str | None) -> None:
-        self._last_save, self._removed = name, []
         if name:
-            self._store.changed[: self._store.count] = False
+            self._marks[name] = self._version
+            self._version += 1
+            if len(self._marks) > 4096:
+                del self._marks[next(iter(self._marks))]
 
     @_locked
     def read_snapshot(self, name: str, most: int) -> Update | None:
@@ -270,4 +276,5 @@ class LocalTable:
         # A snapshot that is being read keeps the old store, which nothing changes from now on.
         self.spec, self._store, self._steps = self._staged.spec, self._staged._store, steps
         self._staged = self._recent = None
+        self._version, self._marks, self._removed = 0, {}, []
         self._note_save(save)

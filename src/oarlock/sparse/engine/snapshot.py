@@ -11,9 +11,9 @@ from oarlock.sparse.engine.store import Store
 class Snapshot:
     """Copy on write: a row is copied early only if it is about to change before it has been read."""
 
-    def __init__(self, store: Store, only_changed: bool) -> None:
+    def __init__(self, store: Store, since: int | None) -> None:
         self._store, self._ids = store, store.ids()
-        self._unread = store.changed[: store.count].copy() if only_changed else np.ones(store.count, np.bool_)
+        self._unread = np.ones(store.count, np.bool_) if since is None else store.changed[: store.count] > since
         self._copied: collections.deque[Update] = collections.deque()
         self._cursor = 0
 

@@ -33,7 +33,7 @@ class Store:
     """Keep no view of `data` or `changed` across a call that adds or removes rows."""
 
     data: np.ndarray
-    changed: np.ndarray  # a flag for each row, which moves with it
+    changed: np.ndarray  # the version in which each row last changed, which moves with it
 
     def __init__(self, width: int) -> None:
         self.width, self.count = width, 0
@@ -45,13 +45,13 @@ class Store:
         self.data = self.changed = np.empty(0)
         try:
             self._row_memory = pages(4 * self.width * capacity, self._row_memory)
-            self._flag_memory = pages(capacity, self._flag_memory)
+            self._flag_memory = pages(4 * capacity, self._flag_memory)
         except OSError as error:
             raise MemoryError(f"There is no memory for {capacity:,} rows of {4 * self.width} bytes.") from error
         finally:
-            capacity = min(len(self._row_memory) // (4 * self.width), len(self._flag_memory))
+            capacity = min(len(self._row_memory) // (4 * self.width), len(self._flag_memory) // 4)
             self.data = np.ndarray((capacity, self.width), np.float32, self._row_memory)
-            self.changed = np.ndarray(capacity, np.bool_, self._flag_memory)
+            self.changed = np.ndarray(capacity, np.int32, self._flag_memory)
 
     def find(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
         """The row of each id, or -1, and how many have none."""
