@@ -35,12 +35,14 @@ class Gradient(Tensor):
     is_waiting = True
     is_too_late = False  # it was applied before its owner could change it
     is_unscaled = False
+    is_zeroed = False
     was_reduced = False
 
     def values_of_rows(self) -> Tensor:
         """Summed over the trainers, so that all compute one norm, and skip the same steps."""
         if not self.is_whole and self.stepper.trainers > 1:
             parts = self.stepper.table.backend.step("sum", self.update, collective=True) or []
+            self.stepper.is_first = self.stepper.table.backend.is_first  # of those that have not joined
             self.update, self.is_whole = merge(parts), True
         return self._own_values()
 
@@ -82,7 +84,7 @@ class Gradient(Tensor):
             )
         if name == "zero_":
             own.stepper.settle()
-            own.update = own.update.part(slice(0))
+            own.update, own.is_zeroed = own.update.part(slice(0)), True
             return own
         return own._compute(func, name, args, kwargs)
 
@@ -135,6 +137,7 @@ class Stepper:
         self.is_local, self.trainers, self.is_first = is_local, trainers, is_first
         self.hidden: Tensor | None = None  # the gradient, while the dense optimizer must find none
         self.awaits_closure = False
+        self.gain = 1.0  # of new gradients, where DDP's `join` averages over fewer trainers than all
         self.due: tuple[Gradient, dict[str, Any]] | None = None
         self.attach()
 

@@ -133,6 +133,8 @@ def add(table: "Table", update: Update, *, is_push: bool = False) -> None:
     """Pass an update on when `accumulate` or the running backward pass ends, or else now."""
     if not (is_push or table.proxy.requires_grad):
         return
+    if not is_push and table.stepper.gain != 1:
+        update = update._replace(values=update.values * np.float32(table.stepper.gain))
     in_backward = _torch.autograd.backward_id() >= 0
     if in_backward and table.stepper.is_local and not is_push:
         replicas.check_backward()
