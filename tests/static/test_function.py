@@ -4,8 +4,6 @@ import collections
 import copy
 import dataclasses
 import functools
-import inspect
-import math
 import random
 import sys
 import warnings
@@ -19,122 +17,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
-from oarlock.static import RetraceWarning, TraceError
-
-
-def network(dropout=0.0):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(True), nn.Dropout(dropout), nn.Linear(8, 3))
-
-
-def batches(count, rows=6):
-    return torch.randn(count, rows, 4, generator=torch.Generator().manual_seed(1)).unbind()
-
-
-def trainer(model, optimizer):
-    def step(x):
-        optimizer.zero_grad()
-        loss = model(x).square().mean()
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        optimizer.step()
-        return loss
-
-    return step
-
-
-def same(got, want):
-    assert_close(got, want, rtol=0, atol=0)
-
-
-def both(run, check=same):
-    """`run(wrap)` gives the same, bit for bit, whether `wrap` is `to_static` or does nothing."""
-    results = []
-    for wrap in (ol.to_static, lambda function: function):
-        torch.manual_seed(3)
-        random.seed(3)
-        results.append((run(wrap), torch.rand(2)))
-    check(*results)
-
-
-OPTIMIZERS = {
-    "SGD": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.01, nesterov=True),
-    "Adam": lambda p: torch.optim.Adam(p, 0.1, amsgrad=True, weight_decay=0.01),
-    "AdamW fused": lambda p: torch.optim.AdamW(p, 0.1, fused=True),
-    "SGD fused": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, fused=True),
-    "Adagrad fused": lambda p: torch.optim.Adagrad(p, 0.1, lr_decay=0.1, fused=True),
-    "AdamW foreach": lambda p: torch.optim.AdamW(p, 0.1, foreach=True),
-    "RMSprop": lambda p: torch.optim.RMSprop(p, 0.1, momentum=0.5, centered=True),
-    "NAdam": lambda p: torch.optim.NAdam(p, 0.1),
-    "Adagrad": lambda p: torch.optim.Adagrad(p, 0.1, lr_decay=0.1),
-    "Adadelta": lambda p: torch.optim.Adadelta(p, 0.1),
-    "Adamax": lambda p: torch.optim.Adamax(p, 0.1),
-    "SGD with a tensor rate": lambda p: torch.optim.SGD(p, torch.tensor(0.1), momentum=0.9),
-}
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_training_step_follows_its_scheduler_without_tracing_again(name):
-    programs = []
-
-    def run(wrap):
-        model = network(dropout=0.3)
-        optimizer = OPTIMIZERS[name](model.parameters())
-        cycle = not name.startswith(("Adagrad", "Adadelta"))
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.2, total_steps=9, cycle_momentum=cycle)
-        step, seen = wrap(trainer(model, optimizer)), []
-        for x in batches(6):
-            loss = step(x).detach()
-            scheduler.step()
-            grads = [p.grad for p in model.parameters()]
-            seen.append(copy.deepcopy([loss, model.state_dict(), grads, optimizer.state_dict()["state"]]))
-            programs.append(getattr(step, "program", None))
-        return seen
-
-    both(run)
-    assert len(set(programs[1:6])) == 1
-    programs[5].verify()
-
-
-def test_a_scheduler_inside_the_step_is_right_and_warns_that_it_is_slow():
-    def run(wrap):
-        model = nn.Linear(4, 2)
-        optimizer = torch.optim.SGD(model.parameters(), 0.5)
-        scheduler, train = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5), trainer(model, optimizer)
-        step = wrap(lambda x: (train(x), scheduler.step())[0].detach())
-        return [step(x) for x in batches(8)], model.state_dict(), scheduler.get_last_lr()
-
-    with pytest.warns(RetraceWarning, match="step the scheduler outside"):
-        both(run)
-
-
-def test_a_setting_that_the_optimizer_branches_on_is_followed():
-    def run(wrap):
-        model = network()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.0)
-        train = trainer(model, optimizer)
-        step, seen = wrap(lambda x: (train(x).detach(), math.sqrt(optimizer.param_groups[0]["lr"]))), []
-        for x, decay, rate in zip(batches(5), [0.0, 0.0, 0.0, 0.5, 0.5], [0.1, 0.1, 0.1, 0.1, 0.4], strict=True):
-            optimizer.param_groups[0].update(weight_decay=decay, lr=rate)
-            seen.append(step(x))
-        return seen, model.state_dict()
-
-    both(run)
-
-
-def test_gradients_accumulate_across_calls():
-    def run(wrap):
-        model, seen = network(), []
-        step = wrap(lambda x: model(x).square().sum().backward())
-        for i, x in enumerate(batches(7)):
-            step(x)
-            seen.append([p.grad.clone() for p in model.parameters()])
-            if i % 3 == 2:
-                model.zero_grad()
-        return seen
-
-    both(run)
-
+from oarlock.static import TraceError
+from tests.static.common import batches, both, network, same
 
 SCALE = 1.0
 
@@ -323,83 +207,6 @@ def test_common_layers_in_each_mode(mode):
     both(run, assert_close)
 
 
-def branches(x):
-    return x if x.sum() > 0 else -x
-
-
-def branches_on_item(x):
-    return x if x.sum().item() > 0 else -x
-
-
-def catches(x):
-    try:
-        return x * int(x[0])
-    except RuntimeError:
-        return x
-
-
-def masks(x):
-    return x[x > 0]
-
-
-def lists(x):
-    return x * x.tolist()[0]
-
-
-def through_numpy(x):
-    return torch.from_numpy((x * 2).numpy())
-
-
-def packs(x):
-    return torch.tensor([x.sum(), x[0]])
-
-
-def takes_a_root(x):
-    return x / math.sqrt(x.sum().item())
-
-
-def assigns_data(x):
-    x.data = x * 2
-
-
-@pytest.mark.parametrize(
-    "function", [branches, branches_on_item, catches, masks, lists, through_numpy, packs, takes_a_root, assigns_data]
-)
-def test_what_depends_on_data_is_refused_with_the_users_line(function):
-    lines, first = inspect.getsourcelines(function)
-    offset = 2 if function is catches else 1
-    with pytest.raises(TraceError) as caught:
-        ol.to_static(function)(torch.ones(3))
-    assert f"{__file__}:{first + offset}: " in str(caught.value) and lines[offset].strip() in str(caught.value)
-
-
-def test_a_failed_trace_changes_nothing():
-    model = network()
-    optimizer, before = torch.optim.Adam(model.parameters()), copy.deepcopy(model.state_dict())
-    train, generator, log = trainer(model, optimizer), torch.get_rng_state(), {}
-    for step in (lambda x: bool(train(x) > 0), lambda x: log.update(loss=train(x).item())):
-        with pytest.raises(TraceError, match="depends on data"):
-            ol.to_static(step)(*batches(1))
-        same([model.state_dict(), torch.get_rng_state()], [before, generator])
-        assert not log and not optimizer.state and optimizer.param_groups[0]["lr"] == 1e-3
-        assert all(p.grad is None for p in model.parameters())
-
-
-def test_what_a_program_cannot_repeat_is_refused():
-    weight = torch.ones(2, requires_grad=True)
-    outside = weight * 2
-    with pytest.raises(TraceError, match="Pass it as an argument"):
-        ol.to_static(lambda: outside.sum())()
-    with pytest.raises(TraceError, match="computed outside it"):
-        ol.to_static(lambda x: x.sum().backward())(outside)
-    with pytest.raises(TraceError, match="changes a list or dict"):
-        ol.to_static(lambda batch: batch.pop("x"))({"x": weight})
-    with pytest.raises(ol.OarlockError, match="no backend 'xla'"):
-        ol.to_static(abs, backend="xla")
-    with pytest.raises(ol.OarlockError, match="Call it once first"):
-        ol.to_static(abs).program  # noqa: B018
-
-
 def test_methods_nesting_and_copies():
     class Scaled(nn.Module):
         def __init__(self):
@@ -503,34 +310,3 @@ def test_a_large_array_argument_that_is_refilled_is_never_stale():
     assert static(batch).item() == 0
     batch[100_000] = 1
     assert static(batch).item() == 1
-
-
-@pytest.mark.parametrize(("fused", "inside"), [(False, False), (True, True), (False, True)])
-def test_a_grad_scaler_is_traced_or_else_left_as_it_was(fused, inside):
-    def run(wrap):
-        model, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu", growth_interval=2)
-        nn.init.ones_(model.weight), nn.init.zeros_(model.bias)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=fused)
-
-        def step(x):
-            optimizer.zero_grad()
-            scaler.scale(model(x).square().mean()).backward()
-            if inside:
-                scaler.step(optimizer)
-                scaler.update()
-
-        call = wrap(step)
-        for number, x in enumerate(batches(6)):
-            x = x * (math.inf if number == 3 else 1)
-            if inside and not fused and call is not step:
-                with pytest.raises(TraceError, match="depends on data"):
-                    call(x)
-                step(x)
-            else:
-                call(x)
-            if not inside:
-                scaler.step(optimizer)
-                scaler.update()
-        return model.weight.detach(), scaler.get_scale()
-
-    both(run)

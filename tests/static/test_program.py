@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import oarlock as ol
 from oarlock.cli import app
 from oarlock.static import ProgramError, trace
-from tests.static.test_function import batches, network, trainer
+from tests.static.common import batches, network, trainer
 
 
 def small():
