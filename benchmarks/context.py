@@ -4,7 +4,7 @@ import argparse
 import copy
 
 import torch
-from timing import alone, in_turns, on_two_ranks, say
+from timing import in_turns, on_two_ranks, one_process, say
 
 import oarlock as ol
 
@@ -42,7 +42,7 @@ def main() -> None:
         model(**batch).loss.backward()
 
     say(f"Llama, 2 layers of width 256, one sequence of {options.length:,}, forward and backward")
-    say(f"{'':<34}{'ms':>8}{'one process':>13}{'speed':>8}{'saved':>8}")
+    say(f"{'':<34}{'ms':>8}{'over one thread':>17}{'over both cores':>17}{'saved':>8}")
     for label, dim, key_heads in [
         ("cp, by heads", "cp", 4),
         ("cp, one key head, round a ring", "cp", 1),
@@ -52,9 +52,9 @@ def main() -> None:
         plain = LlamaForCausalLM(LlamaConfig(**sizes, **heads, max_position_embeddings=options.length))
         model = ol.parallelize(copy.deepcopy(plain), ol.init_mesh(**{dim: 2}), zero=0)
         share = saved_bytes(model, batch) / saved_bytes(plain, batch)
-        peers = {"split": lambda model=model: step(model), "one": alone(lambda plain=plain: step(plain))}
-        split, one = in_turns(peers, options.rounds, warmup=0).values()
-        say(f"{label:<34}{split * 1e3:>8.0f}{one * 1e3:>13.0f}{one / split:>7.2f}x{share:>8.0%}")
+        peers = {"split": lambda model=model: step(model), **one_process(lambda plain=plain: step(plain))}
+        split, one, both = in_turns(peers, options.rounds, warmup=0).values()
+        say(f"{label:<34}{split * 1e3:>8.0f}{one / split:>16.2f}x{both / split:>16.2f}x{share:>8.0%}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 
 import torch
 import transformers
-from timing import alone, in_turns, on_two_ranks, say
+from timing import in_turns, on_two_ranks, one_process, say
 
 import oarlock as ol
 
@@ -60,12 +60,12 @@ def main(rounds: int = 9) -> None:
     for _ in range(2):
         losses = [trainer.step() for trainer in trainers.values()]
         torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-5, atol=0)
-    steps = {peer: alone(trainer.step) if peer == ALONE else trainer.step for peer, trainer in trainers.items()}
+    steps = {peer: trainer.step for peer, trainer in trainers.items()} | one_process(trainers[ALONE].step)
     seconds = in_turns(steps, rounds, warmup=0)
     say(f"Mixtral, 2 layers of width 256, 8 experts, batch {BATCH} x {LENGTH}, with the balancing loss")
     for peer, time in seconds.items():
-        speed, share = seconds[ALONE] / time, saved[peer] / saved[ALONE]
-        say(f"  {peer:14}{time * 1e3:7.0f} ms {speed:6.2f}x   saves {saved[peer] / 1e6:5.0f} MB {share:5.0%}")
+        speed, size = seconds[ALONE] / time, saved.get(peer, saved[ALONE])
+        say(f"  {peer:24}{time * 1e3:7.0f} ms {speed:6.2f}x   saves {size / 1e6:5.0f} MB {size / saved[ALONE]:5.0%}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from timing import alone, in_turns, on_two_ranks, say
+from timing import in_turns, on_two_ranks, one_process, say
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
@@ -95,17 +95,6 @@ def pipeline(model: nn.Module, stages: int) -> nn.Module:
     return ol.parallelize(copy.deepcopy(model), ol.init_mesh(pp=2), stages=stages)
 
 
-def with_threads(count: int, step: Step) -> Step:
-    def run() -> float:
-        torch.set_num_threads(count)
-        try:
-            return step()
-        finally:
-            torch.set_num_threads(1)
-
-    return run
-
-
 def compare(model: nn.Module, count: int, rounds: int, groups: dict[str, dist.ProcessGroup]) -> None:
     ids = torch.randint(VOCABULARY, (count * ROWS, LENGTH))
     plain = unmodified(copy.deepcopy(model), ids, count, in_a_loop)
@@ -121,9 +110,7 @@ def compare(model: nn.Module, count: int, rounds: int, groups: dict[str, dist.Pr
             step = steps[f"pipelining on {backend}, {name}"] = by_hand(model, ids, count, name, group)
             ol.all_reduce(losses := torch.tensor([step(), step()]))
             torch.testing.assert_close(losses.tolist(), want, rtol=1e-4, atol=0)
-    # A second thread spins for a while after its work, which must not cost a peer that needs both cores.
-    peers = {"one process, two threads": alone(with_threads(2, plain)), "one process": alone(plain), **steps}
-    seconds = in_turns(peers, rounds, warmup=0)
+    seconds = in_turns(one_process(plain) | steps, rounds, warmup=0)
     say(f"Llama, {LAYERS} layers of width 256, {count} microbatches of {ROWS} x {LENGTH}")
     for peer, time in seconds.items():
         say(f"  {peer:46}{time * 1e3:7.0f} ms   the default is {time / seconds['oarlock, default']:5.2f}x as fast")

@@ -58,9 +58,10 @@ def tracing() -> None:
 
 def inductor() -> None:
     dist.init_process_group("gloo")
-    compiled = torch.compile(small_gpt.split_by_dtensor(GPT()), fullgraph=True)
+    groups = {"Gloo": dist.group.WORLD, '"oarlock"': dist.new_group(backend="oarlock")}
+    models = {name: torch.compile(small_gpt.split_by_dtensor(GPT(), g), fullgraph=True) for name, g in groups.items()}
     steps = {
-        "DTensor on Gloo, torch.compile": training_step(compiled, *small_gpt.batch()),
+        **{f"DTensor on {name}, torch.compile": training_step(m, *small_gpt.batch()) for name, m in models.items()},
         "hand-split, eager": by_hand(),
         'to_static, backend="inductor"': ol.to_static(by_oarlock(), backend="inductor"),
     }

@@ -13,15 +13,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from timing import on_two_ranks, say
-from torch.distributed.fsdp import fully_shard
+from zero import FULLY_SHARD, fully_shard_blocks
 
 import oarlock as ol
 from oarlock import hf
 
 ROWS, LENGTH, STEPS = 2, 64, 4
 OURS = "hf.Trainer, zero=3"
-FULLY_SHARD = {"fully_shard": True, "fully_shard, kept gathered": False}
-"""Whether a block's weights are freed after its forward."""
 
 
 class Clock(transformers.TrainerCallback):
@@ -44,10 +42,8 @@ class Peer:
         else:
             self.kind = transformers.Trainer
             self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-            mesh = dist.init_device_mesh("cpu", (2,))
-            for block in [m for m in self.model.modules() if type(m).__name__ in self.model._no_split_modules]:
-                fully_shard(block, mesh=mesh, reshard_after_forward=FULLY_SHARD[peer])
-            fully_shard(self.model, mesh=mesh)
+            blocks = [m for m in self.model.modules() if type(m).__name__ in self.model._no_split_modules]
+            fully_shard_blocks(self.model, blocks, peer)
         ids = torch.randint(1000, (2 * ROWS * STEPS, LENGTH), generator=torch.Generator().manual_seed(0))
         self.rows = [{"input_ids": row, "labels": row} for row in ids]
 
@@ -76,7 +72,7 @@ class Peer:
 
 def main() -> None:
     on_two_ranks()
-    name, turns = [*sys.argv[1:], *["HuggingFaceTB/SmolLM2-135M", "3"][len(sys.argv) - 1 :]]
+    name, turns = [*sys.argv[1:], *["HuggingFaceTB/SmolLM2-135M", "2"][len(sys.argv) - 1 :]]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo")
@@ -90,7 +86,7 @@ def main() -> None:
                 seconds[peer] += times
     medians = torch.tensor([statistics.median(times) for times in seconds.values()])
     ol.all_reduce(medians, ol.ReduceOp.MAX)
-    say(f"{name}, {ROWS} x {LENGTH} tokens a rank, fused AdamW, clipping, fully_shard on Gloo")
+    say(f"{name}, {ROWS} x {LENGTH} tokens a rank, fused AdamW, clipping, fully_shard on Gloo unless said")
     for peer, median in zip(peers, medians.tolist(), strict=True):
         say(f"  {peer:28}{median * 1e3:8.0f} ms   {median / medians[0]:.2f}x hf.Trainer's time")
     dist.destroy_process_group()

@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from hosts import CABLE, on_two_hosts
-from timing import alone, in_turns, say
+from timing import in_turns, one_process, say
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -28,7 +28,7 @@ import oarlock as ol
 from oarlock.parallel.zero.stage3 import packing
 
 BATCH, LENGTH = 4, 64
-ALONE, BOTH_CORES, OURS, SERIAL = "one process", "one process, both cores", "stage 3", "stage 3, nothing overlapped"
+ALONE, OURS, SERIAL = "one process", "stage 3", "stage 3, nothing overlapped"
 STAGES = {"stage 1": 1, "stage 2": 2, OURS: 3}
 FULLY_SHARD = {
     "fully_shard": ("gloo", True),
@@ -45,6 +45,15 @@ def pretrained(name: str) -> nn.Module:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
+def fully_shard_blocks(model: nn.Module, blocks: Iterable[nn.Module], peer: str) -> None:
+    backend, frees = FULLY_SHARD[peer]
+    # Meshes of the same ranks and names are equal to DTensor's caches, which would use one group for both.
+    mesh = dist.DeviceMesh.from_group(dist.new_group(backend=backend), "cpu", mesh_dim_names=(peer,))
+    for block in blocks:
+        fully_shard(block, mesh=mesh, reshard_after_forward=frees)
+    fully_shard(model, mesh=mesh)
+
+
 class Trainer:
     def __init__(self, peer: str) -> None:
         self.model = model = pretrained("distilbert/distilgpt2")
@@ -56,12 +65,7 @@ class Trainer:
             ol.shard_layer(model, mesh)
             self.ids = ol.shard_tensor(self.ids, mesh, [ol.Shard(0)])
         elif peer in FULLY_SHARD:
-            backend, frees = FULLY_SHARD[peer]
-            # Meshes of the same ranks and names are equal to DTensor's caches, which would use one group for both.
-            mesh = dist.DeviceMesh.from_group(dist.new_group(backend=backend), "cpu", mesh_dim_names=(peer,))
-            for block in model.transformer.h:
-                fully_shard(block, mesh=mesh, reshard_after_forward=frees)
-            fully_shard(model, mesh=mesh)
+            fully_shard_blocks(model, model.transformer.h, peer)
             self.ids = self.ids.chunk(2)[ol.rank()]
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
         if peer in STAGES:
@@ -119,14 +123,8 @@ def compare(steps: dict[str, Callable], rounds: int) -> None:
 
 def measure_time(*peers: str) -> None:
     steps = checked_steps(*peers)
-    if step := steps.get(ALONE):
-
-        def on_both_cores() -> None:
-            torch.set_num_threads(2)
-            step()
-            torch.set_num_threads(1)
-
-        steps = {ALONE: None, BOTH_CORES: alone(on_both_cores)} | steps | {ALONE: alone(step)}
+    if ALONE in steps:
+        steps |= one_process(steps[ALONE])
     compare(steps, rounds=5)
 
 
