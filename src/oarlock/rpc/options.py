@@ -54,8 +54,8 @@ class RpcBackendOptions:
     max_message_bytes: int = 2 << 30
 
     def set_device_map(self, to: str, device_map: object) -> None:
-        """Raise UnsupportedError, whatever `to` and `device_map` are: RPC carries CPU tensors alone."""
-        raise UnsupportedError("set_device_map: RPC carries CPU tensors alone. Send x.cpu(), and move it on arrival.")
+        """Raise UnsupportedError, whatever `to` and `device_map` are: there is nothing to map."""
+        raise UnsupportedError("set_device_map: a GPU's tensor arrives on the receiver's ol.device(). Drop this call.")
 
     def check(self) -> None:
         """Raise ValueError for a setting that is out of range. `init_rpc` calls this."""

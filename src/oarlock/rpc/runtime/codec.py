@@ -14,6 +14,7 @@ from oarlock.rpc.runtime import contexts
 from oarlock.rpc.runtime.refcounts import Handle, RefCounter
 from oarlock.rpc.serialize import fast_path, pickler
 from oarlock.rpc.serialize.buffers import DTYPE_NAMES, Part, as_tensor
+from oarlock.rpc.serialize.devices import on_own_device
 from oarlock.rpc.transport.rendezvous import PeerInfo
 
 _PLACEHOLDER = bytearray(1)
@@ -34,7 +35,7 @@ def _handle_at(index: int) -> Handle:
 
 
 # What the recipes below call to rebuild a value. These skip cloudpickle's checks.
-_BY_NAME = {as_tensor, pickler.look_up, _with_grad, _as_subclass, _handle_at, contexts.receive}
+_BY_NAME = {as_tensor, pickler.look_up, _with_grad, _as_subclass, _handle_at, contexts.receive, on_own_device}
 
 
 class Packet:
@@ -103,10 +104,8 @@ class _Packer(pickler.Pickler):
                 "a DistTensor is spread over several ranks. Send x.full_tensor(), which every rank of its mesh "
                 "must call, or this rank's shard, x.to_local()"
             )
-        if not tensor.is_cpu:
-            if tensor.is_meta:
-                return NotImplemented
-            raise RpcTypeError(f"a tensor is on {tensor.device}, and RPC carries CPU tensors. Send x.cpu()")
+        if tensor.is_meta:
+            return NotImplemented
         if tensor.requires_grad and (context := self._context):
             return contexts.receive, (tensor.detach(), context.id, self._codec.rank, context.record(tensor))
         if kind is not torch.Tensor:
@@ -115,6 +114,8 @@ class _Packer(pickler.Pickler):
             return _as_subclass, (tensor.detach().as_subclass(torch.Tensor), kind, tensor.requires_grad, vars(tensor))
         if tensor.requires_grad:
             return _with_grad, (tensor.detach(),)
+        if not tensor.is_cpu:
+            return on_own_device, (tensor.cpu(),)
         if tensor.layout is not torch.strided or tensor.is_nested:
             return NotImplemented  # PyTorch breaks it into dense tensors, which come back here
         if tensor.is_quantized:

@@ -67,12 +67,13 @@ class Send(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, serial: int) -> torch.Tensor:
-        ctx.serial = serial
+        ctx.serial, ctx.device = serial, tensor.device
         return torch.zeros((), device="cpu")
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
-        return _current_pass().await_gradient(ctx.serial), None
+        gradient = _current_pass().await_gradient(ctx.serial)
+        return None if gradient is None else gradient.to(ctx.device), None
 
 
 class Recv(torch.autograd.Function):

@@ -112,9 +112,12 @@ class _Hasher(cloudpickle.Pickler):
         if not isinstance(obj, torch.Tensor):
             return None
         for tensor in (obj, obj.grad if obj.is_leaf else None):
-            if tensor is not None and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested:
-                self._write(as_bytes(tensor.detach().dequantize() if tensor.is_quantized else tensor.detach()))
-            elif tensor is not None and tensor.is_sparse:
-                entries = tensor.detach().coalesce()
+            if tensor is None or tensor.is_meta:
+                continue
+            tensor = tensor.detach().cpu()
+            if tensor.layout is torch.strided and not tensor.is_nested:
+                self._write(as_bytes(tensor.dequantize() if tensor.is_quantized else tensor))
+            elif tensor.is_sparse:
+                entries = tensor.coalesce()
                 self._write(pickle.dumps((entries.indices().numpy(), bytes(as_bytes(entries.values())))))
         return id(obj) + obj.requires_grad
