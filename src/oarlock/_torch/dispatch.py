@@ -44,6 +44,11 @@ def is_withheld(tensor: Tensor) -> bool:
     return any(hasattr(mode, "withholds") and mode.withholds(tensor) for mode in dispatch_modes())
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` traces this thread. Torch's answer is for all, and on 2.11 true under `compile` too."""
+    return torch.compiler._is_exporting_flag and (torch.compiler.is_dynamo_compiling() or bool(is_traced()))
+
+
 def is_make_fx(mode: Any) -> bool:
     return getattr(mode, "_mode_key", None) == _C._TorchDispatchModeKey.PROXY
 

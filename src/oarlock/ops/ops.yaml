@@ -263,6 +263,22 @@ ops:
     effects: [writes_table]
     provider: oarlock.sparse.operators
 
+  - op: read_rows
+    doc: What an exported `sparse.Embedding` calls. It reads the table that `handle` names, and makes no row.
+    args: (Tensor ids, int width, int handle, int[] padding)
+    returns: (Tensor out)
+    effects: [reads_table]
+    infer: {out: {like: ids, append: width, dtype: float32, lod: ids}}
+    provider: oarlock.sparse.operators
+
+  - op: read_bags
+    doc: What an exported `sparse.EmbeddingBag` calls. Each slot has flat ids and the start of each bag; `weights` has all slots' in a row.
+    args: (Tensor[] ids, Tensor[] starts, Tensor? weights, int width, int handle, int[] padding, bool mean)
+    returns: (Tensor[] out)
+    effects: [reads_table]
+    infer: {out: {like: starts, append: width, dtype: float32}}
+    provider: oarlock.sparse.operators
+
   - op: step_table
     doc: What a dense optimizer does to a table that it was given. Its `step` applies the waiting gradient, and its `zero_grad` drops it.
     args: (int table_id, bool apply)

@@ -6,10 +6,12 @@ from oarlock._util.lazy import LazyExports
 from oarlock.sparse.accessor import CtrAccessor
 from oarlock.sparse.errors import ClickLogError, ServerError, TableError, TableFileError
 from oarlock.sparse.logs import Batch, ClickLog, hash_ids
-from oarlock.sparse.modules import Embedding, EmbeddingBag
+from oarlock.sparse.modules import Embedding, EmbeddingBag, EmbeddingBagCollection
 from oarlock.sparse.operators import pull_sparse_v2, variables
 from oarlock.sparse.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from oarlock.sparse.pending import accumulate
+from oarlock.sparse.serving.exporting import export_weights
+from oarlock.sparse.serving.weights import ServedTable, Weights, open_weights
 from oarlock.sparse.table import Table
 
 if TYPE_CHECKING:
@@ -25,14 +27,19 @@ __all__ = [
     "CtrAccessor",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "RowwiseAdagrad",
+    "ServedTable",
     "ServerError",
     "Servers",
     "Table",
     "TableError",
     "TableFileError",
+    "Weights",
     "accumulate",
+    "export_weights",
     "hash_ids",
+    "open_weights",
     "pull_sparse_v2",
     "start_servers",
     "variables",

@@ -137,6 +137,7 @@ class Stepper:
         self.is_local, self.trainers, self.is_first = is_local, trainers, is_first
         self.hidden: Tensor | None = None  # the gradient, while the dense optimizer must find none
         self.awaits_closure = False
+        self.before_receive: Callable[[], None] | None = None  # set inside DDP's `join`
         self.gain = 1.0  # of new gradients, where DDP's `join` averages over fewer trainers than all
         self.due: tuple[Gradient, dict[str, Any]] | None = None
         self.attach()
@@ -180,6 +181,8 @@ class Stepper:
         table = self.table
         with table.lock:
             self.settle()
+            if self.before_receive is not None:
+                self.before_receive()
             if self.is_held:
                 earlier = self.waiting()
                 update = update if earlier is None else merge([earlier.own_term(), update])

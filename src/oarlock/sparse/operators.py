@@ -9,12 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock import _torch
+from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
 from oarlock.sparse import dense, lookup, pending, replicas
 from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced, jagged_like
 from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError
-from oarlock.sparse.table import Table, find_table, plain
+from oarlock.sparse.reading.source import Source, plain
+from oarlock.sparse.serving.weights import find_served
+from oarlock.sparse.table import Table, find_by_handle, find_table
 
 _WITH_SLOTS = ("DownpourCtrAccessor", "DownpourCtrDymfAccessor")
 # As in Paddle, gradients are scaled only for an accessor class that it knows.
@@ -96,7 +100,7 @@ def _flat(ids: Sequence[Tensor]) -> Tensor:
 
 def _pull(table: Table, ids: Tensor, padding: int | None, width: int, create: bool) -> Tensor:
     counted, create = _is_counted(table, width), create and table.proxy.requires_grad
-    return torch.from_numpy(table.backend.pull(table.keys_of(ids, padding), create, counted, True)).to(ids.device)
+    return table.look_up(ids, padding, create, counted)[1]
 
 
 def _push(table: Table, keys: Keys, grads: np.ndarray, scale: float, clicks: Tensor | None, slots: Any = 0) -> None:
@@ -201,6 +205,50 @@ def _push_rows(
         lookup.LookupOptions(table, None, create, scale, share).push(keys, clicks, out_grad)
 
 
+def _source(handle: int, width: int) -> Source:
+    if (table := find_served(handle)) is None and (table := find_by_handle(handle)) is None:
+        raise TableError(
+            f"This program looks up a table of dimension {width} that is not open in this process. Write it with"
+            " sparse.export_weights(model, path), in the process that exports the program, and call"
+            " sparse.open_weights(path) here. Weights of another model, or of another run, do not fit."
+        )
+    return table
+
+
+@registry.implements("read_rows")
+def _read_rows(ids: Tensor, width: int, handle: int, padding: Sequence[int]) -> Tensor:
+    rows = _source(handle, width).look_up(as_ids(ids), next(iter(padding), None), False)[1]
+    return rows.view(*ids.shape, width).detach()
+
+
+@registry.implements("read_bags")
+def _read_bags(
+    ids: Sequence[Tensor],
+    starts: Sequence[Tensor],
+    weights: Tensor | None,
+    width: int,
+    handle: int,
+    padding: Sequence[int],
+    mean: bool,
+) -> list[Tensor]:
+    options = lookup.LookupOptions(_source(handle, width), next(iter(padding), None), only_reads=True)
+    ids, starts = [as_ids(slot) for slot in ids], [as_ids(own) for own in starts]
+    if weights is not None and len(weights) != (count := sum(map(len, ids))):
+        raise TableError(f"per_sample_weights has {len(weights)} numbers, and there are {count} ids.")
+    with torch.no_grad():
+        parts = lookup.pooled(options, ids, starts, weights, None, mean, starts[0].device)
+    return [part.clone() if len(parts) > 1 else part for part in parts]
+
+
+def _read_exported(table: Table, ids: Sequence[Tensor], width: int, padding: int) -> list[Tensor]:
+    if _is_counted(table, width):
+        raise UnsupportedError(
+            f"An exported program reads only weights, and this lookup of width {width} also wants shows and clicks."
+            " Serve the model itself, in eval mode, on a table from Table.load."
+        )
+    return [table.read_traced(slot, padding) for slot in ids]
+
+
 @registry.implements("step_table")
 def _step_table(table_id: int, apply: bool) -> None:
     dense.end_step([find_table(table_id)], apply)
@@ -234,6 +282,8 @@ def pull_sequences(
     """`pull_sparse_v2` with the two things that Paddle keeps outside the operator's inputs: LoD, and the label."""
     named = registry["pull_sparse_v2"].named(ids, None, **attributes)
     table, width = find_table(named["table_id"]), named["embedding_dim"]
+    if _torch.dispatch.is_exporting():
+        return _read_exported(table, ids, width, named["padding_id"])
     sizes = [len(slot) if lod is None else len(lod) - 1 for slot, lod in zip(ids, offsets, strict=True)]
     is_scaled = named["scale_sparse_grad"] and named["accessor_class"] in _SCALED
     # The operator averages over trainers what it does not scale itself.
@@ -318,10 +368,11 @@ def pull_sparse_v2(
     }
     if not slots:
         return []
-    label = _variable(ctrlabel_name) if ctrlabel_name and table.accessor and torch.is_grad_enabled() else None
+    trains = torch.is_grad_enabled() and not _torch.dispatch.is_exporting()
+    label = _variable(ctrlabel_name) if ctrlabel_name and table.accessor and trains else None
     # A label that was named outside a static function changes from call to call, so its program looks it up by name.
     by_name = label is None or (is_traced() and not label.was_traced)
-    if not torch.is_grad_enabled():
+    if not trains:
         attributes["scale_sparse_grad"] = False
     elif by_name and not any(slot.is_nested for slot in slots):
         if scale_sparse_grad and accessor_class in _SCALED:

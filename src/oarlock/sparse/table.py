@@ -1,7 +1,7 @@
 """`Table`: validates input, and behaves alike whether its rows are in this process or on parameter servers."""
 
-import collections
 import contextlib
+import functools
 import itertools
 import os
 import secrets
@@ -28,6 +28,8 @@ from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.gradient import Stepper
 from oarlock.sparse.optimizers import Adagrad, Optimizer
+from oarlock.sparse.reading.prefetch import FirstValues
+from oarlock.sparse.reading.source import Source, first_values, plain
 from oarlock.sparse.storage import import_export
 from oarlock.sparse.storage.backend import Backend, LocalBackend
 
@@ -49,10 +51,8 @@ def find_table(table_id: int) -> "Table":
     return table
 
 
-def plain(value: Any) -> Any:
-    if isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "is_dist"):
-        raise TableTypeError("Got a DistTensor. Pass x.to_local(), or look it up through sparse.Embedding.")
-    return value
+def find_by_handle(handle: int) -> "Table | None":
+    return _by_handle.get(handle)
 
 
 def _check_not_traced(call: str) -> None:
@@ -60,7 +60,7 @@ def _check_not_traced(call: str) -> None:
         raise UnsupportedError(f"Table.{call} would run only while the function is traced. Call it outside.")
 
 
-class Table(nn.Module):
+class Table(Source):
     """An embedding table that maps any int64 id to a row of floats, made on first use.
 
     Without `servers` it belongs to this process. With them, every trainer makes the same tables in the same order.
@@ -105,10 +105,9 @@ class Table(nn.Module):
     def _open(self, spec: Spec, table_id: int | None, servers: Any, budget: Budget | None) -> None:
         self.spec, self.serial, self.lock = spec, next(_serials), threading.RLock()
         self.table_id = None if table_id is None else check_integer("Table: table_id", table_id, 0, 2**63 - 1)
-        self._handle = -1 - secrets.randbits(62)
-        self._prefetched: collections.deque[tuple[Tensor, int | None, Keys]] = collections.deque(maxlen=4)
+        self.handle = -1 - secrets.randbits(62)
         self._backend: Backend | None = None
-        self._is_inherited = False
+        self._budget, self._is_inherited = budget, False
         if servers is None:
             self._backend = LocalBackend(spec.to_json(), budget)
         else:
@@ -119,7 +118,7 @@ class Table(nn.Module):
         with torch.inference_mode(False):
             self.proxy = nn.Parameter(torch.empty(0, spec.dim, device="cpu"))
         self.stepper = Stepper(self, servers is None, self._backend.trainers, self._backend.is_first)
-        _by_handle[self._handle] = self
+        _by_handle[self.handle] = self
 
     def _register(self) -> None:
         if self.table_id is not None:
@@ -165,10 +164,11 @@ class Table(nn.Module):
         """
         ids = as_ids(plain(ids))
         create = self.creates_rows(self.training) if create is None else create
+        if _torch.dispatch.is_exporting():
+            return self.read_traced(ids, None)
         if is_traced():
             return registry.operators["pull_rows"](ids, None, self.dim, self.name, [], create, 1.0, 1.0).detach()
-        rows = self.backend.pull(self.keys_of(ids), create, False, True)
-        return torch.from_numpy(rows).view(*ids.shape, self.dim).to(ids.device)
+        return self.look_up(ids, None, create)[1].view(*ids.shape, self.dim)
 
     def push(self, ids: Any, grads: Any, *, shows: Any = 1, clicks: Any = 0, slot: int = 0) -> None:
         """One step of the optimizer. On synchronous servers every trainer calls it, and their gradients are summed.
@@ -182,13 +182,15 @@ class Table(nn.Module):
         Raises:
             TableError: A gradient has the wrong shape or is not finite. The table is unchanged.
         """
+        if _torch.dispatch.is_exporting():
+            raise UnsupportedError("An exported program only reads its tables. Call Table.push outside it.")
         if is_traced() and not (self.accessor or self.stepper.is_held) and self.proxy.requires_grad:
             registry.operators["push_rows"](as_ids(ids), None, grads, self.dim, self.name, [], True, 1.0, 1.0)
             return
         _check_not_traced("push, on a table that has an accessor, is frozen or is in a dense optimizer,")
         try:
             ids = as_ids(plain(ids))
-            keys, counts = self.keys_of(ids), None
+            keys, counts = Keys.of(ids, None, self.backend.shards), None
             sums = keys.sum(self._matrix("grads", grads, ids))
             if self.accessor:
                 shows, clicks = expand_to_ids("shows", plain(shows), ids), expand_to_ids("clicks", plain(clicks), ids)
@@ -208,7 +210,7 @@ class Table(nn.Module):
             raise TableError("assign: an id is repeated. Give each once.")
         update.check_finite("weight")
         with self.lock:
-            self.backend.step("assign", update, collective=True)
+            self._step(None, "assign", update, collective=True)
             self._keep_within_cap(len(self))
 
     def _matrix(self, name: str, values: Any, ids: Tensor) -> np.ndarray:
@@ -225,17 +227,11 @@ class Table(nn.Module):
             )
         return as_matrix(values, self.dim)
 
-    def prefetch(self, ids: Any, padding_id: int | None = None) -> None:
-        """On asynchronous servers, start the pull for a later lookup. Elsewhere, do nothing.
-
-        Args:
-            ids, padding_id: Those that the lookup will have.
-        """
-        if not self.backend.is_synchronous:
-            ids = as_ids(plain(ids)).flatten().cpu().clone()
-            keys = Keys.of(ids, padding_id, self.backend.shards)
-            self.backend.prefetch(keys, self.creates_rows(self.training))
-            self._prefetched.append((ids, padding_id, keys))
+    def _for_prefetch(self) -> tuple[Backend, FirstValues | None, bool]:
+        spec = self.spec
+        first = functools.partial(first_values, width=1, seed=spec.seed, bound=spec.initial_range)
+        # A step that was put off stays so, since its gradient may yet be clipped.
+        return self._unsettled_backend(), None if spec.accessor else first, self._push_changes_any_row()
 
     def flush(self) -> None:
         """Wait until this trainer's pushes have been applied."""
@@ -248,7 +244,7 @@ class Table(nn.Module):
         """Decay shows and clicks, evict the rows that the accessor says to, and count them. Every trainer calls it."""
         _check_not_traced("shrink")
         with self.lock:
-            return sum(self.backend.step("shrink", collective=True) or ()) if self.accessor else 0
+            return sum(self._step(None, "shrink", collective=True) or ()) if self.accessor else 0
 
     def end_day(self) -> None:
         """Add one to every row's days unseen, which a push resets and `shrink` reads. Every trainer calls it."""
@@ -296,7 +292,7 @@ class Table(nn.Module):
             TableFileError: A file is missing, damaged or of another version.
         """
         table, budget = cls.__new__(cls), Budget.checked(folder, memory)
-        nn.Module.__init__(table)
+        Source.__init__(table)
         with import_export.opened(Path(path)) as (contents, index):
             table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers, budget)
             import_export.stage(table.backend, contents, str(path))
@@ -306,6 +302,7 @@ class Table(nn.Module):
 
     def close(self) -> None:
         """Give up the rows and the `table_id`. Servers free them once every trainer has."""
+        self.prefetcher.close()
         backend, self._backend, self.stepper.due = self._backend, None, None
         if self.table_id is not None and _by_id.get(self.table_id) is self:
             del _by_id[self.table_id]
@@ -317,11 +314,16 @@ class Table(nn.Module):
     @property
     def backend(self) -> Backend:
         """What holds the rows: this process, or servers."""
+        backend = self._unsettled_backend()
+        self.prefetcher.settle()
+        self.stepper.settle()
+        return backend
+
+    def _unsettled_backend(self) -> Backend:
         if self._backend is None:
             raise TableError("The table has been closed.")
         if self._is_inherited:
             raise TableError("A forked process cannot reach the servers of its parent's table. Pull in the parent.")
-        self.stepper.settle()
         return self._backend
 
     @property
@@ -337,24 +339,29 @@ class Table(nn.Module):
     @property
     def name(self) -> int:
         """What `find_table` knows this table by."""
-        return self.table_id if self.table_id is not None and _by_id.get(self.table_id) is self else self._handle
+        return self.table_id if self.table_id is not None and _by_id.get(self.table_id) is self else self.handle
 
     @property
     def is_collective(self) -> bool:
         """Whether a push waits for other trainers."""
         return self.stepper.trainers > 1 and self.backend.is_synchronous
 
-    def keys_of(self, ids: Tensor, padding: int | None = None) -> Keys:
-        """Deduplicate `ids`, leaving out `padding`. A prefetch of the same ids has done so already."""
-        for number, (known, known_padding, keys) in enumerate(self._prefetched):
-            if known_padding == padding and torch.equal(known, ids.flatten().cpu()):
-                del self._prefetched[number]
-                return keys
-        return Keys.of(ids, padding, self.backend.shards)
-
     def forget_prefetches(self) -> None:
         """Call this when every row has been replaced."""
-        self._prefetched.clear()
+        self.prefetcher.forget()
+
+    def _push_changes_any_row(self) -> bool:
+        """Whether rows other than this trainer's own may change with its push."""
+        backend = self._unsettled_backend()
+        return (backend.trainers > 1 and backend.is_synchronous) or not self.optimizer.param_groups[0].get("lazy", True)
+
+    def _step(self, changed: np.ndarray | None, method: str, *args: Any, **options: bool) -> list[Any] | None:
+        """A step that changes the weights of the ids in `changed`, or of any."""
+        backend = self.backend
+        try:
+            return backend.step(method, *args, **options)
+        finally:
+            self.prefetcher.note_change(changed)
 
     def check(self, update: Update) -> None:
         """Raise `TableError` if `update` or the optimizer's settings cannot be applied."""
@@ -365,7 +372,8 @@ class Table(nn.Module):
         """Apply a checked `update`, under the optimizer's `settings` or its present ones, and keep within the cap."""
         with self.lock:
             _torch.optim.note_step(self.optimizer)  # or a scheduler warns that it stepped first
-            if counts := self.backend.step("push", update, settings or self.optimizer.settings(), wait=False):
+            changed = None if self._push_changes_any_row() else update.ids
+            if counts := self._step(changed, "push", update, settings or self.optimizer.settings(), wait=False):
                 self._keep_within_cap(sum(counts))
 
     def _keep_within_cap(self, count: int) -> None:
@@ -379,7 +387,7 @@ class Table(nn.Module):
         counts, candidates = zip(*backend.call("candidates", count - kept), strict=True)
         if sum(counts) > cap:
             victims = coldest(np.concatenate(candidates), min(count, sum(counts)) - kept)
-            backend.step("evict", victims[-1].item())
+            self._step(None, "evict", victims[-1].item())
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
         """As for any module, with `prefix` and `remove_duplicate`, but nothing without `recurse`.
@@ -409,12 +417,13 @@ class Table(nn.Module):
         if not isinstance(self.backend, LocalBackend):
             raise TableError("A table on servers cannot be pickled or copied. Use table.save(path) or state_dict().")
         flags = {"training": self.training, "requires_grad": self.proxy.requires_grad, "proxy": self.proxy}
-        return {"state": import_export.to_tensors(self), "optimizer": self.optimizer, **flags}
+        budget = {"folder": self._budget.folder, "memory": self._budget.memory} if self._budget else {}
+        return {"state": import_export.to_tensors(self), "optimizer": self.optimizer, "budget": budget, **flags}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = import_export.from_tensors(state["state"])
-        spec = contents.spec
-        Table.__init__(self, spec.dim, state["optimizer"], spec.accessor, spec.seed, initial_range=spec.initial_range)
+        spec, options = contents.spec, {"initial_range": contents.spec.initial_range, **state.get("budget", {})}
+        Table.__init__(self, spec.dim, state["optimizer"], spec.accessor, spec.seed, **options)
         import_export.restore(self, contents)
         # An optimizer that is copied with the table has this copy of its parameter.
         if "proxy" in state and _torch.optim.owner_of_stand_in(state["proxy"]) is None:

@@ -1,0 +1,210 @@
+"""Open exported weights as read-only tables, which modules and exported programs look up."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from oarlock.sparse.engine.batch import as_ids, is_traced
+from oarlock.sparse.errors import TableError, TableFileError
+from oarlock.sparse.reading.source import Source, plain
+from oarlock.sparse.serving.exporting import parts_of
+from oarlock.sparse.serving.layers import Export, Stack
+
+
+class _Version(NamedTuple):
+    newest: Export
+    stacks: dict[int, Stack]
+
+
+def _stacked(version: _Version | None, paths: Sequence[str | os.PathLike]) -> _Version:
+    if not paths:
+        raise TableFileError("Give a file of export_weights, and then its deltas in order.")
+    for export in map(Export, paths):
+        if export.base and (version is None or export.base[0] != version.newest.id):
+            after = f"the last file here is {version.newest.path}" if version else "no file comes before it"
+            raise TableFileError(
+                f"{export.path} is a delta for another base: it follows the export that was named {export.base[1]}, and"
+                f" {after}. Give a whole export, and then each of its deltas in order."
+            )
+        if version and export.handles != version.newest.handles:
+            raise TableFileError(
+                f"{export.path} holds other tables than {version.newest.path}: it comes from another model, or from a"
+                " trainer that has started again. Open it with open_weights, beside a model or program of its own."
+            )
+        stacks = {
+            handle: Stack([layer] if layer.is_whole or not version else [layer, *version.stacks[handle].layers])
+            for handle, layer in export.layers.items()
+        }
+        version = _Version(export, stacks)
+    assert version
+    return version
+
+
+_open: list["Weights"] = []
+_pinned: ContextVar[tuple[tuple["Weights", _Version], ...]] = ContextVar("pinned", default=())
+
+
+class ServedTable(Source):
+    """A read-only table of `open_weights`, which `Embedding` and `EmbeddingBag` take. Threads may share it.
+
+    An unknown id gives what the trained table gave for one, and makes no row.
+    """
+
+    def __init__(self, weights: "Weights", handle: int, dim: int) -> None:
+        super().__init__()
+        self._weights, self.handle = weights, handle
+        self.register_buffer("proxy", torch.empty(0, dim, device="cpu"), persistent=False)
+
+    @property
+    def backend(self) -> Stack:
+        """The files that hold the rows now."""
+        return self._weights.version().stacks[self.handle]
+
+    def __len__(self) -> int:
+        return self.backend.layers[0].count
+
+    def extra_repr(self) -> str:
+        return str(self.dim)
+
+    def pull(self, ids: Any) -> Tensor:
+        """A copy of the rows, as float32 of shape `ids.shape + (dim,)`."""
+        ids = as_ids(plain(ids))
+        if is_traced():
+            return self.read_traced(ids, None)
+        return self.look_up(ids, None, False)[1].view(*ids.shape, self.dim)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ServedTable":
+        return ServedTable(self._weights, self.handle, self.dim).to(self.proxy.device)
+
+    def __getstate__(self) -> NoReturn:
+        raise TableError("A served table cannot be pickled. Call open_weights in each process: they share the memory.")
+
+
+class Weights(Mapping[str, ServedTable]):
+    """What `open_weights` returns: the tables by their names in the model. They are open until `close()`."""
+
+    def __init__(self, paths: Sequence[str | os.PathLike]) -> None:
+        version = _stacked(None, paths)
+        self._version: _Version | None = version
+        self._updating = threading.Lock()
+        self.by_handle = {h: ServedTable(self, h, layer.dim) for h, layer in version.newest.layers.items()}
+        self._tables = {name: self.by_handle[handle] for name, handle in version.newest.handles.items()}
+        _open.append(self)
+
+    def __getitem__(self, name: str) -> ServedTable:
+        if name not in self._tables:
+            raise KeyError(f"There is no table {name!r}; there are {list(self._tables)}.")
+        return self._tables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def __enter__(self) -> "Weights":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def version(self) -> _Version:
+        version = next((version for weights, version in _pinned.get() if weights is self), self._version)
+        if version is None:
+            raise TableError("The weights have been closed.")
+        return version
+
+    def update(self, *paths: str | os.PathLike) -> None:
+        """Switch all tables at once to newer rows, while other threads look up. Dense weights are left to `load_into`.
+
+        Args:
+            paths: The next deltas in order, or a whole export of the same tables and then its deltas.
+
+        Raises:
+            TableFileError: A file is damaged, or is a delta for another base. The tables are unchanged.
+        """
+        with self._updating:
+            if self._version is None:
+                raise TableError("The weights have been closed.")
+            self._version = _stacked(self._version, paths)
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Inside the block this thread or task sees no update, and its exported programs read these weights."""
+        token = _pinned.set(((self, self.version()), *_pinned.get()))
+        try:
+            yield
+        finally:
+            _pinned.reset(token)
+
+    def load_into(self, model: nn.Module) -> None:
+        """Put the served tables in place of the model's own, and copy the newest file's dense weights into it.
+
+        Args:
+            model: One like the exported model, or the `module()` of its exported program. No thread may be running it.
+
+        Raises:
+            TableError: The model has other names or shapes. It is unchanged.
+        """
+        newest = self.version().newest
+        (tables, dense), saved = parts_of(model), newest.dense()
+        if isinstance(model, Source | Mapping):
+            raise TableError("load_into takes a model that holds tables. For a table itself, use weights[name].")
+        found = {name: [table.dim] for name, table in tables.items()} | {k: list(v.shape) for k, v in dense.items()}
+        # An exported program holds no table: its operators name them.
+        wanted = {name: [self[name].dim] for name in self if tables} | {k: list(v.shape) for k, v in saved.items()}
+        if odd := sorted(name for name in found | wanted if found.get(name) != wanted.get(name)):
+            raise TableError(
+                f"The model does not fit {newest.path}: {odd[0]!r} is {found.get(odd[0], 'missing')} in the model, and"
+                f" {wanted.get(odd[0], 'missing')} in the file. Build the model as it was when it was exported."
+            )
+        with torch.no_grad():
+            for name, tensor in dense.items():
+                tensor.copy_(saved[name])
+        for name, table in tables.items():
+            parent, _, child = name.rpartition(".")
+            served = ServedTable(self, self[name].handle, table.dim).to(table.proxy.device)
+            setattr(model.get_submodule(parent), child, served)
+
+    def close(self) -> None:
+        """Let go of the files. Lookups that have begun still finish."""
+        with self._updating:
+            self._version = None
+            for place in [place for place, weights in enumerate(_open) if weights is self]:
+                del _open[place]
+
+
+def open_weights(path: str | os.PathLike, *deltas: str | os.PathLike) -> Weights:
+    """Open the files of `export_weights`, read-only and memory-mapped. No row is read until it is looked up.
+
+    From then on, programs that `torch.export` made of the same model look up these tables.
+
+    Args:
+        path: A whole export.
+        deltas: Its deltas, in order.
+
+    Raises:
+        TableFileError: A file is missing or damaged, or is a delta for another base.
+    """
+    return Weights([path, *deltas])
+
+
+def find_served(handle: int) -> ServedTable | None:
+    """The table that an exported program means, if its weights are open."""
+    for weights, _ in _pinned.get():
+        if handle in weights.by_handle:
+            return weights.by_handle[handle]
+    found = {weights.version().newest.id: weights for weights in list(_open) if handle in weights.by_handle}
+    if len(found) > 1:
+        paths = " and ".join(str(weights.version().newest.path) for weights in found.values())
+        raise TableError(
+            f"{paths} are open, and each holds a table of this program. Close all but one, or call the program inside"
+            " `with weights.pinned():`."
+        )
+    return next((weights.by_handle[handle] for weights in found.values()), None)
