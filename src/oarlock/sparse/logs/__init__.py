@@ -1,6 +1,7 @@
 """Readers for click logs."""
 
-from oarlock.sparse.logs.parsing import hash_ids
-from oarlock.sparse.logs.reader import Batch, ClickLog
+from oarlock.sparse.logs.batches import Batch, Batches, WeightedBatch
+from oarlock.sparse.logs.hashing import hash_ids
+from oarlock.sparse.logs.reader import ClickLog
 
-__all__ = ["Batch", "ClickLog", "hash_ids"]
+__all__ = ["Batch", "Batches", "ClickLog", "WeightedBatch", "hash_ids"]

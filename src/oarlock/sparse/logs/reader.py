@@ -1,122 +1,71 @@
-"""Stream a click log as batches of tensors, with each batch split among the trainers."""
+"""`ClickLog`: stream a log's files as batches of tensors, with each batch split among the trainers."""
 
-import contextlib
 import functools
+import operator
 import os
-import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from oarlock._util.callsite import user_stacklevel
 from oarlock.comm import world
 from oarlock.sparse.engine.spec import check_integer
 from oarlock.sparse.errors import ClickLogError
-from oarlock.sparse.logs.columns import CRITEO, Columns
-from oarlock.sparse.logs.layout import Layout, Rows, listed
-from oarlock.sparse.logs.lines import Lines, read_lines
-from oarlock.sparse.logs.slots import ORDERS, Slots, looks_like_slots
-from oarlock.sparse.logs.workers import own_turns
+from oarlock.sparse.logs import files, kernels
+from oarlock.sparse.logs.batches import Batch, Batches, Share
+from oarlock.sparse.logs.opening import open_parts
+from oarlock.sparse.logs.order import Order
+from oarlock.sparse.logs.parts import Part
+from oarlock.sparse.logs.schema import SEPARATOR, Column, Options
+from oarlock.sparse.logs.text.slots import ORDERS
 
-_SAMPLE_LINES = 200
+__all__ = ["Batch", "ClickLog"]  # released pickles look for both here
+
+_LAYOUTS = ("columns", *ORDERS, "libsvm")
 _MAX_COUNT = 2**62
+_MAX_STREAMS = 1 << 12
+
+Paths = str | os.PathLike | Iterable[str | os.PathLike]
 
 
-class Batch(NamedTuple):
-    """This trainer's rows of one batch of a `ClickLog`.
-
-    Attributes:
-        labels: float32 [rows], 0 or 1.
-        dense: float32 [rows, dense columns].
-        ids: int64 [rows, slots], or flat for PaddleRec's lines.
-        offsets: For PaddleRec's lines, [rows, slots]: the start of each bag, as `EmbeddingBag` takes them. Else None.
-        total: The rows of the batch over all trainers.
-    """
-
-    labels: Tensor
-    dense: Tensor
-    ids: Tensor
-    offsets: Tensor | None
-    total: int
+def _columns(option: str, chosen: Any) -> list[Column] | None:
+    if chosen is None:
+        return None
+    items = [chosen] if isinstance(chosen, str) or not isinstance(chosen, Iterable) else list(chosen)
+    if not all(isinstance(item, str) or hasattr(item, "__index__") for item in items):
+        raise ClickLogError(f"ClickLog: {option} is {chosen!r}. Give columns by name or position.")
+    return [str(item) if isinstance(item, str) else operator.index(item) for item in items]
 
 
-def _batch(parts: list[Rows], total: int) -> Batch:
-    labels, dense, ids = (torch.from_numpy(np.concatenate([part[field] for part in parts])) for field in range(3))
-    if parts[0].lengths is None:
-        return Batch(labels, dense, ids, None, total)
-    lengths = np.concatenate([part.lengths for part in parts])
-    return Batch(labels, dense, ids, torch.from_numpy(lengths.cumsum().reshape(lengths.shape) - lengths), total)
-
-
-def _sample(path: Path) -> Lines:
-    text, spans = b"", np.empty((0, 3), np.int64)
-    for lines in read_lines(path):
-        if len(more := lines.spans[: _SAMPLE_LINES - len(spans)]):
-            spans = np.concatenate([spans, more + np.array([len(text), len(text), 0])])
-            text += lines.text[: more[-1, 1] + 1]
-        if len(spans) == _SAMPLE_LINES:
-            break
-    if not len(spans):
-        raise ClickLogError(f"{path} is empty.")
-    if b"\0" in text[:200]:
-        raise ClickLogError(f"{path} is not text. Save it as UTF-8, or compress that with gzip.")
-    return Lines(text, spans)
-
-
-def _suffix(path: Path) -> str:
-    """`log.1` and `log.2.gz` have the same."""
-    return re.sub(r"\.(\d+|a[a-z])$", "", Path(path.name.lower().removesuffix(".gz")).suffix)
-
-
-def _check_guessed_names(path: Path, names: list[str]) -> None:
-    """Of a log's parts, or its training and test files, only one may have kept the header."""
-    is_confirmed = False
-    for sibling in sorted(other for other in path.parent.glob("*") if _suffix(other) == _suffix(path)):
-        with contextlib.suppress(OSError):
-            status = sibling.stat()
-            header = _header_in(sibling.absolute(), (status.st_mtime_ns, status.st_size))
-            if len(header) == len(names):
-                if [name.casefold() for name in header] != [name.casefold() for name in names]:
-                    raise ClickLogError(
-                        f"{path} has no header, so its values would get other ids than they have in {sibling.name}. "
-                        f"Pass names={header}, or names={names} if the two are unrelated."
-                    )
-                is_confirmed = True
-    if names != CRITEO and not is_confirmed:
-        warnings.warn(
-            f"{path} has no header, so its columns are called {listed(names)}. Ids depend on these names. "
-            "Pass names= to give it the ids of a file that has a header, or to keep these.",
-            stacklevel=user_stacklevel(),
-        )
-
-
-@functools.lru_cache(1 << 16)
-def _header_in(path: Path, version: tuple[int, int]) -> list[str]:
-    """Cached for each `version` of the file, or opening every part of a log would read each as many times."""
-    with contextlib.suppress(ClickLogError):
-        columns = Columns(str(path), _sample(path), 0, [], [])
-        return columns.names if columns.has_header else []
-    return []
+def _separators(lists: Any) -> dict[Column, str]:
+    columns = _columns("lists", lists) or []
+    marks = list(lists.values()) if isinstance(lists, Mapping) else [SEPARATOR] * len(columns)
+    for mark in marks:
+        if not (isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark != '"'):
+            raise ClickLogError(f"ClickLog: lists has the separator {mark!r}. Give one ASCII character, such as '|'.")
+    return dict(zip(columns, marks, strict=True))
 
 
 class ClickLog:
     """Stream a click log. Each trainer opens it for itself, and nothing is communicated. `len` counts its rows.
 
     Args:
-        path: A file in Criteo's layout, CSV, or PaddleRec's slots, perhaps gzipped.
-        label, dense, slots: Choose columns by name or position, or slots by name. By default they are inferred.
+        path: A file, a folder, a glob, or a list of these. Files are Parquet, or text that may be gzipped: CSV,
+            Criteo's layout, PaddleRec's slots or libsvm.
+        label, dense, slots: Choose columns by name or position, or slots by name. By default they are inferred. A list
+            of labels gives batches a column for each.
+        lists: The slots whose cells hold many values, parted by `|`, or a dict with each one's separator. Parquet's
+            lists need no mention.
         names: The columns' names, for a file without a header. Ids depend on them, so give a part file its siblings'.
         decimal: "." or ",", the mark before decimals. The other may part thousands. By default it is inferred.
-        layout: "columns", "slot:id" or "id:slot". By default it is inferred from the first lines.
-        skip_bad_lines: Leave out malformed lines. The attribute `skipped` counts those met so far.
+        layout: For text: "columns", "slot:id", "id:slot" or "libsvm". By default it is inferred from the first lines.
+        skip_bad_lines: Leave out malformed rows. The attribute `skipped` counts those met so far.
+
+    Attributes:
+        paths: The files, in the order of reading.
+        labels, dense, slots: The names of a batch's columns.
 
     Raises:
-        ClickLogError: The file cannot be read, is not a click log, or lacks a chosen column.
+        ClickLogError: A file cannot be read, is not a click log, or has other columns than it should.
 
     >>> from pathlib import Path
     >>> path = Path(f"clicks-{ol.rank()}.csv")
@@ -128,62 +77,60 @@ class ClickLog:
 
     def __init__(
         self,
-        path: str | os.PathLike,
+        path: Paths,
         *,
-        label: int | str | None = None,
+        label: int | str | Sequence[int | str] | None = None,
         dense: Sequence[int | str] | None = None,
         slots: Sequence[int | str] | None = None,
+        lists: Sequence[int | str] | Mapping[int | str, str] | None = None,
         names: Sequence[str] | None = None,
         decimal: str | None = None,
         layout: str | None = None,
         skip_bad_lines: bool = False,
     ) -> None:
-        if layout not in (None, "columns", *ORDERS):
-            raise ClickLogError(f"ClickLog: layout is {layout!r}. Give 'columns', 'slot:id' or 'id:slot', or None.")
+        if layout is not None and layout not in _LAYOUTS:
+            raise ClickLogError(f"ClickLog: layout is {layout!r}. Give one of {_LAYOUTS}, or None.")
         if decimal not in (None, ".", ","):
             raise ClickLogError(f"ClickLog: decimal is {decimal!r}. Give '.' or ',', or None.")
         if names is not None and (isinstance(names, str) or {type(name) for name in names} != {str}):
             raise ClickLogError(f"ClickLog: names is {names!r}. Give a list with a string for each column.")
-        self.path, self.skipped = Path(path), 0
-        self._skips, self._checked_line = skip_bad_lines, 0
-        self._length: int | None = None
-        sample, name = _sample(self.path), str(self.path)
-        dense, slots = ([chosen] if isinstance(chosen, str) else chosen for chosen in (dense, slots))
-        self._layout: Layout
-        if layout in ORDERS or (layout is None and looks_like_slots(sample)):
-            if names is not None:
-                raise ClickLogError(f"{name} holds slot:id tokens, which name themselves. Leave names= out.")
-            self._layout = Slots(name, sample, layout, label, dense, slots, lambda: read_lines(self.path))
-        else:
-            self._layout = columns = Columns(name, sample, label, dense, slots, names, decimal)
-            if columns.guesses_names:
-                _check_guessed_names(self.path, columns.names)
-        self.dense, self.slots = self._layout.dense, self._layout.slots
+        if (labels := _columns("label", label)) == []:
+            raise ClickLogError("ClickLog: label is an empty list. Name one or more columns.")
+        chosen = labels, _columns("dense", dense), _columns("slots", slots), _separators(lists)
+        self._options = Options(*chosen, None if names is None else list(names), decimal, layout, bool(skip_bad_lines))
+        self._has_one_label = isinstance(label, str) or not isinstance(label, Iterable)
+        given = path if isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable) else list(path)
+        self.paths = files.find(given)
+        self.path = self.paths[0] if isinstance(given, list) else Path(given)
+        self._is_one_file = not isinstance(given, list) and self.paths == [self.path]
+        schema = self._parts[0].schema
+        self.labels, self.dense, self.slots = list(schema.labels), schema.dense_names(), list(schema.slots)
 
-    def _lines(self) -> Iterator[Lines]:
-        """The lines that are rows."""
-        for lines in read_lines(self.path):
-            lines = lines.part(lines.spans[:, 2] >= self._layout.first_line)
-            if self._skips and len(lines.spans):
-                # Every trainer checks every line, or they would not agree where a batch ends.
-                bad, numbers = list(self._layout.parse(lines)[1]), lines.spans[:, 2]
-                self.skipped += int((numbers[bad] > self._checked_line).sum())
-                self._checked_line = max(self._checked_line, int(numbers[-1]))
-                lines = Lines(lines.text, np.delete(lines.spans, bad, axis=0))
-            yield lines
+    @functools.cached_property
+    def _parts(self) -> list[Part]:
+        return open_parts(self.paths, self._options, reads_folders=not self._is_one_file)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if layout := state.pop("_layout", None):  # as 0.1 pickled it; the file is opened when it is first read
+            old, skips = vars(layout), state["_skips"]
+            if "_names" in old:
+                label = old["_names"][old["_columns"][:, 0].tolist().index(kernels.LABEL)]
+                options = Options([label], old["dense"], old["slots"], {}, old["_names"], None, "columns", skips)
+            else:
+                label, order = old["_label"], ORDERS[old["_side"]]
+                options = Options([label], list(old["_dense_starts"]), old["slots"], layout=order, skips=skips)
+            state = {name: state[name] for name in ("path", "dense", "slots")}
+            state |= {"paths": [state["path"]], "labels": [label], "_options": options}
+            state |= {"_has_one_label": True, "_is_one_file": True}
+        vars(self).update(state)
+
+    @property
+    def skipped(self) -> int:
+        """The malformed rows that this process has met so far."""
+        return sum(part.skipped for part in self._parts)
 
     def __len__(self) -> int:
-        if self._length is None:
-            self._length = sum(len(lines.spans) for lines in self._lines())
-        return self._length
-
-    def _parse(self, lines: Lines) -> Rows:
-        rows, problems = self._layout.parse(lines)
-        for position, problem in problems.items():
-            raise ClickLogError(
-                f"{self.path}, line {lines.spans[position, 2]}: {problem}. Mend the line, or ask to skip bad lines."
-            )
-        return rows
+        return sum(sum(part.counts()) for part in self._parts)
 
     def batches(
         self,
@@ -191,58 +138,56 @@ class ClickLog:
         start: int = 0,
         stop: int | None = None,
         *,
+        shuffle: bool = False,
+        seed: int = 0,
+        epoch: int = 0,
+        epochs: int = 1,
+        streams: int | None = None,
+        buffer_rows: int = 500_000,
+        workers: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
         split_workers: bool | None = None,
-    ) -> Iterator[Batch]:
-        """Yield this trainer's share of each batch, in the file's order. Each trainer parses only its own rows.
+    ) -> Batches:
+        """Iterate over this trainer's share of each batch. Together the trainers see the batches of one process.
 
-        All trainers get the same number of batches, and a share of the last may be empty.
+        All trainers get the same number of batches, and a share of an epoch's last may be empty.
 
         Args:
             batch_size: Rows over all trainers.
-            start, stop: The range of rows. By default, all.
+            start, stop: The range of rows, in the files' order. By default, all.
+            shuffle, seed: Give the rows in an order that the seed and the epoch decide. By default it is the files'.
+            epoch, epochs: The number of the first pass over the rows, and how many passes to make.
+            streams: The rows are cut into so many runs, and each batch takes from all. A trainer reads only the runs
+                that its share comes from. By default 1, or up to 8 with `shuffle`.
+            buffer_rows: How many rows shuffling holds, over all streams.
+            workers: Processes that read ahead. By default this one reads.
             rank, world_size: This trainer's number, and how many there are. By default, the job's ranks.
             split_workers: True gives each worker of a DataLoader only its own turns, and False every batch. By default
                 the loader gives what it would without workers, unless the dataset has looked at `get_worker_info()`.
 
         Raises:
-            ClickLogError: A line is malformed. The message has its number.
+            ClickLogError: A row is malformed, or a file is damaged. The message has the file and the row's number.
         """
         if (rank is None) != (world_size is None):
             raise ClickLogError("batches: give both rank and world_size, or neither.")
+        if not isinstance(shuffle, bool):
+            raise ClickLogError(f"batches: shuffle is {shuffle!r}. Give True or False, and a seed as seed=.")
         given = None if rank is None else (rank, world_size)
         rank, size = given or world.position()
         size = check_integer("world_size", size, 1, _MAX_COUNT)
         rank = check_integer("rank", rank, 0, size - 1)
-        batch_size, start = (
+        order = Order(
             check_integer("batch_size", batch_size, 1, _MAX_COUNT),
             check_integer("start", start, 0, _MAX_COUNT),
+            _MAX_COUNT if stop is None else check_integer("stop", stop, 0, _MAX_COUNT),
+            shuffle,
+            check_integer("seed", seed, 0, 2**64 - 1),
+            None if streams is None else check_integer("streams", streams, 1, _MAX_STREAMS),
+            check_integer("buffer_rows", buffer_rows, 1, _MAX_COUNT),
         )
-        stop = _MAX_COUNT if stop is None else check_integer("stop", stop, 0, _MAX_COUNT)
+        first = check_integer("epoch", epoch, 0, 2**31)
+        passes = range(first, first + check_integer("epochs", epochs, 1, 2**31))
+        share = Share(self._parts, order, passes, rank, size, self._has_one_label)
         has_own_rank = given is not None and size > world.position()[1]
-        share = functools.partial(self._share, rank=rank, size=size)
-        return own_turns(self._groups(batch_size, start, stop), share, split_workers, has_own_rank)
-
-    def _groups(self, batch_size: int, start: int, stop: int) -> Iterator[list[Lines]]:
-        group, room, seen = [], batch_size, 0
-        for block in self._lines():
-            lines, seen = block.part(slice(max(start - seen, 0), max(stop - seen, 0))), seen + len(block.spans)
-            while len(lines.spans):
-                group.append(lines.part(slice(room)))
-                lines, room = lines.part(slice(room, None)), room - len(group[-1].spans)
-                if not room:
-                    yield group
-                    group, room = [], batch_size
-            if seen >= stop:
-                break
-        if group:
-            yield group
-
-    def _share(self, group: list[Lines], rank: int, size: int) -> Batch:
-        total = sum(len(lines.spans) for lines in group)
-        first, last, parts = -(-total * rank // size), -(-total * (rank + 1) // size), []
-        for lines in group:
-            parts.append(self._parse(lines.part(slice(max(first, 0), max(last, 0)))))
-            first, last = first - len(lines.spans), last - len(lines.spans)
-        return _batch(parts, total)
+        return Batches(share, check_integer("workers", workers, 0, 1024), split_workers, has_own_rank)

@@ -1,6 +1,5 @@
 """Deal a log's batches to the workers of a DataLoader, each of which runs the whole of an IterableDataset."""
 
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +9,10 @@ from oarlock import _torch
 from oarlock.sparse.errors import ClickLogError
 
 Item = TypeVar("Item")
+
+
+class TakesTurns:
+    """An iterator of the batches that `own_turns` deals."""
 
 
 class _Program:
@@ -42,7 +45,7 @@ def _keeps(_: Any) -> bool:
 
 
 def _own_outputs(iterator: Iterator[Any]) -> Iterator[Any]:
-    _Program.passes_log_on = isinstance(iterator, types.GeneratorType) and iterator.gi_code is own_turns.__code__
+    _Program.passes_log_on = isinstance(iterator, TakesTurns)
     return filter(_keeps, iterator)
 
 
@@ -50,8 +53,10 @@ _torch.patches.on_worker_info_read(_note_read)
 _torch.patches.around_dataset_iterators(_own_outputs)
 
 
-def own_turns(items: Iterator[Item], parse: Callable[[Item], Any], split: bool | None, has_own_rank: bool) -> Any:
-    """A DataLoader asks its workers in turn, so it gives these in their order.
+def own_turns(
+    items: Iterator[tuple[int, Item]], has_rows: Callable[[Item], bool], split: bool | None, has_own_rank: bool
+) -> Iterator[tuple[int, Item]]:
+    """A DataLoader asks its workers in turn, so it gives these numbered batches in their order.
 
     A dataset may count the batches, as `islice` does. Unless it has asked for a split it therefore gets them all, and
     what it makes of another worker's is dropped on the way to the loader.
@@ -62,18 +67,18 @@ def own_turns(items: Iterator[Item], parse: Callable[[Item], Any], split: bool |
     if split is False or (split is None and knew and has_own_rank):
         turn, turns = 0, 1
     is_unasked = split is None and turns > 1
-    for number, item in enumerate(items):
+    for number, item in items:
         if is_unasked:
             _check_not_split()
         if is_unasked and not _Program.passes_log_on:
-            batch, outputs, _Program.is_own_turn = parse(item), _Program.outputs, number % turns == turn
-            yield batch
+            outputs, _Program.is_own_turn = _Program.outputs, number % turns == turn
+            yield number, item
             # Workers shuffle differently, so what comes out later cannot be told to be of one batch.
-            if _Program.outputs == outputs and len(batch.labels):
+            if _Program.outputs == outputs and has_rows(item):
                 raise ClickLogError(
                     "batches: this dataset skips or holds back batches, which a DataLoader's workers would each do "
                     "differently. To skip rows, pass start=. To filter or shuffle within each worker's own batches, "
                     "pass split_workers=True."
                 )
         elif number % turns == turn:
-            yield parse(item)
+            yield number, item

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from oarlock import sparse
 
-EXAMPLE = str(Path(__file__).resolve().parents[2] / "examples" / "train_ctr.py")
+EXAMPLE = str(Path(__file__).resolve().parents[3] / "examples" / "train_ctr.py")
 
 
 def figures(output):

@@ -1,22 +1,27 @@
-"""The loop that turns delimited text into labels, numbers and ids, and the hash that makes ids of strings."""
+"""The loops that turn text and Arrow's buffers into labels, numbers and ids. They share one hash."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from numba.extending import register_jitable
-from torch import Tensor
 
 from oarlock.sparse.engine.jit import kernel
 from oarlock.sparse.engine.simd import mix
-from oarlock.sparse.errors import TableTypeError
-from oarlock.sparse.logs.numbers import SPACES, UNKNOWN
 
 # What a column holds, and what can be wrong with a line.
-LABEL, NUMBER, STRING, IGNORED = range(4)
-TOO_FEW, TOO_MANY, BAD_LABEL, BAD_NUMBER, BAD_QUOTE = range(1, 6)
+LABEL, NUMBER, STRING, IGNORED, LIST = range(5)
+TOO_FEW, TOO_MANY, BAD_LABEL, BAD_NUMBER, BAD_QUOTE, BAD_TOKEN = range(1, 7)
+UNKNOWN = -1
+"""For the mark between thousands: either mark may be the decimal one, and so a point before three digits is refused."""
+SPACES = " \u00a0\u2009\u202f"
+"""Plain, non-breaking, thin and narrow: any may part thousands."""
+LARGEST = 3.4e38
+"""What float32 holds."""
 
+_TEXT, _INTEGERS = "Array(u1, 1, 'C', True)", "Array(i8, 1, 'C', True)"
+_CTRL_A, _CTRL_B, _BACKSLASH, _N, _COLON, _HASH = b"\1\2\\N:#"
+_LIMIT = divmod(2**64, 10**10)
+_QID = int.from_bytes(b"qid")
 _SPACE, _TAB, _QUOTE, _POINT, _MINUS, _PLUS, _ZERO, _E = b' \t".-+0e'
 _LOWER = 0x20
 _TRUE, _FALSE, _NA, _N_A, _NAN, _NULL = map(int.from_bytes, (b"true", b"false", b"na", b"n/a", b"nan", b"null"))
@@ -42,6 +47,18 @@ def _word(text: Any, start: int, end: int) -> int:
 @register_jitable
 def _is_digit(text: Any, i: int) -> bool:
     return 0 <= _code(text, i) - _ZERO <= 9
+
+
+@register_jitable
+def _trimmed(text: Any, start: int, end: int) -> tuple[int, int]:
+    """A cell without the spaces around it. Hive's `\\N` is an empty one."""
+    while start < end and (text[start] == _SPACE or text[start] == _TAB):
+        start += 1
+    while end > start and (text[end - 1] == _SPACE or text[end - 1] == _TAB):
+        end -= 1
+    if end - start == 2 and text[start] == _BACKSLASH and text[start + 1] == _N:
+        end = start
+    return start, end
 
 
 @register_jitable
@@ -99,6 +116,25 @@ def _number(text: Any, i: int, end: int, decimal: int, thousands: int) -> float:
     if i < end or not digits:
         return np.nan
     return sign * (value if power == 0 else value / 10.0 ** float(-power))
+
+
+@register_jitable
+def _value(text: Any, start: int, end: int, decimal: int, thousands: int) -> float:
+    """A cell's number: 1 or 0 for true or false, NaN if it is missing, and infinity for other text."""
+    if start == end:
+        return np.nan
+    value = _number(text, start, end, decimal, thousands)
+    if value == value:
+        return value
+    word = _word(text, start, end)
+    if word in (_NA, _N_A, _NAN, _NULL):
+        return np.nan
+    return 1.0 if word == _TRUE else 0.0 if word == _FALSE else np.inf
+
+
+@register_jitable
+def _is_label(value: float) -> bool:
+    return value == 0 or abs(value) == 1
 
 
 @register_jitable
@@ -170,15 +206,76 @@ def _hash(text: Any, start: int, end: int, salt: int, is_quoted: bool, decimal: 
     return mix(value, 0)
 
 
-@kernel("void(u1[::1], i8[::1], i8, i8[::1])")
-def _hash_all(text: Any, ends: Any, salt: int, ids: Any) -> None:
-    for i in range(len(ends)):
-        ids[i] = _hash(text, ends[i - 1] if i else 0, ends[i], salt, False, _POINT)
+@kernel(f"void({_TEXT}, {_INTEGERS}, {_INTEGERS}, i8, i8, i8[:])")
+def hash_cells(text: Any, starts: Any, ends: Any, salt: int, first: int, ids: Any) -> None:
+    """Fill `ids` from the cell `first` on."""
+    for i in range(len(ids)):
+        start, end = _trimmed(text, starts[first + i], ends[first + i])
+        ids[i] = _hash(text, start, end, salt, False, _POINT)
 
 
-@kernel("void(Array(u1, 1, 'C', True), i8[:, ::1], i8[::1], i8[:, ::1], f4[::1], f4[:, ::1], i8[:, ::1], i8[:, ::1])")
-def parse(text: Any, spans: Any, marks: Any, columns: Any, labels: Any, numbers: Any, ids: Any, problems: Any) -> None:
-    """Each of `columns` is (what it holds, its place in the output, its salt). A problem is (its kind, the column)."""
+@kernel(f"void({_INTEGERS}, i8, i8, i8[:])")
+def hash_integers(values: Any, salt: int, first: int, ids: Any) -> None:
+    """As `hash_cells` of their digits."""
+    digits, ten = np.empty(20, np.int64), np.uint64(10)
+    for i in range(len(ids)):
+        number, value, count = values[first + i], salt ^ _FNV_START, 0
+        if number < 0:
+            value = (value ^ _MINUS) * _FNV_PRIME
+        rest = np.uint64(0) - np.uint64(number) if number < 0 else np.uint64(number)
+        while rest or not count:
+            digits[count], rest, count = rest % ten, rest // ten, count + 1
+        for place in range(count - 1, -1, -1):
+            value = (value ^ (digits[place] + _ZERO)) * _FNV_PRIME
+        ids[i] = mix(value, 0)
+
+
+@kernel(f"i8({_TEXT}, i8[:, :], i8, i8, i8[::1], i8[::1])")
+def hash_lists(text: Any, cells: Any, separator: int, salt: int, ids: Any, lengths: Any) -> int:
+    """Hash the values within each cell, which is (start, end, whether quoted), and count them.
+
+    An empty value is none. Hive's Ctrl-B always parts them.
+    """
+    count = 0
+    for row in range(len(cells)):
+        i, stop, before = cells[row, 0], cells[row, 1], count
+        while i < stop:
+            start = i
+            while i < stop and text[i] != separator and text[i] != _CTRL_B:
+                i += 1
+            start, end = _trimmed(text, start, i)
+            if start < end:
+                ids[count], count = _hash(text, start, end, salt, cells[row, 2] != 0, _POINT), count + 1
+            i += 1
+        lengths[row] = count - before
+    return count
+
+
+@kernel(f"void({_TEXT}, {_INTEGERS}, {_INTEGERS}, i8, f8[::1])")
+def read_numbers(text: Any, starts: Any, ends: Any, decimal: int, values: Any) -> None:
+    for i in range(len(values)):
+        start, end = _trimmed(text, starts[i], ends[i])
+        values[i] = _value(text, start, end, decimal, 0)
+
+
+@register_jitable
+def _ends_with_quote(text: Any, i: int, stop: int, delimiter: int) -> bool:
+    start = i
+    while i < stop and text[i] != delimiter:
+        i += 1
+    return i > start + 1 and text[i - 1] == _QUOTE
+
+
+@kernel(
+    f"void({_TEXT}, i8[:, ::1], i8[::1], i8[:, ::1], f4[:, ::1], f4[:, ::1], i8[:, ::1], i8[:, :, ::1], i8[:, ::1])"
+)
+def parse_columns(
+    text: Any, spans: Any, marks: Any, columns: Any, labels: Any, numbers: Any, ids: Any, lists: Any, problems: Any
+) -> None:
+    """Each of `columns` is (what it holds, its place in the output, its salt). A problem is (its kind, the column).
+
+    `lists` gets the cells that `hash_lists` takes.
+    """
     delimiter, decimal, thousands = marks[0], marks[1], marks[2]
     for row in range(len(spans)):
         i, stop, column, problem = spans[row, 0], spans[row, 1], 0, 0
@@ -186,75 +283,87 @@ def parse(text: Any, spans: Any, marks: Any, columns: Any, labels: Any, numbers:
             while i < stop and text[i] != delimiter and (text[i] == _SPACE or text[i] == _TAB):
                 i += 1
             is_quoted = i < stop and text[i] == _QUOTE
+            if is_quoted and delimiter == _CTRL_A:  # Hive quotes nothing, and Spark whole cells
+                is_quoted = _ends_with_quote(text, i, stop, delimiter)
             start = i = i + is_quoted
             if is_quoted:
                 while i < stop and (text[i] != _QUOTE or text[i + 1] == _QUOTE):
                     i += 2 if text[i] == _QUOTE else 1
                 end, i = i, i + 1
-                while i < stop and text[i] == _SPACE:
+                while i < stop and text[i] == _SPACE and delimiter != _SPACE:
                     i += 1
                 if i > stop or (i < stop and text[i] != delimiter):
                     problem = BAD_QUOTE
                     break
-                while start < end and (text[start] == _SPACE or text[start] == _TAB):
-                    start += 1
             else:
                 while i < stop and text[np.uint64(i)] != delimiter:
                     i += 1
                 end = i
-            while end > start and (text[end - 1] == _SPACE or text[end - 1] == _TAB):
-                end -= 1
+            start, end = _trimmed(text, start, end)
             i += 1
             if column >= len(columns):
                 problem = TOO_MANY if end > start else 0
-            elif columns[column, 0] == STRING:
+                column += not problem
+                continue
+            kind, place, salt = columns[column, 0], columns[column, 1], columns[column, 2]
+            if kind == STRING:
                 points = 0
                 if decimal != _POINT and end - start > 4 and text[end - 4] == _POINT:
                     points = _points_between_thousands(text, start, end)
                 if points:
-                    ids[row, columns[column, 1]] = _hash_digits(text, start, end, columns[column, 2])
+                    ids[row, place] = _hash_digits(text, start, end, salt)
                     problem = BAD_NUMBER if points == 1 and thousands == UNKNOWN else 0
                 else:
-                    ids[row, columns[column, 1]] = _hash(text, start, end, columns[column, 2], is_quoted, decimal)
-            elif columns[column, 0] != IGNORED:
-                value = _number(text, start, end, decimal, thousands) if end > start else np.nan
-                if columns[column, 0] == LABEL and value != 0 and value != 1 and end > start:
-                    value = _number(text, start, end, _POINT, 0)  # `1.0` among decimal commas
-                word = _word(text, start, end) if value != value else -1
-                if columns[column, 0] == LABEL:
-                    labels[row] = value == 1 or word == _TRUE
-                    problem = 0 if labels[row] or value == 0 or word == _FALSE else BAD_LABEL
-                elif abs(value) < 3.4e38:
-                    numbers[row, columns[column, 1]] = value
+                    ids[row, place] = _hash(text, start, end, salt, is_quoted, decimal)
+            elif kind == LIST:
+                lists[row, place, 0], lists[row, place, 1], lists[row, place, 2] = start, end, is_quoted
+            elif kind != IGNORED:
+                value = _value(text, start, end, decimal, thousands)
+                if kind == NUMBER:
+                    numbers[row, place] = value if abs(value) < LARGEST else 0
+                    problem = BAD_NUMBER if abs(value) >= LARGEST else 0
                 else:
-                    numbers[row, columns[column, 1]] = 0
-                    problem = 0 if word in (0, _NA, _N_A, _NAN, _NULL) else BAD_NUMBER
+                    if not _is_label(value):
+                        value = _value(text, start, end, _POINT, 0)  # `1.0` among decimal commas
+                    labels[row, place] = value if _is_label(value) else 1
+                    problem = 0 if _is_label(value) else BAD_LABEL
             column += not problem
         problems[row, 0], problems[row, 1] = TOO_FEW if not problem and column < len(columns) else problem, column
 
 
-def _hashed(strings: list[str], salt: int) -> np.ndarray:
-    encoded = [string.strip(" \t").encode() for string in strings]
-    ids, ends = np.empty(len(encoded), np.int64), np.cumsum([len(item) for item in encoded], dtype=np.int64)
-    _hash_all(np.frombuffer(bytearray().join(encoded), np.uint8), ends, salt, ids)
-    return ids
+@register_jitable
+def _exceeds_64_bits(text: Any, start: int) -> bool:
+    """Of a number with twenty digits."""
+    high = low = 0
+    for i in range(start, start + 10):
+        high, low = 10 * high + _code(text, i) - _ZERO, 10 * low + _code(text, i + 10) - _ZERO
+    return (high, low) >= _LIMIT
 
 
-def salt_of(column: str) -> int:
-    return int(_hashed([column.strip().casefold()], 0)[0])
-
-
-def hash_ids(strings: Iterable[str], column: str = "") -> Tensor:
-    """The int64 ids that `ClickLog` gives these strings, the same in every process and on every machine.
-
-    Args:
-        strings: The cells' text. Spaces and tabs at either end are ignored, and `17.0` counts as `17`.
-        column: The column's name, in any case. It salts the hash.
-
-    >>> ol.sparse.hash_ids(["Oslo"], "city").equal(ol.sparse.hash_ids([" Oslo"], "City"))
-    True
-    """
-    items = None if isinstance(strings, str) else list(strings)
-    if items is None or not all(isinstance(item, str) for item in items):
-        raise TableTypeError("hash_ids takes a list of strings. Integers are ids already.")
-    return torch.from_numpy(_hashed(items, salt_of(column)))
+@kernel(f"i8({_TEXT}, i8[:, ::1], f4[::1], i8[::1], f4[::1], i8[::1], i8[:, ::1])")
+def parse_libsvm(text: Any, spans: Any, labels: Any, ids: Any, values: Any, lengths: Any, problems: Any) -> int:
+    """Returns the number of ids. A problem is (its kind, where its token starts)."""
+    count = 0
+    for row in range(len(spans)):
+        i, stop, before, tokens, problem, start = spans[row, 0], spans[row, 1], count, 0, 0, 0
+        while not problem:
+            while i < stop and (text[i] == _SPACE or text[i] == _TAB):
+                i += 1
+            if i == stop or text[i] == _HASH:
+                break
+            start, colon, index = i, i, 0
+            while i < stop and text[i] != _SPACE and text[i] != _TAB and text[i] != _HASH:
+                colon, i = i if text[i] == _COLON else colon, i + 1
+            value, tokens = _value(text, colon + 1 if tokens else start, i, _POINT, 0), tokens + 1
+            if tokens == 1:
+                labels[row], problem = (value, 0) if _is_label(value) else (1.0, BAD_LABEL)
+            elif colon - start != 3 or _word(text, start, colon) != _QID:
+                for j in range(start, colon):
+                    index, problem = 10 * index + _code(text, j) - _ZERO, problem if _is_digit(text, j) else BAD_TOKEN
+                is_long = colon - start > 20 or (colon - start == 20 and _exceeds_64_bits(text, start))
+                if start == colon or colon + 1 == i or is_long or abs(value) >= LARGEST:
+                    problem = BAD_TOKEN
+                elif value != 0 and value == value:
+                    ids[count], values[count], count = index, value, count + 1
+        lengths[row], problems[row, 0], problems[row, 1] = count - before, problem, start
+    return count

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from oarlock import sparse
-from oarlock.sparse.logs import lines
+from oarlock.sparse.logs.text import lines
 
 HEADER = ["label", "user", "price", "city"]
 ROWS = [

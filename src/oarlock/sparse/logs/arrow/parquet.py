@@ -1,0 +1,223 @@
+"""A Parquet file, whose pieces are its row groups. Only the chosen columns are read."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oarlock.sparse.errors import ClickLogError
+from oarlock.sparse.logs import files
+from oarlock.sparse.logs.arrow import values
+from oarlock.sparse.logs.cells import salt_of
+from oarlock.sparse.logs.folders import FolderValues
+from oarlock.sparse.logs.kernels import LARGEST
+from oarlock.sparse.logs.parts import SAMPLE_ROWS, Part, Span
+from oarlock.sparse.logs.rows import Bags, Problems, Rows, ranges, starts_of, with_bags
+from oarlock.sparse.logs.schema import Chooser, Header, folded, listed, shown
+
+BLOCK_ROWS = 1 << 14
+_READ_BYTES = 1 << 16  # without it, Arrow would hold a row group's whole columns
+_IS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__").fullmatch
+
+
+@contextlib.contextmanager
+def _reading(path: Path, group: int | None = None) -> Iterator[None]:
+    try:
+        yield
+    except ClickLogError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        where = "" if group is None else f", in row group {group}"
+        raise ClickLogError(f"{path} is damaged or cannot be read as Parquet{where}: {error}") from error
+
+
+@functools.lru_cache(16)
+def _footer(path: Path, version: tuple[int, int]) -> Any:
+    """Each row group opens the file anew, and a footer grows with their number."""
+    return pq.read_metadata(path)
+
+
+def _columns(schema: Any) -> list[str]:
+    """As `DataFrame.to_csv` has them: an index that has a name comes first, and one without is no column."""
+    index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
+    return [name for name in sorted(schema.names, key=lambda name: name not in index) if not _IS_INDEX(name)]
+
+
+class ParquetPart(Part):
+    def __init__(self, path: Path, chooser: Chooser, partitions: Mapping[str, str]) -> None:
+        super().__init__(path, chooser.options.skips)
+        self._version, self.decimal = files.version(path), chooser.options.decimal or "."
+        self._good: list[int] | None = None
+        with _reading(path):
+            footer = _footer(path.absolute(), self._version)
+            self._sizes = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+            stored = footer.schema.to_arrow_schema()
+            names, kinds = _columns(stored), dict(zip(stored.names, stored.types, strict=True))
+        if sum(self._sizes) != footer.num_rows or min(self._sizes, default=0) < 0:
+            raise ClickLogError(f"{path} is damaged: its row groups do not add up to its {footer.num_rows:,} rows.")
+        if (given := chooser.options.names) is not None and list(map(folded, given)) != list(map(folded, names)):
+            raise ClickLogError(f"{path} has the columns {listed(names)}, and names= is {listed(given)}. Leave it out.")
+        own = {folded(name): name for name in names}
+        outside = {name: value for name, value in partitions.items() if folded(name) not in own}
+
+        def may_be_label(name: str) -> bool:
+            if name in outside or not values.has_numbers(kinds[name]):
+                return False
+            first = (values.numbers_of(batch[name], ".") for batch in itertools.islice(self._sample([name]), 1))
+            return all(np.isin(numbers, (-1, 0, 1)).all() for numbers in first)
+
+        lists = {name: functools.partial(self._width, name) for name in names if values.is_list(kinds[name])}
+        self.schema = schema = chooser.schema_of(Header(str(path), [*names, *outside], may_be_label, lists))
+        self.outside = FolderValues(str(path), outside, schema)
+        used = (*schema.labels, *schema.dense, *schema.slots)
+        self.stored = {name: own[folded(name)] for name in used if folded(name) in own}
+        """This file's spelling of the schema's names."""
+        for name, kind in ((name, kinds[spelling]) for name, spelling in self.stored.items()):
+            item = kind if name in schema.labels else values.item_type(kind)
+            if not (values.has_ids(item) if name in schema.slots else values.has_numbers(item)):
+                role = "a slot" if name in schema.slots else "dense" if name in schema.dense else "a label"
+                raise ClickLogError(
+                    f"{path}: {shown(name)} holds {kind}, so it cannot be {role}. "
+                    "Choose the columns with label=, dense= and slots=."
+                )
+
+    def _read(self, group: int, columns: Sequence[str], size: int) -> Iterator[Any]:
+        if files.version(self.path) != self._version:
+            raise self.changed()
+        count, options = 0, {"buffer_size": _READ_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+        with _reading(self.path, group):
+            with pq.ParquetFile(self.path, metadata=_footer(self.path.absolute(), self._version), **options) as file:
+                for batch in file.iter_batches(size, [group], list(columns), use_threads=False):
+                    count += len(batch)
+                    yield batch
+            if count != self._sizes[group]:
+                raise ValueError(f"it has {count:,} rows, not {self._sizes[group]:,}")
+
+    def _sample(self, columns: Sequence[str]) -> Iterator[Any]:
+        return (batch for group in range(len(self._sizes)) for batch in self._read(group, columns, SAMPLE_ROWS))
+
+    def _width(self, name: str) -> int:
+        lengths = (values.items(batch[name])[1] for batch in self._sample([name]))
+        if (found := next((each for each in lengths if each.any()), None)) is None:
+            raise ClickLogError(f"{self.path}: {shown(name)} has no list with numbers, so its width is unknown.")
+        return int(np.bincount(found[found > 0]).argmax())
+
+    def _blocks(self, group: int, names: Sequence[str], size: int) -> Iterator["_Block"]:
+        row = sum(self._sizes[:group])
+        for batch in self._read(group, [self.stored[name] for name in names if name in self.stored], size):
+            yield _Block(self, batch, row)
+            row += len(batch)
+
+    def counts(self) -> list[int]:
+        if not self.skips:
+            return self._sizes
+        if self._good is None:
+            names, groups = [*self.schema.labels, *self.schema.dense], range(len(self._sizes))
+            self._good = [sum(len(x.kept) for x in self._blocks(group, names, BLOCK_ROWS)) for group in groups]
+            self.skipped = sum(self._sizes) - sum(self._good)
+        return self._good
+
+    def blocks(self, piece: int) -> Iterator[Span]:
+        for block in self._blocks(piece, list(self.stored), BLOCK_ROWS):
+            yield Span(block, 0, len(block.kept if self.skips else block.batch))
+
+    def labels(self) -> Iterator[np.ndarray]:
+        for group in range(len(self._sizes)):
+            yield from (block.written_labels() for block in self._blocks(group, self.schema.labels, SAMPLE_ROWS))
+
+
+class _Block:
+    """Decoded rows. `row` is the number in the file of the first."""
+
+    def __init__(self, part: ParquetPart, batch: Any, row: int) -> None:
+        self._part, self.batch, self._row = part, batch, row
+
+    def _own(self, names: Sequence[str]) -> Iterator[tuple[int, str, Any]]:
+        stored = self._part.stored
+        return ((place, name, self.batch[stored[name]]) for place, name in enumerate(names) if name in stored)
+
+    def written_labels(self) -> np.ndarray:
+        labels = np.empty((len(self.batch), len(self._part.schema.labels)))
+        for place, _, array in self._own(self._part.schema.labels):
+            labels[:, place] = values.numbers_of(array, self._part.decimal)
+        self._part.outside.fill(labels)
+        return labels
+
+    def _vectors(self, array: Any, width: int) -> np.ndarray:
+        """A row of another length is infinite, and so refused."""
+        flat, lengths = values.items(array)
+        numbers, fits = np.zeros((len(array), width)), lengths == width
+        places = ranges(starts_of(lengths)[fits], lengths[fits])
+        numbers[fits] = values.numbers_of(flat, self._part.decimal)[places].reshape(-1, width)
+        numbers[~fits & (lengths > 0)] = np.inf
+        return numbers.T
+
+    @functools.cached_property
+    def _numbers(self) -> tuple[np.ndarray, np.ndarray, Problems]:
+        """The labels, and the dense numbers with a row for each column."""
+        part, schema = self._part, self._part.schema
+        labels, dense = self.written_labels(), np.zeros((len(schema.dense_names()), len(self.batch)), np.float32)
+        problems: Problems = {}
+
+        def note(is_bad: np.ndarray, name: str, wanted: str) -> None:
+            for i in np.flatnonzero(is_bad).tolist():
+                # A row that is skipped needs no words.
+                cell = None if part.skips else self.batch[part.stored[name]][i].as_py()
+                problems.setdefault(i, f"{shown(name)} is {'null' if cell is None else shown(str(cell))}, not {wanted}")
+
+        for place, name in enumerate(schema.labels):
+            note(is_bad := (labels[:, place] != 0) & (abs(labels[:, place]) != 1), name, "0 or 1")
+            labels[is_bad, place] = 1
+        for _, name, array in self._own(schema.dense):
+            width, start = schema.widths.get(name), schema.dense_start(name)
+            numbers = self._vectors(array, width) if width else values.numbers_of(array, part.decimal)[None]
+            if (is_large := abs(numbers) >= LARGEST).any():
+                note(is_large.any(0), name, f"{width} finite numbers" if width else "a finite number")
+            dense[start : start + len(numbers)] = np.where(is_large | np.isnan(numbers), 0, numbers)
+        part.outside.fill(labels, dense.T)
+        return labels, dense, part.signs.settle(labels, schema.labels) | problems
+
+    @functools.cached_property
+    def kept(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.batch)), list(self._numbers[2]))
+
+    @functools.cached_property
+    def _columns(self) -> tuple[np.ndarray, np.ndarray, dict[int, values.Hasher], dict[int, tuple[Bags, np.ndarray]]]:
+        (labels, dense, problems), schema, hashers, bags = self._numbers, self._part.schema, {}, {}
+        which = self.kept if self._part.skips and problems else None
+        for place, name, array in self._own(schema.slots):
+            if name in schema.lists:
+                bag = values.bags_of(array, schema.lists[name], salt_of(name))
+                if which is not None:
+                    bag = Bags(bag.ids[ranges(starts_of(bag.lengths)[which], bag.lengths[which])], bag.lengths[which])
+                bags[place] = bag, np.concatenate([[0], bag.lengths.cumsum()])
+            elif which is None:
+                hashers[place] = values.hasher(array, salt_of(name))
+            else:
+                hashers[place] = values.copier(values.ids_of(array, salt_of(name))[which])
+        if which is not None:
+            labels, dense = labels[which], dense[:, which]
+        return labels.astype(np.float32), np.ascontiguousarray(dense.T), hashers, bags
+
+    def rows(self, first: int, last: int) -> list[Rows]:
+        part, problems = self._part, self._numbers[2]
+        if not part.skips and (bad := [i for i in problems if first <= i < last]):
+            raise ClickLogError(
+                f"{part.path}, row {self._row + min(bad) + 1}: {problems[min(bad)]}. "
+                "Mend the row, or ask to skip bad lines."
+            )
+        labels, dense, hashers, lists = self._columns
+        labels, dense = labels[first:last], dense[first:last]
+        ids = np.empty((last - first, len(part.schema.slots)), np.int64)
+        for place, fill in hashers.items():
+            fill(first, ids[:, place])
+        part.outside.fill(labels[:0], dense[:0], ids)
+        bags = {i: Bags(bag.ids[at[first] : at[last]], bag.lengths[first:last]) for i, (bag, at) in lists.items()}
+        return [with_bags(labels, dense, ids, bags)]

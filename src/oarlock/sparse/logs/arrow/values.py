@@ -1,0 +1,201 @@
+"""Turn Arrow's arrays into numbers and ids. A value has the id of the text that pandas writes for it in a CSV."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from oarlock.sparse.errors import TableTypeError
+from oarlock.sparse.logs import kernels
+from oarlock.sparse.logs.cells import Cells, empty_id
+from oarlock.sparse.logs.rows import Bags
+
+Hasher = Callable[[int, np.ndarray], None]
+"""Fills an array with the ids of the rows from a given one on."""
+
+_TEXTS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary")
+_LISTS = ("list", "large_list", "fixed_size_list", "list_view", "large_list_view")
+_NUMBERS = ("integer", "floating", "boolean", "decimal", "null")
+_TIMES = ("date", "time", "timestamp")
+# Arrow's text of a time shows its unit, which an id must not depend on.
+_TIME_REWRITES = (
+    (r"(\.(?:\d{3})*?)(?:000)+($|[Z+-])", r"\1\2"),
+    (r"\.($|[Z+-])", r"\1"),
+    (r" 00:00:00$", ""),
+    (r"([+-]\d\d)(\d\d)$", r"\1:\2"),
+    (r"Z$", "+00:00"),
+)
+
+
+def _plain(kind: Any) -> Any:
+    while types.is_dictionary(kind) or isinstance(kind, pa.BaseExtensionType):
+        kind = kind.value_type if types.is_dictionary(kind) else kind.storage_type
+    return kind
+
+
+@functools.lru_cache(1 << 10)
+def _is(kind: Any, names: tuple[str, ...]) -> bool:
+    return any(getattr(types, f"is_{name}")(kind) for name in names)
+
+
+def is_list(kind: Any) -> bool:
+    return _is(_plain(kind), _LISTS)
+
+
+def item_type(kind: Any) -> Any:
+    return _plain(kind).value_type if is_list(kind) else kind
+
+
+def has_numbers(kind: Any) -> bool:
+    return _is(_plain(kind), _TEXTS + _NUMBERS)
+
+
+def has_ids(kind: Any) -> bool:
+    return _is(_plain(kind), _TEXTS + _NUMBERS + _TIMES)
+
+
+def _decoded(array: Any) -> Any:
+    while types.is_dictionary(array.type) or isinstance(array, pa.ExtensionArray):
+        if isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        else:
+            words = array.dictionary
+            array = (words.cast(pa.large_binary()) if _is(words.type, _TEXTS) else words).take(array.indices)
+    return array
+
+
+# `to_numpy` and Arrow's scalars would import pandas, so these read the buffers.
+
+
+def _buffer(array: Any, number: int, dtype: Any, extra: int = 0) -> np.ndarray:
+    if (buffer := array.buffers()[number]) is None or not len(array):
+        return np.zeros(len(array) + extra, dtype)
+    return np.frombuffer(buffer, dtype, len(array) + extra, array.offset * np.dtype(dtype).itemsize)
+
+
+def _bits(array: Any, number: int) -> np.ndarray:
+    first, skip = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[number] or b"", np.uint8)[first:]
+    return np.unpackbits(packed, count=skip + len(array), bitorder="little")[skip:].view(bool)
+
+
+def _valid(array: Any) -> np.ndarray | None:
+    return _bits(array, 0) if array.null_count else None
+
+
+def _values(array: Any) -> np.ndarray:
+    """Of booleans, integers or floats. A null's is arbitrary."""
+    if types.is_boolean(array.type):
+        return _bits(array, 1)
+    letter = "f" if types.is_floating(array.type) else "i" if types.is_signed_integer(array.type) else "u"
+    return _buffer(array, 1, f"{letter}{array.type.bit_width // 8}")
+
+
+def _cells(array: Any) -> Cells:
+    if _is(array.type, _TIMES):
+        import pyarrow.compute as pc
+
+        array = array.cast(pa.large_string())
+        for pattern, replacement in _TIME_REWRITES:
+            array = pc.replace_substring_regex(array, pattern, replacement)
+    elif not _is(array.type, _TEXTS):
+        array = array.cast(pa.large_string())
+    is_small = types.is_string(array.type) or types.is_binary(array.type)
+    array = array if is_small else array.cast(pa.large_binary())
+    bounds = _buffer(array, 1, np.int32 if is_small else np.int64, extra=1).astype(np.int64, copy=False)
+    starts, ends = bounds[:-1], bounds[1:]
+    if (valid := _valid(array)) is not None:
+        ends = starts + (ends - starts) * valid
+    return Cells(np.frombuffer(array.buffers()[2] or b"", np.uint8), starts, ends)
+
+
+def _float_ids(values: np.ndarray, salt: int) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.int64)
+    kernels.hash_integers(whole, salt, 0, ids := np.empty(len(values), np.int64))
+    # Beyond the integers that it holds exactly, a float's text is shorter than its digits.
+    is_whole = (whole == values) & (abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1))
+    is_missing = np.isnan(values)
+    if (others := ~(is_whole | is_missing)).any():
+        distinct, inverse = np.unique(values[others], return_inverse=True)
+        texts = distinct.astype("S32")
+        starts = np.arange(len(texts), dtype=np.int64) * texts.itemsize
+        ids[others] = Cells(texts.view(np.uint8), starts, starts + np.strings.str_len(texts)).ids(salt)[inverse]
+    ids[is_missing] = empty_id(salt)
+    return ids
+
+
+def hasher(array: Any, salt: int) -> Hasher:
+    """Strings and integers, which are most slots, are hashed only in the rows that are asked for."""
+    array = _decoded(array)
+    kind = array.type
+    fill: Hasher
+    if types.is_integer(kind) and (kind != pa.uint64() or not (_values(array) >> 63).any()):
+        fill = functools.partial(kernels.hash_integers, _values(array).astype(np.int64, copy=False), salt)
+    elif types.is_floating(kind):
+        fill = copier(_float_ids(_values(array), salt))
+    elif types.is_boolean(kind):
+        fill = copier(Cells.of(["False", "True"]).ids(salt)[_values(array).view(np.uint8)])
+    else:
+        return functools.partial(kernels.hash_cells, *_cells(array), salt)
+    if (valid := _valid(array)) is None:
+        return fill
+    is_null, empty = ~valid, empty_id(salt)
+
+    def fill_with_nulls(first: int, ids: np.ndarray) -> None:
+        fill(first, ids)
+        np.copyto(ids, empty, where=is_null[first : first + len(ids)])
+
+    return fill_with_nulls
+
+
+def copier(ready: np.ndarray) -> Hasher:
+    return lambda first, ids: np.copyto(ids, ready[first : first + len(ids)])
+
+
+def ids_of(array: Any, salt: int) -> np.ndarray:
+    hasher(array, salt)(0, ids := np.empty(len(array), np.int64))
+    return ids
+
+
+def items(array: Any) -> tuple[Any, np.ndarray]:
+    """The values of a column of lists, and how many each row has."""
+    array = _decoded(array)
+    lengths = array.value_lengths()
+    valid, counts = _valid(lengths), _values(lengths).astype(np.int64)
+    return array.flatten(), counts if valid is None else counts * valid
+
+
+def bags_of(array: Any, separator: str, salt: int) -> Bags:
+    """From lists, or from text with separators. A null or empty value is none."""
+    if _is(_plain(array.type), _TEXTS):
+        return _cells(_decoded(array)).bags(separator, salt)
+    flat, lengths = items(array) if is_list(array.type) else (array, np.ones(len(array), np.int64))
+    is_kept = (ids := ids_of(flat, salt)) != empty_id(salt)
+    kept_before = np.concatenate([[0], is_kept.cumsum()])
+    return Bags(ids[is_kept], np.diff(kept_before[lengths.cumsum()], prepend=0))
+
+
+def numbers_of(array: Any, decimal: str) -> np.ndarray:
+    """NaN where one is missing, and infinity for text that is no number."""
+    array = _decoded(array)
+    if not _is(array.type, ("integer", "floating", "boolean")):
+        return _cells(array).numbers(decimal if _is(array.type, _TEXTS) else ".")
+    values = _values(array).astype(np.float64, copy=False)
+    return values if (valid := _valid(array)) is None else np.where(valid, values, np.nan)
+
+
+def column_ids(column: Any, salt: int) -> np.ndarray:
+    """Of an array of Arrow's or pandas'."""
+    try:
+        array = column if isinstance(column, pa.Array | pa.ChunkedArray) else pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError) as error:
+        raise TableTypeError(f"hash_ids: the column's values are of several types ({error}). Make them one.") from None
+    if not has_ids(array.type):
+        fix = "Flatten the lists first." if is_list(array.type) else "Give strings, numbers, booleans or dates."
+        raise TableTypeError(f"hash_ids: a column of {array.type} has no ids. {fix}")
+    chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+    return np.concatenate([np.empty(0, np.int64), *(ids_of(chunk, salt) for chunk in chunks)])

@@ -1,0 +1,1 @@
+"""Logs that are lines of text: columns, PaddleRec's slots, and libsvm."""
