@@ -4,6 +4,7 @@ torchrun's variables rule. Those of `srun` and `mpirun` fill in what is missing,
 libraries that know only torchrun's.
 """
 
+import contextlib
 import os
 import re
 import socket
@@ -96,6 +97,12 @@ def export() -> None:
 def attempt() -> str:
     """Goes into keys, since a launcher keeps one store over restarts, with the last attempt's addresses in it."""
     return os.environ.get(_JOB_NAME, "") + os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
+def leave_marker(name: str, text: str = "") -> None:
+    """Tell this host's `oarlock run` something. Under another launcher, do nothing."""
+    with contextlib.suppress(KeyError, OSError):
+        Path(os.environ["OARLOCK_RUN_FOLDER"], name).write_text(text)
 
 
 def task() -> Task | None:

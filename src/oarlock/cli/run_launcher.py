@@ -88,14 +88,29 @@ class _Supervisor(elastic.Hooks):
 
     def after_rendezvous(self, store: dist.Store, host: int, hosts: int) -> None:
         self._deadline, self._asked = None, set()
-        for marker in self._folder.glob("exited-*"):
-            marker.unlink()
+        for kind in ("exited", "spare", "lost"):
+            for marker in self._folder.glob(f"{kind}-*"):
+                marker.unlink()
         # A dynamic rendezvous says only now who the hosts are, and may find others at each restart.
         if self._options.rdzv_backend != "static":
             run_hosts.meet(store, host, hosts, _meeting_time(self._options))
 
     def serve_store(self, address: str, port: int) -> dist.Store:
         return run_hosts.serve(address, port, _GIVE_ADDRESS)
+
+    def status(self, rank: int, process: subprocess.Popen) -> int | None:
+        status, spare = subprocess.Popen.poll(process), self._folder / f"spare-{rank}"
+        if not spare.exists():
+            return status
+        # A frozen server that the job has given up would keep the launcher waiting for ever.
+        if status is None and (self._folder / f"lost-{spare.read_text()}").exists():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        # The trainers say that it has gone, and fail if they cannot do without it.
+        return status and max(status, 0)
+
+    def may_have_lost_a_host(self) -> bool:
+        return any(self._folder.glob("lost-*"))
 
     def stop(self, ranks: dict[int, subprocess.Popen], number: int) -> None:
         # A second signal to the launcher leads here again, and gives the ranks no more time.

@@ -2,7 +2,8 @@
 
 This file is run by path, and imports only the standard library, so the script decides what loads and in which order.
 Ranks leave marker files in OARLOCK_RUN_FOLDER: `rank-R` (a process id), `raised-R`, `exited-R` (the status
-given to `sys.exit`), and `failed`, which the first to raise creates.
+given to `sys.exit`), and `failed`, which the first to raise creates. A parameter server whose rows have replicas
+leaves `spare-R` (its rank in RPC), and workers that have given one up leave `lost-` with that number.
 """
 
 import os

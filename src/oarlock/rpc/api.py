@@ -22,6 +22,8 @@ from oarlock.rpc.transport.pool import Pool
 from oarlock.rpc.transport.rendezvous import Rendezvous
 
 _starting = threading.Lock()
+before_shutdown: list[Callable[[], None]] = []
+"""Called at the start of a graceful `shutdown`, while calls can still be made."""
 
 
 class BackendType(enum.Enum):
@@ -129,7 +131,11 @@ def shutdown(graceful: bool = True, timeout: float | None = None) -> None:
     agent.connections.rendezvous.leave_store()
     try:
         if graceful:
-            agent.termination.wait_until_all_idle(agent.is_idle, limit)
+            try:
+                for hook in before_shutdown:
+                    hook()
+            finally:
+                agent.termination.wait_until_all_idle(agent.is_idle, limit)
     finally:
         with _starting:
             is_first = state.running is agent

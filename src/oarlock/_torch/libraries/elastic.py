@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import signal
 import subprocess
 from typing import Any
@@ -17,6 +18,7 @@ from torch.distributed.launcher import api
 from oarlock._torch.patches.replacing import require_lookup
 
 _REGROUPING = "oarlock/regrouping"
+_WAIT_FOR_LOST_HOST = 15  # seconds at the exit barrier, where the agent's own are 300
 
 rendezvous_settings = _parse_rendezvous_config
 """The value of `--rdzv-conf`, as a dict."""
@@ -30,6 +32,14 @@ class Hooks(abc.ABC):
     @abc.abstractmethod
     def serve_store(self, address: str, port: int) -> dist.Store:
         """The store that a dynamic rendezvous gives the ranks. The agent's own would listen everywhere."""
+
+    @abc.abstractmethod
+    def status(self, rank: int, process: subprocess.Popen) -> int | None:
+        """Takes the place of `process.poll`. Anything but None or 0 ends the job."""
+
+    @abc.abstractmethod
+    def may_have_lost_a_host(self) -> bool:
+        """Whether the job has gone on without some rank, whose launcher may never reach the exit barrier."""
 
     @abc.abstractmethod
     def stop(self, ranks: dict[int, subprocess.Popen], number: int) -> None:
@@ -53,7 +63,14 @@ def launch(config: api.LaunchConfig, program: Any, arguments: list[str], hooks: 
             context: Any = self._pcontext
             ranks = {w.global_rank: context.subprocess_handlers[w.local_rank].proc for w in worker_group.workers}
             context._close = lambda death_sig=signal.SIGTERM, timeout=None: hooks.stop(ranks, death_sig)
+            for rank, process in ranks.items():
+                process.poll = functools.partial(hooks.status, rank, process)
             return pids
+
+        def _exit_barrier(self) -> None:
+            if hooks.may_have_lost_a_host():
+                self._exit_barrier_timeout = _WAIT_FOR_LOST_HOST
+            super()._exit_barrier()
 
         def _restart_workers(self, worker_group: Any) -> None:
             if worker_group.state == WorkerState.HEALTHY:

@@ -28,6 +28,7 @@ from oarlock._torch.patches.training import (
     before_every_step,
     on_submodule_assigned,
     on_worker_info_read,
+    watch_joins,
 )
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "on_submodule_assigned",
     "on_worker_info_read",
     "outrank_jagged",
+    "watch_joins",
 ]
 
 versions.make_adagrad_lazy()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -33,6 +33,60 @@ def before_ddp_forward(hook: Callable[[Any], None]) -> None:
         return native(self, *args, **kwargs)
 
     kind._pre_forward = pre_forward
+
+
+class JoinWatcher(Protocol):
+    def forward(self, syncs: bool, divisor: int) -> None:
+        """DDP begins a pass. If it `syncs`, it will sum the gradients of the ranks that have input, and divide them."""
+
+    def out_of_input(self) -> None:
+        """From now on this rank only shadows the others' collectives."""
+
+    def end(self) -> None:
+        """The context has ended, in whatever way."""
+
+
+def watch_joins(begin: Callable[[int], JoinWatcher]) -> None:
+    """Call `begin(ranks)` on entering any enabled `Join`, as in `with ddp.join()`, and tell the result what follows."""
+    from torch.distributed.algorithms.join import Join
+
+    kind: Any = torch.nn.parallel.DistributedDataParallel
+    require_lookup(Join, "notify_join_context", kind._pre_forward)
+    enter, leave, notify = Join.__enter__, Join.__exit__, Join.notify_join_context
+    watched: dict[Any, tuple[JoinWatcher, Any]] = {}
+
+    def __enter__(self: Any) -> Any:
+        if self._enable:
+            ddp = next((joinable for joinable in self._joinables if isinstance(joinable, kind)), None)
+            watched[self] = begin(self._process_group.size()), ddp
+        return enter(self)
+
+    def __exit__(self: Any, error: Any, *details: Any) -> Any:
+        if self not in watched:
+            return leave(self, error, *details)
+        watcher, _ = watched.pop(self)
+        try:
+            if error is None:
+                watcher.out_of_input()
+            return leave(self, error, *details)
+        finally:
+            watcher.end()
+
+    def notify_join_context(joinable: Any) -> Any:
+        work = notify(joinable)
+        for watcher, ddp in watched.values():
+            if ddp is joinable:
+                divisor = ddp.process_group.size()
+                # A communication hook divides by the group's size, whatever `join` was told.
+                if work and not ddp._divide_by_initial_world_size and not ddp._comm_hooks:
+                    work.wait()
+                    divisor = int(work.result()[0])
+                watcher.forward(ddp.require_backward_grad_sync, divisor)
+        return work
+
+    for name, value in ("__enter__", __enter__), ("__exit__", __exit__):
+        setattr(Join, name, functools.wraps(getattr(Join, name))(value))
+    setattr(Join, "notify_join_context", staticmethod(functools.wraps(notify)(notify_join_context)))  # noqa: B010
 
 
 def after_parameters_given(hook: Callable[[Any], None]) -> None:

@@ -272,6 +272,8 @@ class Agent:
         for call in list(self._pending.values()):
             if call.link is link:
                 self._end(call.id, None)
+        for listener in () if self._stopped else list(link.on_loss.values()):
+            listener()
         self.termination.on_lost()
 
     def open_context(self, context_id: int) -> Context:

@@ -22,6 +22,7 @@ _PING_INTERVAL = 0.25
 class TerminationDetector:
     def __init__(self, links: list[Link], heartbeat_timeout: float) -> None:
         self.was_active = True  # set after each call has been listed or queued
+        self.is_ending = False  # this worker has reported a quiet round, so others may have left in good order
         self._links, self._heartbeat_timeout = links, heartbeat_timeout
         self._reports: list[collections.deque[bool]] = [collections.deque() for _ in links]
         self._changed = threading.Condition()
@@ -51,7 +52,7 @@ class TerminationDetector:
         if self._frozen:
             raise self._frozen[0].lost_error("shutdown ended without every worker")
         for link in living:
-            if link.peer.rank not in self._has_reported:
+            if link.peer.rank not in self._has_reported and not link.on_loss:
                 settings.say(str(link.lost_error("rpc.shutdown stopped waiting")))
 
     def _run_rounds(self, is_idle: Callable[[], bool], timeout: float) -> None:
@@ -67,6 +68,7 @@ class TerminationDetector:
                     raise RpcTimeoutError(f"shutdown: this worker's calls had not ended after {timeout:g} s.")
                 self._ping()
                 time.sleep(0.005)
+            self.is_ending = not active
             for link in self._links:
                 link.send(REPORT, active)
             while late := self._late():
@@ -96,7 +98,8 @@ class TerminationDetector:
                 link.send(PING)
             # A running process may only be holding Python's lock, in a long call.
             elif silence >= settings.timeout or (silence >= self._heartbeat_timeout and link.is_stopped()):
-                self._frozen.append(link)
+                if not link.on_loss:
+                    self._frozen.append(link)
                 link.lose(f"it is frozen, and has not answered for {silence:g} s")
 
     def _late(self) -> list[str]:

@@ -9,7 +9,7 @@ import dataclasses
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -68,6 +68,8 @@ class Link:
         self.peer = peer
         self.limit = limit
         self.lost: str | None = None  # why, once it is
+        # Told when the link is lost, and must not block. While there are any, the job can do without the peer.
+        self.on_loss: dict[Hashable, Callable[[], None]] = {}
         self._lock = threading.Lock()
         self._has_credit = threading.Condition(self._lock)
         self._in_flight = [0 for _ in LANES]

@@ -1,8 +1,9 @@
-"""The parameter-server client: a pull or a step is one request to each server, retried after a timeout."""
+"""The parameter-server client: a pull or a step is one request to each shard."""
 
 import collections
 import contextlib
-import os
+import dataclasses
+import secrets
 import threading
 import time
 import weakref
@@ -13,86 +14,56 @@ import numpy as np
 
 from oarlock import rpc
 from oarlock.comm.settings import settings
-from oarlock.sparse.engine.batch import Keys, by_server, take
+from oarlock.rpc import state
+from oarlock.rpc.api import before_shutdown
+from oarlock.sparse.engine.batch import Keys, Update, by_server, take
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import SnapshotInfo
 from oarlock.sparse.engine.memory import floats
 from oarlock.sparse.errors import ServerError, TableError
-from oarlock.sparse.ps import server
+from oarlock.sparse.ps import ring, server
+from oarlock.sparse.ps.requests import Request, answers
 from oarlock.sparse.storage.backend import Backend, for_each_shard
 
 if TYPE_CHECKING:
     from oarlock.sparse.ps.cluster import Servers
 
 _PUSHES_IN_FLIGHT = 2
-_PREFETCHES = 4
 
 # Tables that were garbage-collected. The collector may run under any lock, so their servers are told later.
-_collected: collections.deque[tuple[Sequence[str], str, str, list[int]]] = collections.deque()
-_open: "weakref.WeakSet[RemoteBackend]" = weakref.WeakSet()
+_collected: collections.deque[tuple[ring.Ring, list[str], str, list[int]]] = collections.deque()
+_open: "weakref.WeakValueDictionary[str, RemoteBackend]" = weakref.WeakValueDictionary()
 _made: collections.Counter[str] = collections.Counter()
 
 
-def _lost_error(role: str, name: str) -> ServerError:
-    return ServerError(f"The {role} {name!r} has died or left. Restart the job from its last save.")
+def share_of(budget: Budget | None, parts: int) -> Budget | None:
+    return budget and dataclasses.replace(budget, memory=max(budget.memory // parts, 1))
 
 
-def _check_alive(role: str, name: str, timeout: float) -> None:
-    try:
-        rpc.rpc_sync(name, os.getpid, timeout=timeout)  # needs no import there, which may take seconds
-    except rpc.WorkerLostError as error:
-        raise _lost_error(role, name) from error
-    except TimeoutError:
-        if role == "server":
-            raise ServerError(
-                f"The server {name!r} has not answered in {2 * timeout:g} s. If it is only slow, raise the timeout of"
-                " the servers. A push that was sent may still be applied: do not repeat it, but call table.flush()."
-            ) from None
+class _Reading:
+    """What this trainer has read of one shard's snapshot. A replica has the same rows, but in another order."""
 
+    def __init__(self) -> None:
+        self._worker: str | None = None
+        self._blocks: list[np.ndarray] = []
+        self._known: np.ndarray | None = None  # sorted: the ids that came from servers that have died since
 
-class _Request:
-    """A call on one server. While the server is alive, a call that is `idempotent` is sent again after a timeout."""
-
-    def __init__(
-        self, worker: str, function: Callable[..., Any], args: tuple, timeout: float, idempotent: bool, blocking: bool
-    ) -> None:
-        self.worker, self._function, self._args = worker, function, args
-        self._timeout, self._idempotent = timeout, idempotent
-        # A blocking call is sent by `wait`, which spares waking a thread for its reply.
-        self._future = None
-        if not (blocking and idempotent):
-            # If the send queue is full, `wait` sends it. Raising here would leave the step on only some servers.
-            with contextlib.suppress(TimeoutError):
-                self._future = rpc.rpc_async(worker, function, args, timeout=timeout if idempotent else 0)
-
-    def wait(self) -> Any:
-        timeout, deadline = self._timeout, time.monotonic() + settings.timeout
-        while time.monotonic() < deadline:
-            try:
-                if self._future is None:
-                    return rpc.rpc_sync(self.worker, self._function, self._args, timeout=timeout)
-                if self._idempotent or self._is_done_within(self._timeout):
-                    return self._future.wait()
-            except rpc.WorkerLostError as error:
-                raise _lost_error("server", self.worker) from error
-            except TimeoutError:
-                # Each copy that is stuck keeps one of the server's threads, so retries back off exponentially.
-                self._future, timeout = None, 2 * timeout
-            _check_alive("server", self.worker, self._timeout)
-        raise ServerError(f"The server {self.worker!r} did not finish a call in {settings.timeout:g} s.")
-
-    def _is_done_within(self, seconds: float) -> bool:
-        assert self._future is not None
-        done = threading.Event()
-        self._future.add_done_callback(lambda _: done.set())
-        return done.wait(seconds)
+    def unread(self, worker: str, block: Update) -> Update:
+        if worker != self._worker and self._blocks:
+            self._known = np.sort(np.concatenate(self._blocks))
+        if self._known is not None:
+            block = block.part(self._known.take(np.searchsorted(self._known, block.ids), mode="clip") != block.ids)
+        self._worker = worker
+        self._blocks.append(block.ids.copy())
+        return block
 
 
 class RemoteBackend(Backend):
     def __init__(self, servers: "Servers", spec: dict[str, Any], table_id: int | None, budget: Budget | None) -> None:
         settings.load()
         release_collected()
-        self._names, self._timeout, self._me = servers.names, servers.timeout, rpc.get_worker_info().name
+        self._ring = ring.Ring(servers.names, servers.trainers, servers.replicas)
+        self._timeout, self._me = servers.timeout, rpc.get_worker_info().name
         if self._me not in servers.trainers:
             raise TableError(f"Table: {self._me!r} is not among the trainers, {list(servers.trainers)}.")
         self.shards, self.trainers = len(servers.names), len(servers.trainers)
@@ -100,73 +71,93 @@ class RemoteBackend(Backend):
         # Trainers run the same program, so a table is known by how many like it came before.
         kind = f"{servers.names} {servers.trainers} {table_id}"
         _made[kind] += 1
-        self._key, self._sent = f"{kind} {_made[kind]}", [0]
+        self.identity: str = f"{kind} {_made[kind]}"
+        self._keys = [f"{self.identity} {shard}" for shard in range(self.shards)]
+        self._agent, self._sent, self._joins = weakref.ref(state.agent()), [0], 0
         self._lock = threading.RLock()
-        self._in_flight: collections.deque[tuple[int, list[_Request]]] = collections.deque()
-        self._prefetched: collections.deque[tuple[Keys, bool, list[_Request]]] = collections.deque(maxlen=_PREFETCHES)
-        self._release = weakref.finalize(self, _collected.append, (self._names, self._key, self._me, self._sent))
+        self._in_flight: collections.deque[tuple[int, list[Request]]] = collections.deque()
+        self._readings: dict[tuple[str, int], _Reading] = collections.defaultdict(_Reading)
+        self._release = weakref.finalize(self, _collected.append, (self._ring, self._keys, self._me, self._sent))
         self._release.atexit = False
-        _open.add(self)
-        config = spec, list(servers.trainers), servers.synchronous, budget
-        for request in self._send(server.open_table, [config] * self.shards):
+        _open[self.identity] = self
+        budget = share_of(budget, servers.replicas)
+        config, requests = server.Config(spec, self._ring, servers.synchronous, servers.geo_steps, budget), []
+        for shard, key in enumerate(self._keys):
+            chain, args = self._ring.chain(shard), (key, shard, config)
+            for n in range(len(chain)):
+                requests.append(Request(self._ring, chain[n:] + chain[:n], server.open_table, args, self._timeout))
+        for request in requests:
             request.wait()
 
-    def _send(
-        self, function: Callable[..., Any], args: Sequence[tuple], idempotent: bool = True, waits: bool = True
-    ) -> list[_Request]:
-        blocking = waits and self.shards == 1
-        return [
-            _Request(name, function, (self._key, *own), self._timeout, idempotent, blocking)
-            for name, own in zip(self._names, args, strict=True)
-        ]
+    @property
+    def is_running(self) -> bool:
+        """Whether the RPC job that it was made in still is."""
+        return state.running is not None and self._agent() is state.running
 
-    def _begin_pull(self, keys: Keys, create: bool, counted: bool, waits: bool) -> list[_Request]:
+    def _request(self, shard: int, args: tuple, idempotent: bool = True, blocking: bool = False) -> Request:
+        chain, args = self._ring.chain(shard), (self._keys[shard], *args)
+        return Request(self._ring, chain, server.call, args, self._timeout, idempotent, blocking)
+
+    def _send(self, args: Sequence[tuple], idempotent: bool = True, waits: bool = True) -> list[Request]:
+        return [self._request(shard, own, idempotent, waits and self.shards == 1) for shard, own in enumerate(args)]
+
+    def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
         order, shares = by_server(keys.distinct, self.shards)
         assert order is None
         after = 0 if self.is_synchronous else self._sent[0]
-        args = [("pull", self._me, after, keys.distinct[share], create, counted) for share in shares]
-        return self._send(server.call, args, waits=waits)
-
-    def prefetch(self, keys: Keys, create: bool) -> None:
-        self._prefetched.append((keys, create, self._begin_pull(keys, create, False, waits=False)))
-
-    def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
-        begun = [entry[2] for entry in tuple(self._prefetched) if entry[0] is keys and entry[1] == create]
-        requests = begun[0] if begun and not counted else self._begin_pull(keys, create, counted, waits=True)
+        requests = self._send([("pull", self._me, after, keys.distinct[share], create, counted) for share in shares])
         parts = [request.wait() for request in requests]
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts, out=floats(len(keys.distinct), parts[0].shape[1]))
         return take(rows, keys.inverse, rows.shape[1]) if expand else rows
 
     def step(self, method: str, *args: Any, collective: bool = False, wait: bool = True) -> list[Any] | None:
-        wait, collective = wait or self.is_synchronous, collective or self.is_synchronous
+        self.tell_watchers()
+        collective = (collective or self.is_synchronous) and method != server.JOIN
+        outcomes = self._step(method, args, collective, wait or self.is_synchronous)
+        if outcomes and isinstance(outcomes[0], server.Sum):
+            self.is_first = outcomes[0].first == self._me
+            return [outcome.update for outcome in outcomes]
+        return outcomes
+
+    def _step(self, method: str, args: tuple, collective: bool, wait: bool) -> list[Any] | None:
         with self._lock:
             result = None
             while len(self._in_flight) >= (1 if wait else _PUSHES_IN_FLIGHT):
                 result = self._finish_oldest()
-            if wait:
-                self._prefetched.clear()
             number = self._sent[0] + 1
-            steps = [server.Step(method, own, collective) for own in for_each_shard(args, self.shards)]
-            requests = self._send(server.call, [("step", self._me, number, step) for step in steps], waits=wait)
+            steps = [server.Step(method, own, collective, self._joins) for own in for_each_shard(args, self.shards)]
+            requests = self._send([("step", self._me, number, step) for step in steps], waits=wait)
             self._sent[0] = number
             self._in_flight.append((number, requests))
+            for request in requests:
+                request.repeat_if_lost()  # a loss just now did not find them in flight
             return self._finish_oldest() if wait else result
 
+    def repeat_lost_steps(self) -> None:
+        for _, requests in tuple(self._in_flight):
+            for request in requests:
+                request.repeat_if_lost()
+
+    def end_join(self) -> None:
+        """The trainers that had run out of input take part in steps again."""
+        self._joins += 1
+        self.is_first = self._me == self._ring.trainers[0]
+
     def _finish_oldest(self) -> list[Any]:
-        """A step stays in flight until every server has answered, so one that was interrupted is finished later."""
+        """A step stays in flight until every shard has answered, so one that was interrupted is finished later."""
         number, requests = self._in_flight[0]
-        outcomes = [self._outcome(number, request) for request in requests]
+        outcomes = [self._outcome(number, shard, request) for shard, request in enumerate(requests)]
         self._in_flight.popleft()
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
         return outcomes
 
-    def _outcome(self, number: int, request: _Request) -> Any:
-        start, notice = time.monotonic(), settings.notice
+    def _outcome(self, number: int, shard: int, request: Request) -> Any:
+        start, notice, original = time.monotonic(), settings.notice, request
         while isinstance(outcome := request.wait(), server.Waiting):
             for trainer in outcome.trainers:
-                _check_alive("trainer", trainer, server.POLL_SECONDS)
+                answers("trainer", trainer, server.POLL_SECONDS)
             waited = time.monotonic() - start
             problem = f"{self._me!r} has waited {waited:.0f} s for {outcome.trainers} to take step {number} of a table."
             if waited > settings.timeout:
@@ -174,8 +165,9 @@ class RemoteBackend(Backend):
             if waited > notice:
                 notice *= 4
                 settings.say(problem)
-            args = self._key, "step", self._me, number, None
-            request = _Request(request.worker, server.call, args, self._timeout, idempotent=True, blocking=True)
+            if not outcome.trainers:
+                original.repeat_if_lost()  # the first repeat may have found the send queue full
+            request = self._request(shard, ("step", self._me, number, None), blocking=True)
         return outcome
 
     def abort_step(self, reason: str, collective: bool = False) -> None:
@@ -183,20 +175,48 @@ class RemoteBackend(Backend):
             with contextlib.suppress(TableError, ServerError):
                 self.step(server.ABORT, reason, collective=True)
 
+    def _call(self, shard: int, method: str, args: tuple) -> Request:
+        return self._request(shard, ("call", secrets.randbits(63), method, *args), idempotent=False)
+
     def call(self, method: str, *args: Any, only: int | None = None) -> list[Any]:
+        if method == "end_snapshot":
+            for shard in range(self.shards) if only is None else [only]:
+                self._readings.pop((args[0], shard), None)
         if only is None:
-            each = [(method, *own) for own in for_each_shard(args, self.shards)]
-            return [request.wait() for request in self._send(server.call_shard, each, idempotent=False)]
-        own = self._key, method, *args
-        return [_Request(self._names[only], server.call_shard, own, self._timeout, False, True).wait()]
+            requests = [self._call(shard, method, own) for shard, own in enumerate(for_each_shard(args, self.shards))]
+            return [request.wait() for request in requests]
+        if method != "read_snapshot" or self._ring.replicas == 1:
+            return [self._call(only, method, args).wait()]
+        while block := (request := self._call(only, method, args)).wait():
+            if len((block := self._readings[args[0], only].unread(request.worker, block)).ids):
+                return [block]
+        self._readings.pop((args[0], only), None)
+        return [None]
 
     def snapshot(self, name: str, is_save: bool, base: str | None) -> list[SnapshotInfo]:
-        reached = [request.wait() for request in self._send(server.call, [("fence", name)] * self.shards, False)]
+        while True:
+            # A fence dies with its server, so then all begin again.
+            heads = self._ring.heads()
+            try:
+                return self._snapshot(name, is_save, base)
+            except ServerError:
+                if self._ring.heads() == heads or not self._ring.can_spare(()):
+                    raise
+
+    def _snapshot(self, name: str, is_save: bool, base: str | None) -> list[SnapshotInfo]:
+        reached = [request.wait() for request in self._send([("fence", name)] * self.shards, idempotent=False)]
         limits = {trainer: max(applied[trainer] for applied in reached) for trainer in reached[0]}
-        args, infos = (self._key, "snapshot", name, limits, is_save, base), dict.fromkeys(self._names)
-        while late := [worker for worker, info in infos.items() if info is None]:
-            for request in [_Request(worker, server.call, args, self._timeout, False, False) for worker in late]:
-                infos[request.worker] = request.wait()
+        args, infos = ("snapshot", name, limits, is_save, base), dict.fromkeys(range(self.shards))
+        while late := [shard for shard, info in infos.items() if info is None]:
+            errors = []
+            # All are waited for, so that none of this attempt can meet the fence of the next.
+            for shard, request in [(shard, self._request(shard, args, idempotent=False)) for shard in late]:
+                try:
+                    infos[shard] = request.wait()
+                except ServerError as error:
+                    errors.append(error)
+            if errors:
+                raise errors[0]
         return list(infos.values())  # type: ignore[arg-type]
 
     def flush(self) -> None:
@@ -204,26 +224,52 @@ class RemoteBackend(Backend):
             while self._in_flight:
                 self._finish_oldest()
 
+    def send_unsent(self) -> None:
+        self.flush()
+
     def close(self) -> None:
         try:
+            self.tell_watchers(True)
             if not self.is_synchronous:
-                self.flush()
+                self.send_unsent()
         finally:
-            _open.discard(self)
+            _open.pop(self.identity, None)
             self._release()
             release_collected()
 
 
 def release_collected() -> None:
     while _collected:
-        names, key, trainer, sent = _collected.popleft()
-        for name in names:
-            with contextlib.suppress(rpc.RpcError):  # the job that it was part of has ended
-                rpc.rpc_async(name, server.close_table, (key, trainer, sent[0]))
+        servers, keys, trainer, sent = _collected.popleft()
+        for shard, key in enumerate(keys):
+            for name in servers.chain(shard):
+                with contextlib.suppress(rpc.RpcError):  # the job that it was part of has ended
+                    rpc.rpc_async(name, server.close_table, (key, trainer, sent[0]))
+
+
+def _for_each_open(call: Callable[[RemoteBackend], None]) -> None:
+    with contextlib.ExitStack() as calls:
+        for reference in _open.valuerefs():
+            if remote := reference():
+                calls.callback(call, remote)
 
 
 def close_all() -> None:
-    with contextlib.ExitStack() as closing:
-        closing.callback(release_collected)
-        for remote in list(_open):
-            closing.callback(remote.close)
+    try:
+        _for_each_open(lambda remote: remote.close())
+    finally:
+        release_collected()
+
+
+def _before_shutdown(remote: RemoteBackend) -> None:
+    if remote.is_running:
+        remote.tell_watchers(True)
+
+
+def _repeat_lost_steps() -> None:
+    with contextlib.suppress(rpc.RpcError):
+        _for_each_open(RemoteBackend.repeat_lost_steps)
+
+
+ring.after_loss.append(_repeat_lost_steps)
+before_shutdown.append(lambda: _for_each_open(_before_shutdown))

@@ -1,6 +1,6 @@
 """The interface between a table and its shards: `LocalBackend` in this process, or `ps.client.RemoteBackend`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,18 @@ class Backend:
     trainers = 1
     is_first = True  # among the trainers
     is_synchronous = True
+    geo_steps: int | None = None
+    identity: str | None = None  # the same on all trainers of one table on servers, and on no other table
+    watchers: tuple[Callable[[bool], None], ...] = ()  # saves and state dicts that are still reading the shards
+
+    def tell_watchers(self, is_closing: bool = False) -> None:
+        """Call this before each step, and before the shards go out of reach. A watcher may read them."""
+        for watcher in self.watchers:
+            watcher(is_closing)
 
     def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
         """A row for each id of the batch if `expand`, and else for each distinct one."""
         raise NotImplementedError
-
-    def prefetch(self, keys: Keys, create: bool) -> None:
-        """Start the pull of these very keys."""
 
     def step(self, method: str, *args: Any, collective: bool = False, wait: bool = True) -> list[Any] | None:
         """Change the shards, in order. If `collective`, or in synchronous mode, once for all trainers.
@@ -59,6 +64,7 @@ class LocalBackend(Backend):
         return self._shard.pull(keys.distinct, create, counted, keys.inverse if expand else None)
 
     def step(self, method: str, *args: Any, collective: bool = False, wait: bool = True) -> list[Any]:
+        self.tell_watchers()
         return self.call(method, *args)
 
     def call(self, method: str, *args: Any, only: int | None = None) -> list[Any]:

@@ -11,6 +11,7 @@ import torch
 import oarlock as ol
 from oarlock import rpc, sparse
 from oarlock.sparse.ps import server
+from oarlock.sparse.ps.ring import Ring
 from oarlock.sparse.storage import import_export
 from tests.pool import Pool, RankError, freeze
 from tests.sparse.common import assert_same, pushes, trained
@@ -142,11 +143,11 @@ def test_a_push_that_is_sent_again_is_applied_once(on, synchronous):
         table.flush()
         rpc.rpc_sync("w3", slow_down, (2.0,))
         # Only the requests are impatient, so that a loaded machine's late ping is not taken for a death.
-        table.backend._timeout, ping = 0.2, sparse.ps.client._check_alive
-        sparse.ps.client._check_alive = lambda role, name, timeout: ping(role, name, 60)
+        table.backend._timeout, ping = 0.2, Ring.expel_silent
+        Ring.expel_silent = lambda self, names, timeout: ping(self, names, 60)
         count_up(table, 1)
         table.flush()
-        table.backend._timeout, sparse.ps.client._check_alive = 60, ping
+        table.backend._timeout, Ring.expel_silent = 60, ping
         time.sleep(1.5)
         count_up(table, 1)
         return table.pull(torch.arange(64)).unique().tolist(), rpc.rpc_sync("w3", lambda: server.restore())
@@ -159,13 +160,13 @@ def test_asynchronous_calls_do_not_wait_for_the_server(on):
     def work(servers, rank):
         rows, ids = sparse.Embedding(table := counting_table(servers)), torch.arange(6).view(2, 3)
         rows.prefetch(ids)
-        table.backend._prefetched[0][2][0].wait()
-        rpc.rpc_sync("w3", server.call, (table.backend._key, "fence", "test"))
+        table.prefetcher.wait()
+        rpc.rpc_sync("w3", server.call, (table.backend._keys[0], "fence", "test"))
         rows(ids).sum().neg().backward()  # returns although the server applies nothing
         rows.prefetch(ids)
-        table.backend._prefetched[-1][2][0].wait()
+        table.prefetcher.wait()
         limits = {"w0": 0}
-        rpc.rpc_sync("w3", server.call, (table.backend._key, "snapshot", "test", limits, False, None))
+        rpc.rpc_sync("w3", server.call, (table.backend._keys[0], "snapshot", "test", limits, False, None))
         table.flush()
         return rows(ids).sum().item(), rows(ids).sum().item()
 

@@ -1,0 +1,73 @@
+"""A shard in geo mode: it adds up the differences that trainers send, and tells each which rows have changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.sparse.engine.batch import Keys, Update
+from oarlock.sparse.engine.local_table import LocalTable
+
+
+def read_rows(table: LocalTable, ids: np.ndarray) -> np.ndarray:
+    return table.pull(ids, True, False)
+
+
+def write_rows(table: LocalTable, update: Update) -> None:
+    table.assign(update)
+
+
+class IdSet:
+    """A set that ids are added to by the batch."""
+
+    def __init__(self) -> None:
+        self._parts, self._size = [np.empty(0, np.int64)], 0
+
+    def __bool__(self) -> bool:
+        return self._size > 0
+
+    def add(self, ids: np.ndarray) -> None:
+        self._parts.append(ids.copy())
+        self._size += len(ids)
+        if self._size > 2 * len(self._parts[0]) + (1 << 20) or len(self._parts) > 4096:
+            self._parts = [self.ids()]
+            self._size = len(self._parts[0])
+
+    def ids(self) -> np.ndarray:
+        return Keys.of(np.concatenate(self._parts)).distinct.copy()
+
+    def clear(self) -> None:
+        self._parts, self._size = [np.empty(0, np.int64)], 0
+
+
+class GeoShard:
+    """Its methods take the place of the shard's own, as steps."""
+
+    def __init__(self, shard: LocalTable, trainers: Sequence[str]) -> None:
+        self._shard, self._news = shard, {trainer: IdSet() for trainer in trainers}
+
+    def _note(self, ids: np.ndarray) -> None:
+        for news in self._news.values():
+            news.add(ids)
+
+    def exchange(self, trainer: str, differences: Update, made: Update, pushes: int) -> Update:
+        """Returns the rows that have changed since this trainer's last exchange, by its own differences too."""
+        shard, spec = self._shard, self._shard.spec
+        shard.pull(made.ids, True, False)
+        write_rows(shard, differences._replace(values=read_rows(shard, differences.ids) + differences.values))
+        self._note(differences.ids)
+        for _ in range(pushes):  # so that the table counts them
+            shard.push(Update(made.ids[:0], np.empty((0, spec.dim), np.float32)), spec.optimizer.settings())
+        ids = self._news[trainer].ids()
+        changed = Update(ids, read_rows(shard, ids))
+        self._news[trainer].clear()
+        return changed
+
+    def assign(self, update: Update) -> None:
+        self._shard.assign(update)
+        self._note(update.ids)
+
+    def finish_load(self, *args: Any) -> None:
+        self._shard.finish_load(*args)
+        for news in self._news.values():
+            news.clear()

@@ -1,0 +1,141 @@
+"""Geo mode, against one process and against a plain model of Paddle's rule."""
+
+import pytest
+import torch
+
+import oarlock as ol
+from oarlock import sparse
+from tests.sparse.common import pushes
+from tests.sparse.ps.jobs import Job, is_gone, kill, meeting
+
+IDS, DIM, LR, PERIOD = torch.arange(12), 3, 0.25, 3
+
+
+@pytest.fixture(scope="module")
+def job():
+    with Job(2, 2) as job:
+        job.servers = job.fresh(2)
+        yield job
+
+
+@pytest.mark.parametrize("make", [sparse.SGD])
+def test_one_trainer_is_one_process(job, tmp_path, make):
+    def work(servers, rank, folder=tmp_path / "geo"):
+        table, seen = sparse.Table(5, make(lr=0.1), servers=servers), []
+        for step, (ids, grads) in enumerate(pushes(5, count=17)):
+            seen.append(rows := table.pull(torch.cat([ids, torch.tensor([1000 + step])])))
+            table.push(ids, grads + rows[:-1])
+            table.optimizer.lr *= 0.95
+            if step == 0:
+                seen += len(table), table.steps
+            elif step == 4:
+                table.assign(ids[:1], torch.ones(1, 5))
+            elif step == 6:
+                table.save(folder)
+            elif step == 8:
+                table = sparse.Table.load(folder, servers=servers)
+            elif step == 10:
+                state = {key: value.clone() for key, value in table.state_dict().items()}
+            elif step == 12:
+                table.load_state_dict(state)
+        return seen, table.export(), table.steps
+
+    (got,) = job.train(work, job.servers, trainers=1, geo_steps=PERIOD)
+    torch.testing.assert_close(got, work(None, 0, tmp_path / "alone"))
+
+
+def batch(step, rank):
+    generator = torch.Generator().manual_seed(2 * step + rank)
+    return torch.randperm(len(IDS), generator=generator)[:3], torch.randn(3, DIM, generator=generator)
+
+
+def by_paddles_rule(first, steps):
+    """Two trainers take turns. Returns what each sees after each of its steps, and the servers' rows after a flush."""
+    server, latest, old = first.clone(), [first.clone(), first.clone()], [first.clone(), first.clone()]
+    pushed, changed, seen = [set(), set()], [set(), set()], [[], []]
+    for step in range(steps):
+        for t in range(2):
+            ids, targets = batch(step, t)
+            latest[t][ids] -= LR * (latest[t][ids] - targets)
+            pushed[t] |= set(ids.tolist())
+            if (step + 1) % PERIOD == 0:
+                for row in pushed[t]:
+                    delta = (latest[t][row] - old[t][row]) / 2
+                    old[t][row] += delta
+                    server[row] += delta
+                changed = [rows | pushed[t] for rows in changed]
+                for row in changed[t]:
+                    latest[t][row] += server[row] - old[t][row]
+                    old[t][row] = server[row]
+                pushed[t], changed[t] = set(), set()
+            seen[t].append(latest[t].clone())
+    return seen, server + sum(latest) - sum(old)
+
+
+def take_turns(servers, rank, steps=14, fault=None):
+    table, meet, seen = sparse.Table(DIM, sparse.SGD(LR), servers=servers), meeting(servers), []
+    for step in range(steps):
+        for turn in range(2):
+            if turn == rank:
+                ids, targets = batch(step, rank)
+                table.push(ids, table.pull(ids) - targets)
+                seen.append(table.pull(IDS))
+                if (step, rank) == (7, 0) and fault:
+                    fault()
+            meet()
+    # The other trainer has differences too, and makes no call.
+    rows = table.export()["weight"] if rank == 0 else None
+    meet()
+    return seen, rows, table.steps
+
+
+def assert_follows_the_rule(results):
+    seen, final = by_paddles_rule(sparse.Table(DIM).pull(IDS), 14)
+    torch.testing.assert_close(results, [(seen[0], final, 28), (seen[1], None, 28)])
+
+
+def test_two_trainers_follow_paddles_rule(job):
+    assert_follows_the_rule(job.train(take_turns, job.servers, geo_steps=PERIOD))
+
+
+def test_no_difference_is_lost_to_a_close_or_to_a_trainer_that_waits(job, tmp_path):
+    def work(servers, rank):
+        table, meet = sparse.Table(1, sparse.SGD(1), initial_range=0, servers=servers), meeting(servers)
+        for _ in range(7):
+            table.push(IDS, -torch.ones(12, 1))
+            len(table) if rank else table.save(tmp_path)
+        table.assign([99], torch.zeros(1, 1))
+        table.push(IDS, -torch.ones(12, 1))
+        if rank:
+            table.close()
+        meet()
+        return rank or table.export()["weight"].flatten().tolist()
+
+    assert job.train(work, job.servers, geo_steps=100) == [[16] * 12 + [0], 1]
+
+
+def test_what_geo_mode_cannot_do_is_refused(job):
+    def work(servers, rank):
+        with pytest.raises(ol.UnsupportedError, match="cannot train with Adam"):
+            sparse.Table(2, sparse.Adam(), servers=servers)
+        with pytest.raises(ol.UnsupportedError, match="cannot have an accessor"):
+            sparse.Table(2, sparse.SGD(), sparse.CtrAccessor(), servers=servers)
+        with pytest.raises(sparse.TableError, match="geo_steps is 0"):
+            sparse.Servers(servers.names, geo_steps=0)
+        rows = sparse.Embedding(sparse.Table(2, sparse.SGD(), servers=servers))
+        optimizer = torch.optim.SGD(rows.parameters())
+        rows(IDS).sum().backward()
+        with pytest.raises(ol.UnsupportedError, match="cannot be clipped"):
+            torch.nn.utils.clip_grad_norm_(rows.parameters(), 1)
+        optimizer.step()
+
+    job.train(work, job.servers, geo_steps=2)
+
+
+def test_the_rule_holds_when_a_server_with_a_replica_dies(job):
+    def work(servers, rank):
+        results = take_turns(servers, rank, fault=lambda: kill(servers.names[0]).join())
+        assert is_gone(servers.names[0])
+        return results
+
+    assert_follows_the_rule(job.train(work, job.servers, geo_steps=PERIOD, replicas=2))
