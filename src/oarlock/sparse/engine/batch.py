@@ -17,7 +17,7 @@ from oarlock.sparse.errors import TableError, TableTypeError
 MAX_IDS = 2**29
 # A result this large would push the rows out of the cache before the push that follows needs them.
 _PAST_CACHE = 4 << 20
-_NO_SOURCES, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0, np.float32)
+_NO_SOURCES, _NO_WEIGHTS, _NO_ROWS = np.empty(0, np.int32), np.empty(0, np.float32), np.empty((0, 1), np.float32)
 
 
 def is_traced() -> bool:
@@ -74,10 +74,15 @@ def as_matrix(values: Tensor, width: int) -> np.ndarray:
     return values.detach().to("cpu", torch.float32).resolve_neg().contiguous().numpy().reshape(-1, width)
 
 
-def take(source: np.ndarray, places: np.ndarray, width: int, rows: np.ndarray = _NO_SOURCES) -> np.ndarray:
-    """The first `width` columns of `source[places]`, or of `source[rows[places]]`. A -1 gives zeros."""
-    out = floats(len(places), width)
-    kernels.take(source, rows, places, out, out.nbytes > _PAST_CACHE and width % 16 == 0)
+def take(
+    source: np.ndarray, places: np.ndarray, width: int, rows: np.ndarray = _NO_SOURCES, narrow: np.ndarray = _NO_ROWS
+) -> np.ndarray:
+    """The first `width` columns of `source[places]`, or of `source[rows[places]]`. A -1 gives zeros.
+
+    Lower numbers are the places of a `Store`'s `narrow` rows.
+    """
+    out, zeros = floats(len(places), width), np.zeros(width, np.float32)
+    kernels.take(source, narrow, rows, places, zeros, out, out.nbytes > _PAST_CACHE and width % 16 == 0)
     return out
 
 
@@ -130,14 +135,12 @@ class Keys(NamedTuple):
 
     def counts(self, shows: Any, clicks: Any, slots: Any = 0) -> np.ndarray:
         """Shows, clicks and slot of each distinct id, from one number for all occurrences or one for each."""
-        each = np.zeros((len(self.inverse), 3), np.float32)
-        each[:, 0], each[:, 1] = shows, clicks
-        counts = self.sum(each)
-        if np.any(slots):
-            # The highest, since the first or the last would depend on how trainers split the batch.
-            highest = np.zeros(len(counts) + 1, np.float32)
-            np.maximum.at(highest, self.inverse, np.asarray(slots, np.float32))
-            counts[:, 2] = highest[:-1]
+        counts = np.zeros((len(self.distinct), 3), np.float32)
+        given = [np.require(values, np.float32, "CW").reshape(-1) for values in (shows, clicks, slots)]
+        if any(len(values) not in (1, len(self.inverse)) for values in given):
+            raise TableError(f"Give one show, click and slot for all {len(self.inverse)} ids, or one for each.")
+        # The highest slot, since the first or the last would depend on how trainers split the batch.
+        kernels.add_counts(self.inverse, *given, counts)
         return counts
 
 

@@ -19,4 +19,6 @@ class Budget:
             return None
         if folder is None or memory is None:
             raise TableError("Table: give both folder= and memory=, to keep cold rows on disk, or neither.")
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise TableError(f"Table: folder is {folder!r}. Give the path of a folder on a local disk.")
         return Budget(os.fspath(folder), check_integer("Table: memory", memory, 1, 2**63 - 1))

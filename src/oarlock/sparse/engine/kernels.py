@@ -5,25 +5,12 @@ from typing import Any
 import numpy as np
 
 from oarlock.sparse.engine.jit import kernel
-from oarlock.sparse.engine.simd import Lanes, along_row, below, fence, first_equal, mix, prefetch, stream_line
-
-# A bucket of the index is one cache line: five ids as int64, then five row numbers and a count as int32.
-BUCKET_IDS, FIRST_ROW, COUNT = 5, 10, 15
-SGD, ADAGRAD, ROWWISE, ADAM, PADDLE_ADAGRAD, PADDLE_ROWWISE, PADDLE_ADAM = range(7)
-RULES = {
-    "sgd": SGD,
-    "adagrad": ADAGRAD,
-    "rowwise": ROWWISE,
-    "adam": ADAM,
-    "paddle_adagrad": PADDLE_ADAGRAD,
-    "paddle_rowwise": PADDLE_ROWWISE,
-    "paddle_adam": PADDLE_ADAM,
-}
+from oarlock.sparse.engine.simd import Lanes, along_row, below, fence, floats_at, ints_at, mix, prefetch, stream_line
 
 _AHEAD = 32
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
-# The hashes for a batch, a bucket and a server must be unrelated: all the ids on one server share the last.
-_BATCH_SALT, _BUCKET_SALT, _SERVER_SALT = 0x243F6A8885A308D3, 0x13198A2E03707344, 0x452821E638D01377
+# The hashes for a batch and for a server must be unrelated: all the ids on one server share the second.
+_BATCH_SALT, _SERVER_SALT = 0x243F6A8885A308D3, 0x452821E638D01377
 
 
 @kernel("i8(i8[::1], b1, i8, i4[::1], i8[::1], i4[::1])")
@@ -59,43 +46,6 @@ def assign_servers(ids: Any, servers: int, owners: Any) -> None:
         owners[i] = below(mix(ids[i], _SERVER_SALT), servers)
 
 
-@kernel("i8(i4[:, ::1], i8[::1], i4[::1])")
-def find(index: Any, ids: Any, rows: Any) -> int:
-    """Fill in each id's row, or -1, and count those that have none."""
-    base, buckets, missing = np.int64(index.ctypes.data), len(index), 0
-    for i in range(len(ids)):
-        if i + _AHEAD < len(ids):
-            prefetch(base, 64 * below(mix(ids[i + _AHEAD], _BUCKET_SALT), buckets))
-        bucket = below(mix(ids[i], _BUCKET_SALT), buckets)
-        while True:
-            position, count = first_equal(base + 64 * bucket, ids[i]), index[bucket, COUNT]
-            if position < count:
-                rows[i] = index[bucket, FIRST_ROW + position]
-                break
-            if count < BUCKET_IDS:
-                rows[i] = -1
-                missing += 1
-                break
-            bucket = bucket + 1 if bucket + 1 < buckets else 0
-    return missing
-
-
-@kernel("void(i4[:, ::1], i8[:, ::1], i8[::1], i4[::1])")
-def insert(index: Any, index_ids: Any, ids: Any, rows: Any) -> None:
-    """Add distinct ids that the index lacks and has room for. `index_ids` is its memory read as int64."""
-    base, buckets = np.int64(index.ctypes.data), len(index)
-    for i in range(len(ids)):
-        if i + _AHEAD < len(ids):
-            prefetch(base, 64 * below(mix(ids[i + _AHEAD], _BUCKET_SALT), buckets))
-        bucket = below(mix(ids[i], _BUCKET_SALT), buckets)
-        while index[bucket, COUNT] == BUCKET_IDS:
-            bucket = bucket + 1 if bucket + 1 < buckets else 0
-        position = index[bucket, COUNT]
-        index_ids[bucket, position] = ids[i]
-        index[bucket, FIRST_ROW + position] = rows[i]
-        index[bucket, COUNT] = position + 1
-
-
 @kernel("void(f4[:, ::1], i4[::1], i8[::1], i8, i8, i8, f4)")
 def randomize(target: Any, rows: Any, ids: Any, seed: int, start: int, stop: int, bound: float) -> None:
     """Fill some columns with values that are uniform within ±bound, and depend on (seed, id, column) alone."""
@@ -115,62 +65,38 @@ def _add_scaled(total: Lanes, before: Lanes, x: Lanes, *, scale: Lanes) -> Any:
     return (before + scale * x,)
 
 
-@along_row
-def _sum_squares(x: Lanes) -> Any:
-    return x * x
+@kernel("void(f4[:, ::1], f4[:, ::1], i4[::1], i4[::1], f4[::1], f4[:, ::1], b1)")
+def take(source: Any, narrow: Any, rows: Any, places: Any, zeros: Any, out: Any, past_cache: bool) -> None:
+    """out[i] = the first columns of source[rows[places[i]]]. Empty `rows` stand for all in order.
 
-
-@along_row
-def _sum_differences(x: Lanes) -> Any:
-    return x - x
-
-
-@along_row
-def _adagrad(weight: Lanes, total: Lanes, grad: Lanes, *, lr: Lanes, eps: Lanes) -> Any:
-    total = total + grad * grad
-    return weight - lr * (grad / (total.sqrt() + eps)), total
-
-
-@along_row
-def _paddle_adagrad(weight: Lanes, total: Lanes, grad: Lanes, *, lr: Lanes, start: Lanes) -> Any:
-    return weight - lr * grad * (start / (start + total)).sqrt(), total + grad * grad
-
-
-@along_row
-def _adam(weight: Lanes, m: Lanes, v: Lanes, grad: Lanes, *, lr: Lanes, eps: Lanes, rate1: Lanes, rate2: Lanes) -> Any:
-    m, v = m + (grad - m) * rate1, v + (grad * grad - v) * rate2
-    return weight - lr * (m / (v.sqrt() + eps)), m, v
-
-
-@kernel("void(f4[:, ::1], i4[::1], i4[::1], f4[:, ::1], b1)")
-def take(source: Any, rows: Any, places: Any, out: Any, past_cache: bool) -> None:
-    """out[i] = the first columns of source[rows[places[i]]], or zeros for a -1. Empty `rows` stand for all in order.
-
-    For `past_cache` (non-temporal stores), each row of `out` must be whole cache lines.
+    A -1 gives `zeros`, and row -2 - n gives the first float of narrow[n] and then zeros. For `past_cache`
+    (non-temporal stores), each row of `out` must be whole cache lines.
     """
-    base, stride, target, width = (
-        np.int64(source.ctypes.data),
-        source.strides[0],
-        np.int64(out.ctypes.data),
-        out.shape[1],
-    )
-    for i in range(len(places)):
-        if i + 2 * _AHEAD < len(places):
-            row = places[np.uint64(i + 2 * _AHEAD)]
-            ahead = base + stride * (rows[np.uint64(max(row, 0))] if len(rows) else row)
-            prefetch(ahead, 0)
-            prefetch(ahead, 4 * width - 4)
-        row = places[i]
-        if row >= 0 and len(rows):
-            row = rows[np.uint64(row)]
-        if row < 0:
-            for column in range(width):
-                out[i, column] = 0
-        elif past_cache:
-            for offset in range(0, 4 * width, 64):
-                stream_line(target + 4 * width * i + offset, base + row * stride + offset)
-        else:
-            _copy(width, (target + 4 * width * i, base + row * stride), ())
+    base, stride, nothing = np.int64(source.ctypes.data), source.strides[0], np.int64(zeros.ctypes.data)
+    narrow_base, narrow_stride = np.int64(narrow.ctypes.data), narrow.strides[0]
+    width, count = out.shape[1], len(places)
+    heads, bodies = np.empty(2 * _AHEAD, np.int64), np.empty(2 * _AHEAD, np.int64)
+    for ahead in range(count + 2 * _AHEAD):
+        i, turn = ahead - 2 * _AHEAD, np.uint64(ahead & (2 * _AHEAD - 1))
+        if i >= 0:
+            target, head, body = np.int64(out.ctypes.data) + 4 * width * i, heads[turn], bodies[turn]
+            if past_cache:
+                stream_line(target, body, head)
+                for offset in range(64, 4 * width, 64):
+                    stream_line(target + offset, body + offset, body + offset)
+            else:
+                _copy(width, (target, body), ())
+                floats_at(target)[0] = floats_at(head)[0]
+        if ahead < count:
+            row = np.int64(places[np.uint64(ahead)])
+            if row >= 0 and len(rows):
+                row = np.int64(rows[np.uint64(row)])
+            # Masks, since a row's kind cannot be predicted.
+            body = nothing + ((base + row * stride - nothing) & ~(row >> 63))
+            head = body + ((narrow_base + (-2 - row) * narrow_stride - nothing) & ((row + 1) >> 63))
+            heads[turn], bodies[turn] = head, body
+            prefetch(head, 0)
+            prefetch(body, 4 * width - 4)
     fence(0, 0)
 
 
@@ -198,50 +124,21 @@ def add_rows(
             _add_scaled(width, (total, before, source), (factor,))
 
 
+@kernel("void(i4[::1], f4[::1], f4[::1], f4[::1], f4[:, ::1])")
+def add_counts(targets: Any, shows: Any, clicks: Any, slots: Any, counts: Any) -> None:
+    """Sum the shows and clicks of each target but -1, and keep its highest slot. One number stands for all."""
+    each_show, each_click, each_slot = len(shows) > 1, len(clicks) > 1, len(slots) > 1
+    for i in range(len(targets)):
+        if targets[i] >= 0:
+            total = floats_at(np.int64(counts.ctypes.data) + 12 * targets[i])
+            total[0] += shows[np.uint64(i * each_show)]
+            total[1] += clicks[np.uint64(i * each_click)]
+            total[2] = max(total[2], slots[np.uint64(i * each_slot)])
+
+
 @kernel("b1(f4[:, ::1])")
 def is_finite(values: Any) -> bool:
-    return _sum_differences(values.size, (np.int64(values.ctypes.data),), ()) == 0
-
-
-@kernel("void(i8, f4[:, ::1], i4[::1], f4[:, ::1], i8, i8, f4, f4, f4, f4)")
-def update(
-    rule: int, data: Any, rows: Any, grads: Any, start: int, state: int, lr: Any, eps: Any, rate1: Any, rate2: Any
-) -> None:
-    """Apply `grads` to the weights from column `start`, with the rule's state from column `state`.
-
-    The rates are 1 - beta. Paddle's Adagrad rules take their initial sum as `eps`.
-    """
-    base, stride, first, width = (
-        np.int64(data.ctypes.data),
-        data.strides[0],
-        np.int64(grads.ctypes.data),
-        grads.shape[1],
-    )
-    one = np.float32(1)
-    for i in range(len(rows)):
-        if i + _AHEAD < len(rows):
-            ahead = base + rows[i + _AHEAD] * stride
-            for offset in range(0, min(stride, 512), 64):
-                prefetch(ahead, offset)
-            prefetch(ahead, stride - 4)
-        row = rows[i]
-        weight, kept, grad = base + row * stride + 4 * start, base + row * stride + 4 * state, first + 4 * width * i
-        if rule == ADAGRAD:
-            _adagrad(width, (weight, kept, grad), (lr, eps))
-        elif rule == PADDLE_ADAGRAD:
-            _paddle_adagrad(width, (weight, kept, grad), (lr, eps))
-        elif rule == ADAM or rule == PADDLE_ADAM:  # noqa: SIM109
-            step, powers = lr, state + 2 * width
-            if rule == PADDLE_ADAM:
-                step = lr * np.sqrt(one - data[row, powers + 1]) / (one - data[row, powers])
-                data[row, powers] *= one - rate1
-                data[row, powers + 1] *= one - rate2
-            _adam(width, (weight, kept, kept + 4 * width, grad), (step, eps, rate1, rate2))
-        else:
-            step = lr
-            if rule != SGD:
-                before = data[row, state]
-                after = before + _sum_squares(width, (grad,), ()) / np.float32(width)
-                data[row, state] = after
-                step = lr / (np.sqrt(after) + eps) if rule == ROWWISE else lr * np.sqrt(eps / (eps + before))
-            _add_scaled(width, (weight, weight, grad), (-step,))
+    bits, highest = ints_at(np.int64(values.ctypes.data)), np.int32(0)
+    for i in range(values.size):
+        highest = max(highest, np.int32(bits[i] & 0x7FFFFFFF))
+    return bool(highest < 0x7F800000)

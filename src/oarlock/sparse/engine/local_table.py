@@ -8,13 +8,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from oarlock.sparse.accessor import CtrAccessor
-from oarlock.sparse.engine import kernels
+from oarlock.sparse.engine import kernels, rules
 from oarlock.sparse.engine.batch import Update, take
 from oarlock.sparse.engine.budget import Budget
-from oarlock.sparse.engine.snapshot import Snapshot
-from oarlock.sparse.engine.spec import ADMITTED, CLICK, COUNTERS, DELTA, SHOW, SLOT, UNSEEN, Segment, Spec
-from oarlock.sparse.engine.store import Store
+from oarlock.sparse.engine.disk.cache import Cache
+from oarlock.sparse.engine.index import MISSING, Index
+from oarlock.sparse.engine.snapshot import Bases, Snapshot
+from oarlock.sparse.engine.spec import ADMITTED, CLICK, SHOW, UNSEEN, Spec
+from oarlock.sparse.engine.store import Change, Store
 from oarlock.sparse.errors import TableError
+from oarlock.sparse.optimizers import Constants
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 # Rows are evicted in this order: lowest score, then longest unseen, then lowest id.
@@ -25,7 +28,9 @@ def _locked(method: Method) -> Method:
     @functools.wraps(method)
     def call(self: "LocalTable", *args: Any) -> Any:
         with self.lock:
-            return method(self, *args)
+            result = method(self, *args)
+            self._store.settle()
+            return result
 
     return cast(Method, call)
 
@@ -35,6 +40,12 @@ def coldest(rows: np.ndarray, count: int) -> np.ndarray:
     if count < len(rows):
         rows = rows[rows["score"] <= np.partition(rows["score"], count - 1)[count - 1]]
     return rows[np.lexsort((rows["id"], rows["recency"], rows["score"]))[:count]]
+
+
+def _is_as_cold(rows: np.ndarray, last: Sequence[Any]) -> np.ndarray:
+    score, recency, key = last
+    is_older = (rows["recency"] < recency) | ((rows["recency"] == recency) & (rows["id"] <= key))
+    return (rows["score"] < score) | ((rows["score"] == score) & is_older)
 
 
 class SnapshotInfo(NamedTuple):
@@ -47,17 +58,15 @@ class SnapshotInfo(NamedTuple):
 
 class LocalTable:
     def __init__(self, spec: dict[str, Any], budget: Budget | None = None) -> None:
-        self.lock, self._budget = threading.RLock(), budget
+        self.lock, self.budget = threading.RLock(), budget
         self._snapshots: dict[str, Snapshot] = {}
         self._staged: LocalTable | None = None
         self.spec = Spec.from_json(spec)
-        self._store = Store(self.spec.width)
+        self._store = Cache(self.spec.layout, budget) if budget else Store(self.spec.layout)
         self._steps = 0
-        # Changed rows are tracked only once there is a base for an incremental save.
-        self._version = 0
-        self._marks: dict[str, int] = {}
-        self._removed: list[tuple[int, np.ndarray]] = []
-        self._recent: tuple[np.ndarray, np.ndarray] | None = None
+        self._bases = Bases()
+        self._doomed: Index | None = None  # the ids that a load has yet to remove
+        self._track()
 
     @_locked
     def status(self) -> tuple[int, int]:
@@ -66,215 +75,257 @@ class LocalTable:
     def _randomize(self, target: np.ndarray, rows: np.ndarray, ids: np.ndarray, start: int, stop: int) -> None:
         kernels.randomize(target, rows, ids, self.spec.seed, start, stop, self.spec.initial_range)
 
-    def _rows(self, ids: np.ndarray) -> np.ndarray:
-        """The rows of distinct ids, made if need be."""
-        # A push is nearly always for the ids of the last pull.
-        if self._recent and (self._recent[0] is ids or np.array_equal(self._recent[0], ids)):
-            return self._recent[1]
-        store, spec = self._store, self.spec
-        rows, missing = store.find(ids)
-        if missing:
-            places = np.flatnonzero(rows < 0)
-            new_ids, first = ids[places], store.count
-            rows[places] = new_rows = store.add(new_ids)
-            store.data[first : store.count] = spec.layout.blank
-            self._randomize(
-                store.data, new_rows, new_ids, 0, 1 - spec.accessor.zero_init if spec.accessor else spec.dim
-            )
-            if self._marks:
-                store.changed[first : store.count] = self._version
-        self._recent = ids, rows
-        return rows
-
-    def _before_change(self, rows: np.ndarray) -> None:
-        for snapshot in self._snapshots.values():
-            snapshot.preserve(rows)
-        if self._marks:
-            self._store.changed[rows] = self._version
+    def _initialize(self, ids: np.ndarray, places: np.ndarray) -> None:
+        accessor = self.spec.accessor
+        if not (accessor and accessor.zero_init):
+            pool = self._store.narrow if places[0] < MISSING else self._store.wide
+            self._randomize(pool.data, pool.flip(places), ids, 0, 1 if accessor else self.spec.dim)
 
     @_locked
     def pull(self, ids: np.ndarray, create: bool, counted: bool, inverse: np.ndarray | None = None) -> np.ndarray:
         """The weights of distinct ids, after their shows and clicks if `counted`, and repeated as `inverse` says."""
         store, spec = self._store, self.spec
-        rows, missing = (self._rows(ids), 0) if create and not spec.accessor else store.find(ids)
+        places, missing = store.find(ids, self._initialize if create and not spec.accessor else None)
         if inverse is not None and not counted and (spec.accessor or not missing):
-            return take(store.data, inverse, spec.dim, rows)
-        out = take(store.data, rows, spec.dim)
+            return take(store.wide.data, inverse, spec.dim, places, store.narrow.data)
+        out = take(store.wide.data, places, spec.dim, narrow=store.narrow.data)
         if missing and not spec.accessor:
-            places = np.flatnonzero(rows < 0).astype(np.int32)
-            self._randomize(out, places, ids[places], 0, spec.dim)
+            absent = np.flatnonzero(places == MISSING).astype(np.int32)
+            self._randomize(out, absent, ids[absent], 0, spec.dim)
         if counted:
             counts = np.zeros((len(ids), 2), np.float32)
-            counts[rows >= 0] = store.data[rows[rows >= 0], SHOW : CLICK + 1]
+            for pool in store.pools:
+                which = np.flatnonzero(pool.holds(places))
+                counts[which] = pool.data[pool.flip(places[which]), SHOW : CLICK + 1]
             out = np.concatenate([counts, out], axis=1)
         return out if inverse is None else take(out, inverse, out.shape[1])
 
     @_locked
     def push(self, update: Update, settings: dict[str, Any]) -> int:
         """One step of the optimizer. Returns the number of rows."""
-        spec, store = self.spec, self._store
+        spec, store, grads = self.spec, self._store, np.ascontiguousarray(update.values)
         spec.optimizer.param_groups[0].update(settings)
-        rows, grads = self._rows(update.ids), update.values
-        if not settings.get("lazy", True):
-            grads = np.zeros((store.count, spec.dim), np.float32)
-            grads[rows], rows = update.values, np.arange(store.count, dtype=np.int32)
-        self._before_change(rows)
-        self._steps += 1
-        if spec.accessor:
-            self._push_with_accessor(spec.accessor, rows, update)
+        rule = rules.RULES.index(spec.optimizer.paddle_rule if spec.paddle else spec.optimizer.rule)
+        constants = spec.optimizer.constants(self._steps + 1, spec.paddle)
+        places, _ = store.find(update.ids, self._initialize)
+        if settings.get("lazy", True):
+            store.before_change(update.ids, places)
+            if spec.accessor:
+                self._push_counted(spec.accessor, rule, constants, places, update._replace(values=grads))
+            else:
+                rules.update(rule, store.wide.data, places, grads, tuple(constants))
         else:
-            self._apply_optimizer(spec.layout.segments[0], rows, grads)
+            pushed = Index()
+            pushed.add(update.ids, np.arange(len(grads), dtype=np.int32))
+
+            def step(ids: np.ndarray, rows: np.ndarray) -> None:
+                own = take(grads, pushed.find(ids)[0], spec.dim)
+                rules.update(rule, rows, np.arange(len(ids), dtype=np.int32), own, tuple(constants))
+
+            store.sweep(step)
+        self._steps += 1
         return store.count
 
-    def _apply_optimizer(self, segment: Segment, rows: np.ndarray, grads: np.ndarray) -> None:
-        spec, data = self.spec, self._store.data
-        rule = spec.optimizer.paddle_rule if spec.paddle else spec.optimizer.rule
-        lr, eps, rate1, rate2 = spec.optimizer.constants(self._steps, spec.paddle)
-        if spec.accessor and rule in ("paddle_adagrad", "paddle_rowwise"):
-            eps = spec.accessor.initial_g2sum
-        grads = np.ascontiguousarray(grads)
-        kernels.update(kernels.RULES[rule], data, rows, grads, segment.start, segment.state, lr, eps, rate1, rate2)
-
-    def _push_with_accessor(self, accessor: CtrAccessor, rows: np.ndarray, update: Update) -> None:
+    def _push_counted(
+        self, accessor: CtrAccessor, rule: int, constants: Constants, places: np.ndarray, update: Update
+    ) -> None:
         assert update.counts is not None
-        spec, data, grads = self.spec, self._store.data, update.values
-        shows, clicks, slots = update.counts.T
-        counters = data[rows, -len(COUNTERS) :]
-        counters[:, SHOW] += shows
-        counters[:, CLICK] += clicks
-        counters[:, DELTA] += accessor.score(shows, clicks)
-        counters[:, SLOT], counters[:, UNSEEN] = slots, 0
-        if spec.paddle and accessor.show_scale and spec.optimizer.rule in ("adagrad", "rowwise"):
-            grads = grads / np.where(shows > 0, shows, 1)[:, None]
-        admitted = counters[:, ADMITTED] > 0
-        self._apply_optimizer(spec.layout.segments[0], rows, grads[:, :1])
-        if spec.dim > 1:
-            self._apply_optimizer(spec.layout.segments[1], rows[admitted], grads[admitted, 1:])
-        due = ~admitted & (accessor.score(counters[:, SHOW], counters[:, CLICK]) >= accessor.embedx_threshold)
-        self._randomize(data, rows[due], update.ids[due], 1, spec.dim)
-        counters[due, ADMITTED] = 1
-        data[rows, -len(COUNTERS) :] = counters
-        if accessor.weight_bounds:
-            data[rows, 0] = data[rows, 0].clip(*accessor.weight_bounds)
-            rows = rows[admitted | due]
-            data[rows, 1 : spec.dim] = data[rows, 1 : spec.dim].clip(*accessor.weight_bounds)
+        store, dim, counts = self._store, self.spec.dim, np.ascontiguousarray(update.counts)
+        if is_paddles := rule in (rules.PADDLE_ADAGRAD, rules.PADDLE_ROWWISE):
+            constants = constants._replace(eps=accessor.initial_g2sum)
+        bounds = accessor.weight_bounds or (-np.inf, np.inf)
+        scalars = accessor.nonclk_coeff, accessor.click_coeff, accessor.embedx_threshold, *bounds
+        due, found = np.empty_like(places), 0
+        for pool, which, rows in store.by_pool(places):
+            form = 1 if pool.flag else dim, self.spec.layout.segments[-1].state, int(is_paddles and accessor.show_scale)
+            found += rules.update_counted(
+                rule, pool.data, rows, which, update.values, counts, tuple(constants), form, scalars, due[found:]
+            )
+        if found:
+            ids = update.ids[due[:found]]
+            rows = store.widen(ids, places[due[:found]])
+            self._randomize(store.wide.data, rows, ids, 1, dim)
+            store.wide.data[rows, ADMITTED] = 1
+            if accessor.weight_bounds:
+                store.wide.data[rows, 1:dim] = store.wide.data[rows, 1:dim].clip(*bounds)
+
+    def _to_overwrite(self, ids: np.ndarray) -> np.ndarray:
+        places, _ = self._store.find(ids, self._initialize, wide=True)
+        self._store.before_change(ids, places)
+        return self._store.widen(ids, places)
 
     @_locked
     def assign(self, update: Update) -> None:
-        rows = self._rows(update.ids)
-        self._before_change(rows)
-        self._store.data[rows, : self.spec.dim] = update.values
+        store, rows = self._store, self._to_overwrite(update.ids)
+        store.wide.data[rows, : self.spec.dim] = update.values
         if self.spec.accessor:
-            self._store.data[rows, ADMITTED] = 1
+            store.wide.data[rows, ADMITTED] = 1
 
-    def _remove(self, evicted: np.ndarray) -> int:
-        if not evicted.any():
-            return 0
-        for snapshot in self._snapshots.values():
-            snapshot.preserve(np.concatenate([np.flatnonzero(evicted), self._store.compaction(evicted)[0]]))
-        self._recent = None
-        removed = self._store.remove(evicted)
-        if self._marks:
-            self._removed.append((self._version, removed))
-            # Past this, a whole save is as cheap, and the list would grow for ever in a job that saved once.
-            while sum(len(ids) for _, ids in self._removed) > max(self._store.count, 1 << 16):
-                lost, _ = self._removed.pop(0)
-                self._marks = {name: version for name, version in self._marks.items() if version >= lost}
-        return len(removed)
+    @_locked
+    def read_rows(self, ids: np.ndarray) -> np.ndarray:
+        """A copy of distinct ids' rows at full width, made if they are missing."""
+        return self._store.get(ids, self._store.find(ids, self._initialize)[0]).values
 
-    def _column(self, column: int) -> np.ndarray:
-        return self._store.data[: self._store.count, column]
+    @_locked
+    def write_rows(self, update: Update) -> None:
+        """Set rows at full width."""
+        rows = self._to_overwrite(update.ids)
+        self._store.wide.data[rows] = update.values
+
+    @property
+    def _most_removed(self) -> int:
+        """How many removed ids to keep. Past this, a pass over every row is as cheap."""
+        most = max(self._store.count, 1 << 16)
+        return min(most, max(self.budget.memory // 128, 1 << 12)) if self.budget else most
+
+    def _remove(self, is_doomed: Change, change: Change | None = None) -> int:
+        store, count, most, removed = self._store, 0, self._most_removed, []
+
+        def note(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            nonlocal count
+            mask = is_doomed(ids, rows)
+            count += int(mask.sum())
+            if self._bases.versions and count <= most:
+                removed.append(ids[mask])
+            return mask
+
+        store.sweep(change, note)
+        if count:
+            self._bases.note_removal(
+                store.version, np.concatenate(removed) if removed and count <= most else None, most
+            )
+        return count
 
     @_locked
     def end_day(self) -> None:
-        self._before_change(np.arange(self._store.count))
-        self._column(UNSEEN)[:] += 1
+        def age(_: np.ndarray, rows: np.ndarray) -> None:
+            rows[:, UNSEEN] += 1
+
+        self._store.sweep(age)
 
     @_locked
     def shrink(self) -> int:
         accessor = self.spec.accessor
         assert accessor
-        self._before_change(np.arange(self._store.count))
-        for column in (SHOW, CLICK):
-            self._column(column)[:] *= np.float32(accessor.show_click_decay_rate)
-        is_cold = accessor.score(self._column(SHOW), self._column(CLICK)) < accessor.delete_threshold
-        return self._remove(is_cold | (self._column(UNSEEN) > accessor.delete_after_unseen_days))
 
-    def _coldness(self) -> np.ndarray:
+        def decay(_: np.ndarray, rows: np.ndarray) -> None:
+            for column in (SHOW, CLICK):
+                rows[:, column] *= np.float32(accessor.show_click_decay_rate)
+
+        def is_doomed(_: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            is_cold = accessor.score(rows[:, SHOW], rows[:, CLICK]) < accessor.delete_threshold
+            return is_cold | (rows[:, UNSEEN] > accessor.delete_after_unseen_days)
+
+        return self._remove(is_doomed, decay)
+
+    def _coldness(self, ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
         assert self.spec.accessor
-        rows = np.empty(self._store.count, COLDNESS)
-        rows["score"] = self.spec.accessor.score(self._column(SHOW), self._column(CLICK))
-        rows["recency"], rows["id"] = -self._column(UNSEEN), self._store.ids()
-        return rows
+        coldness = np.empty(len(ids), COLDNESS)
+        coldness["score"] = self.spec.accessor.score(rows[:, SHOW], rows[:, CLICK])
+        coldness["recency"], coldness["id"] = -rows[:, UNSEEN], ids
+        return coldness
 
     @_locked
     def candidates(self, count: int) -> tuple[int, np.ndarray]:
-        return self._store.count, coldest(self._coldness(), count)
+        kept, last = [np.empty(0, COLDNESS)], None
+
+        def look(ids: np.ndarray, rows: np.ndarray) -> None:
+            nonlocal kept, last
+            coldness = self._coldness(ids, rows)
+            kept.append(coldness[_is_as_cold(coldness, last)] if last else coldness)
+            if sum(map(len, kept)) > 2 * count:
+                kept = [coldest(np.concatenate(kept), count)]
+                last = kept[0][-1].item()
+
+        self._store.scan(look)
+        return self._store.count, coldest(np.concatenate(kept), count)
 
     @_locked
     def evict(self, last: Sequence[Any]) -> int:
         """Remove every row that is at least as cold as `last`."""
-        rows, (score, recency, key) = self._coldness(), last
-        is_older = (rows["recency"] < recency) | ((rows["recency"] == recency) & (rows["id"] <= key))
-        return self._remove((rows["score"] < score) | ((rows["score"] == score) & is_older))
+        return self._remove(lambda ids, rows: _is_as_cold(self._coldness(ids, rows), last))
 
     @_locked
     def begin_snapshot(self, name: str, is_save: bool, base: str | None) -> SnapshotInfo:
         """If `base` names a save or load that this shard remembers, the snapshot holds only what has changed since."""
-        store, since, removed = self._store, self._marks.get(base or ""), None
-        self._snapshots[name] = Snapshot(store, since)
-        if since is not None:
-            later = (ids for version, ids in self._removed if version > since)
-            removed = np.unique(np.concatenate([np.empty(0, np.int64), *later]))
-        if is_save:
-            self._note_save(name)
-        return SnapshotInfo(store.count, self._steps, removed)
+        store, after = self._store, self._bases.versions.get(base or "")
+        self.end_snapshot(name)
+        store.watchers[name] = self._snapshots[name] = Snapshot(store, -1 if after is None else after)
+        self._next_version(name if is_save else None)
+        return SnapshotInfo(store.count, self._steps, None if after is None else self._bases.removed_after(after))
 
-    def _note_save(self, name: str | None) -> None:
-        if name:
-            self._marks[name] = self._version
-            self._version += 1
-            if len(self._marks) > 4096:
-                del self._marks[next(iter(self._marks))]
+    def _next_version(self, save: str | None) -> None:
+        if save:
+            self._bases.add(save, self._store.version)
+        self._store.version += 1
+        self._track()
 
-    @_locked
+    def _track(self) -> None:
+        # Tagging costs a push a cache miss for each row, so it waits until something will read the tags.
+        self._store.is_tracked = bool(self.budget or self._bases.versions or self._store.watchers)
+
     def read_snapshot(self, name: str, most: int) -> Update | None:
-        return self._snapshots[name].read(most)
+        """Up to `most` rows that have not been read, or None at the end."""
+        snapshot = self._snapshots[name]
+        width = len(snapshot.store.layout.blank)
+        if self.budget:
+            most = min(most, max(self.budget.memory // 16, 1 << 20) // (4 * width))
+        most, count = min(most, max(snapshot.count, 1)), 0
+        block = Update(np.empty(most, np.int64), np.empty((most, width), np.float32))
+        while count < most:
+            with self.lock:  # for one piece at a time, so that pushes go on
+                if (rows := snapshot.read(most - count)) is None:
+                    break
+            start, count = count, count + len(rows.ids)
+            block.ids[start:count], block.values[start:count] = rows.ids, rows.values
+        return block.part(slice(count)) if count else None
 
     @_locked
     def end_snapshot(self, name: str) -> None:
-        self._snapshots.pop(name, None)
+        if snapshot := self._snapshots.pop(name, None):
+            del snapshot.store.watchers[name]
+            self._track()
 
     # A load fills a second shard, whose rows replace this one's only when all have arrived.
 
     @_locked
     def begin_load(self, spec: dict[str, Any] | None) -> None:
-        self._staged = LocalTable(spec, self._budget) if spec else None
+        self._staged = LocalTable(spec, self.budget) if spec else None
+        if spec:
+            self._store.vacate()
 
     def load_rows(self, update: Update) -> None:
         assert self._staged
-        store = self._staged._store
-        rows, _ = store.find(update.ids)
-        rows[rows < 0] = store.add(update.ids[rows < 0])
-        store.data[rows] = update.values
+        store, doomed = self._staged._store, self._staged._doomed
+        for start in range(0, len(update.ids), store.block_rows):
+            ids, values, _ = update.part(slice(start, start + store.block_rows))
+            store.load(ids, np.ascontiguousarray(values))
+            if doomed:
+                doomed.remove(ids[doomed.find(ids.copy())[0] != MISSING])
 
     def load_removals(self, update: Update) -> None:
+        """Removing is a pass over every row, so those of a chain of saves are gathered."""
         assert self._staged
-        rows, _ = self._staged._store.find(update.ids)
-        evicted = np.zeros(self._staged._store.count, np.bool_)
-        evicted[rows[rows >= 0]] = True
-        self._staged._remove(evicted)
+        doomed = self._staged._doomed = self._staged._doomed or Index()
+        ids = update.ids[doomed.find(update.ids.copy())[0] == MISSING]
+        doomed.add(ids, np.zeros(len(ids), np.int32))
+        if doomed.count > self._staged._most_removed:
+            self.loaded()
 
     def loaded(self) -> int:
+        """How many rows have arrived."""
         assert self._staged
+        if doomed := self._staged._doomed:
+            self._staged._remove(lambda ids, _: doomed.find(ids)[0] != MISSING)
+            self._staged._doomed = None
         return self._staged._store.count
 
     @_locked
     def finish_load(self, steps: int, save: str | None) -> None:
         if self._staged is None:
             raise TableError("The load was abandoned before it could finish. Load the table again.")
+        self.loaded()
         # A snapshot that is being read keeps the old store, which nothing changes from now on.
         self.spec, self._store, self._steps = self._staged.spec, self._staged._store, steps
-        self._staged = self._recent = None
-        self._version, self._marks, self._removed = 0, {}, []
-        self._note_save(save)
+        self._staged, self._bases = None, Bases()
+        self._next_version(save)

@@ -36,6 +36,15 @@ def pages(size: int, old: mmap.mmap | None = None) -> mmap.mmap:
     return memory
 
 
+def release(memory: mmap.mmap, start: int, stop: int) -> None:
+    """Give back the whole pages within a range of bytes. What they read as afterwards is zeros, or what they held."""
+    unit = _HUGE_PAGE if len(memory) >= 2 * _HUGE_PAGE else mmap.PAGESIZE
+    start, stop = -(-start // unit) * unit, stop // unit * unit
+    if start < stop:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
 def floats(rows: int, width: int) -> np.ndarray:
     """Uninitialised, and aligned to a cache line. Large ones are reused: fresh pages cost more than their filling."""
     size = 4 * rows * width

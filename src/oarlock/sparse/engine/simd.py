@@ -43,15 +43,36 @@ def prefetch(builder: Any, address: Any, offset: Any) -> Any:
     return _WORD(0)
 
 
+def _pointer_to(kind: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda typing, address: (types.CPointer(kind)(types.int64), generate))
+
+
+floats_at, ints_at, longs_at = map(_pointer_to, (types.float32, types.int32, types.int64))
+
+
+@intrinsic
+def stream_line(typing: Any, target: Any, source: Any, first: Any) -> Any:
+    """Copy 16 floats, the first from an address of its own, to an aligned address without passing through the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        line = ir.VectorType(_FLOAT, 16)
+        to, rest, head = (
+            builder.inttoptr(x, k.as_pointer()) for x, k in zip(arguments, (line, line, _FLOAT), strict=True)
+        )
+        floats = builder.insert_element(builder.load(rest, align=4), builder.load(head), _HALF_WORD(0))
+        builder.store(floats, to, 64).set_metadata("nontemporal", builder.module.add_metadata([_HALF_WORD(1)]))
+        return _WORD(0)
+
+    return types.int64(types.int64, types.int64, types.int64), generate
+
+
 @_on_words
-def stream_line(builder: Any, target: Any, source: Any) -> Any:
-    """Copy 64 bytes to an aligned address, without reading what was there or keeping it in the cache."""
-    pointer = ir.VectorType(_FLOAT, 16).as_pointer()
-    store = builder.store(
-        builder.load(builder.inttoptr(source, pointer), align=4), builder.inttoptr(target, pointer), 64
-    )
-    store.set_metadata("nontemporal", builder.module.add_metadata([_HALF_WORD(1)]))
-    return _WORD(0)
+def top(builder: Any, value: Any, bits: Any) -> Any:
+    """The highest `bits` of a word, as a number that is not negative."""
+    return builder.lshr(value, builder.sub(_WORD(64), bits))
 
 
 @_on_words
@@ -106,6 +127,10 @@ class Lanes:
         kind = self.value.type
         return Lanes(self.builder, _declare(self.builder, f"llvm.sqrt.v{kind.count}f32", kind, self.value))
 
+    def if_above(self, limit: "Lanes", then: "Lanes", otherwise: "Lanes") -> "Lanes":
+        is_above = self.builder.fcmp_ordered(">", self.value, limit.value)
+        return Lanes(self.builder, self.builder.select(is_above, then.value, otherwise.value))
+
 
 def _sum_lanes(builder: Any, vector: Any) -> Any:
     parts = [builder.extract_element(vector, _HALF_WORD(lane)) for lane in range(vector.type.count)]
@@ -118,27 +143,41 @@ def along_row(formula: Callable[..., Any]) -> Any:
     """Turn an elementwise formula into `f(width, addresses, scalars)`.
 
     Its positional parameters are rows, and its keyword-only ones scalars. A tuple that it returns is stored in the
-    first rows; a single value is summed, and the sum returned.
+    first rows; if it is declared to return `Lanes`, those are summed, and the sum returned.
     """
-    names = inspect.getfullargspec(formula).kwonlyargs
+    names, is_sum = inspect.getfullargspec(formula).kwonlyargs, formula.__annotations__["return"] is Lanes
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         width, (addresses, scalars) = arguments[0], (cgutils.unpack_tuple(builder, group) for group in arguments[1:])
         whole, total = builder.and_(width, _WORD(-_LANES)), _FLOAT(0)
-        for lanes, start, stop in ((_LANES, _WORD(0), whole), (1, whole, width)):
-            kind = ir.VectorType(_FLOAT, lanes)
+
+        def evaluate(lanes: int, column: Any) -> tuple[Any, list[Any]]:
+            kind, offset = ir.VectorType(_FLOAT, lanes), builder.mul(column, _WORD(4))
             constants = {n: Lanes(builder, _splat(builder, s, lanes)) for n, s in zip(names, scalars, strict=True)}
-            sums = cgutils.alloca_once_value(builder, kind(None))
-            with cgutils.for_range_slice(builder, start, stop, _WORD(lanes)) as (column, _):
-                offset = builder.mul(column, _WORD(4))
-                places = [builder.inttoptr(builder.add(address, offset), kind.as_pointer()) for address in addresses]
-                results = formula(*(Lanes(builder, builder.load(place, align=4)) for place in places), **constants)
-                if isinstance(results, Lanes):
-                    builder.store(builder.fadd(builder.load(sums), results.value), sums)
-                else:
-                    for result, place in zip(results, places, strict=False):
-                        builder.store(result.value, place, align=4)
-            total = builder.fadd(total, _sum_lanes(builder, builder.load(sums)))
+            places = [builder.inttoptr(builder.add(address, offset), kind.as_pointer()) for address in addresses]
+            return formula(*(Lanes(builder, builder.load(place, align=4)) for place in places), **constants), places
+
+        def store(results: Any, places: list[Any]) -> None:
+            for result, place in zip(results, places, strict=False):
+                builder.store(result.value, place, align=4)
+
+        if is_sum:
+            for lanes, start, stop in ((_LANES, _WORD(0), whole), (1, whole, width)):
+                sums = cgutils.alloca_once_value(builder, ir.VectorType(_FLOAT, lanes)(None))
+                with cgutils.for_range_slice(builder, start, stop, _WORD(lanes)) as (column, _):
+                    builder.store(builder.fadd(builder.load(sums), evaluate(lanes, column)[0].value), sums)
+                total = builder.fadd(total, _sum_lanes(builder, builder.load(sums)))
+            return total
+        with builder.if_else(builder.icmp_signed("<", width, _WORD(_LANES))) as (short, long):
+            with short, cgutils.for_range_slice(builder, _WORD(0), width, _WORD(1)) as (column, _):
+                store(*evaluate(1, column))
+            with long:
+                # The last lanes may overlap those before them, so they are read before any are written.
+                last = builder.sub(width, _WORD(_LANES))
+                ending = evaluate(_LANES, last)
+                with cgutils.for_range_slice(builder, _WORD(0), last, _WORD(_LANES)) as (column, _):
+                    store(*evaluate(_LANES, column))
+                store(*ending)
         return total
 
     rows = types.UniTuple(types.int64, formula.__code__.co_argcount)

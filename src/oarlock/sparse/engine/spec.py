@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.sparse.accessor import CtrAccessor
-from oarlock.sparse.engine.store import ROW_OVERHEAD_BYTES
 from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.optimizers import OPTIMIZERS, Optimizer, check_number
 
 MAX_DIM = 1 << 16
+ROW_OVERHEAD_BYTES = 24  # what a row counts against `max_bytes`, beside its floats
 # With an accessor, these end each row.
 COUNTERS = ("show", "click", "slot", "unseen_days", "delta_score", "admitted")
 SHOW, CLICK, SLOT, UNSEEN, DELTA, ADMITTED = range(-len(COUNTERS), 0)
@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     columns: dict[str, slice]
     segments: list[Segment]
     blank: np.ndarray  # a new row, but for its random weights
+    narrow: np.ndarray  # the columns that a row needs until it is admitted: the others are blank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +106,10 @@ class Spec:
                     add(prefix + name, width, first)
         for name in COUNTERS if self.accessor else ():
             add(name, 1, 0.0)
-        return Layout(columns, segments, np.array(blank, np.float32))
+        narrow = np.arange(len(blank), dtype=np.int32)
+        if len(segments) > 1:
+            narrow = narrow[np.r_[0, self.dim : segments[1].state, -len(COUNTERS) : 0]]
+        return Layout(columns, segments, np.array(blank, np.float32), narrow)
 
     @property
     def width(self) -> int:

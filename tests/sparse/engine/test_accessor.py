@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
 from oarlock import sparse
+from oarlock.sparse.engine.batch import Update
+from oarlock.sparse.engine.local_table import LocalTable
 from tests.sparse.common import assert_same, pushes
 
 RULES = {
@@ -90,3 +93,25 @@ def test_a_cap_evicts_the_coldest(cap):
         assert len(each) == 100
         each.push(ids[100:], torch.ones(1, 2), shows=ids[100:] + 1)
     assert_same(table, {name: column[11:] for name, column in free.export().items()})
+
+
+def test_a_row_takes_less_room_until_it_is_admitted():
+    def bytes_of(shard):
+        return sum(pool.count * pool.row_bytes for pool in shard._store.pools)
+
+    spec = sparse.Table(16, accessor=sparse.CtrAccessor(embedx_threshold=1)).spec
+    shard, loaded, ids = LocalTable(spec.to_json()), LocalTable(spec.to_json()), np.arange(100)
+    shard.push(Update(ids, np.ones((100, 16), np.float32), np.float32([[1, key < 10, 0] for key in ids])), {})
+    shard.begin_snapshot("all", False, None)
+    rows = shard.read_snapshot("all", 100)
+    loaded.begin_load(spec.to_json())
+    loaded.load_rows(rows)
+    loaded.finish_load(1, None)
+    assert bytes_of(shard) == bytes_of(loaded) == 10 * (4 * 38 + 4) + 90 * (4 * 8 + 4)
+
+    # A row from elsewhere may have weights though it is not admitted.
+    rows.values[:, 5] = -0.0
+    loaded.begin_load(spec.to_json())
+    loaded.load_rows(rows)
+    loaded.finish_load(1, None)
+    assert loaded.read_rows(rows.ids).tobytes() == rows.values.tobytes()

@@ -13,21 +13,22 @@ import pytest
 import torch
 
 from oarlock import sparse
-from oarlock.sparse.engine import kernels
-from oarlock.sparse.engine.store import Store
+from oarlock.sparse.engine import rules
+from oarlock.sparse.engine.index import HASHES, MISSING, Index
 from tests.sparse.common import assert_same, pushes, trained, vocabulary
 
 
 class RowwiseAdagrad(torch.optim.Optimizer):
-    def __init__(self, parameters, lr):
+    def __init__(self, parameters, lr, weight_decay=0):
         super().__init__(parameters, {"lr": lr})
-        self.total = 0
+        self.total, self.weight_decay = 0, weight_decay
 
     @torch.no_grad()
     def step(self):
         (weight,), lr = self.param_groups[0]["params"], self.param_groups[0]["lr"]
-        self.total = self.total + weight.grad.square().mean(1, keepdim=True)
-        weight -= lr * weight.grad / (self.total.sqrt() + 1e-10)
+        grad = weight.grad + self.weight_decay * weight
+        self.total = self.total + grad.square().mean(1, keepdim=True)
+        weight -= lr * grad / (self.total.sqrt() + 1e-10)
 
 
 PAIRS = {
@@ -60,6 +61,60 @@ def test_matches_torch_optim_under_a_scheduler(name, dim):
                 scheduler.step()
     assert (table.optimizer.lr, table.steps) == (0.1 / 16, 8)
     torch.testing.assert_close(table.pull(ids), dense.weight.detach())
+
+
+@pytest.mark.parametrize("dim", [1, 11])
+@pytest.mark.parametrize("name", ["adagrad", "rowwise"])
+def test_weight_decay_is_torchs_for_the_pushed_rows_alone(name, dim):
+    ours, theirs, _ = PAIRS[name]
+    table, ids = sparse.Table(dim, ours(lr=0.1, weight_decay=0.3), initial_range=1), vocabulary(50)
+    rows = {key: row.clone()[None].requires_grad_() for key, row in zip(ids.tolist(), table.pull(ids), strict=True)}
+    optimizers = {key: theirs([row], lr=0.1, weight_decay=0.3) for key, row in rows.items()}
+    for pushed, grads in pushes(dim, size=20):
+        table.push(pushed, grads)
+        for key in set(pushed.tolist()):
+            rows[key].grad = grads[pushed == key].sum(0, keepdim=True)
+            optimizers[key].step()
+    torch.testing.assert_close(table.pull(ids), torch.cat(list(rows.values())).detach())
+
+
+def test_an_optimizer_pickled_without_weight_decay_has_none():
+    optimizer, settings = sparse.Adagrad.__new__(sparse.Adagrad), sparse.Adagrad(lr=0.3).settings()
+    del settings["weight_decay"]
+    optimizer.__setstate__({"defaults": settings, "param_groups": [{"params": [], **settings}]})
+    assert_same(trained(optimizer), trained(sparse.Adagrad(lr=0.3)))
+
+
+def papers_ftrl(w, n, z, g, lr, l1, l2, beta):
+    """Algorithm 1 of McMahan and others, "Ad Click Prediction: a View from the Trenches"."""
+    z, n = z + g - (np.sqrt(n + g**2) - np.sqrt(n)) / lr * w, n + g**2
+    return np.where(abs(z) <= l1, 0, -(z - np.sign(z) * l1) / ((beta + np.sqrt(n)) / lr + l2)), n, z
+
+
+@pytest.mark.parametrize("dim", [1, 11, 16])
+@pytest.mark.parametrize("settings", [{"l1": 0.7, "l2": 0.4, "beta": 1.0}, {"l1": 1.0, "l2": 0.0, "beta": 0.0}])
+def test_ftrl_is_the_papers(settings, dim):
+    table = sparse.Table(dim, sparse.Ftrl(lr=0.2, initial_accumulator_value=0.1, **settings))
+    ids = vocabulary(50).sort().values
+    state = np.stack([table.pull(ids).double(), np.full((50, dim), 0.1), np.zeros((50, dim))])
+    for pushed, grads in pushes(dim):
+        table.push(pushed, grads)
+        for key in pushed.unique():
+            row, grad = int(torch.searchsorted(ids, key)), grads[pushed == key].double().sum(0).numpy()
+            state[:, row] = papers_ftrl(*state[:, row], grad, 0.2, **settings)
+    got = table.export()
+    torch.testing.assert_close([got[name] for name in ("weight", "sum", "linear")], list(torch.tensor(state).float()))
+    assert 0 < (got["weight"] == 0).sum() == (state[0] == 0).sum() < 50 * dim
+
+
+def test_ftrl_without_penalties_is_adagrad_even_at_a_rate_or_gradient_of_zero():
+    ftrl, adagrad = trained(sparse.Ftrl(lr=0.1)), trained(sparse.Adagrad(lr=0.1))
+    ids = torch.cat([vocabulary(50), torch.tensor([77])])
+    for table in (ftrl, adagrad):
+        table.push([77], torch.zeros(1, 5))
+        table.optimizer.lr = 0
+        table.push(ids, torch.ones(51, 5))
+    torch.testing.assert_close(ftrl.pull(ids), adagrad.pull(ids))
 
 
 @pytest.mark.parametrize("kind", ["SGD", "Adagrad", "Adam"])
@@ -103,19 +158,27 @@ def test_growth_loses_and_confuses_no_row(stride):
     assert len(table) == 150_000
 
 
-def test_store_agrees_with_a_dict():
-    generator, store, oracle = np.random.default_rng(0), Store(2), {}
-    for step in range(60):
-        ids = np.unique(generator.integers(-3000, 3000, generator.integers(500)))
-        rows, missing = store.find(ids)
-        assert (rows >= 0).tolist() == [key in oracle for key in ids.tolist()] and missing == (rows < 0).sum()
-        rows[rows < 0] = store.add(ids[rows < 0])
-        store.data[rows] = step
+@pytest.mark.parametrize("seed", range(3))
+def test_the_index_agrees_with_a_dict_while_it_changes_size(seed):
+    generator, index, oracle, moves = np.random.default_rng(seed), Index(), {}, 0
+    index.salt = seed
+    for step in range(200):
+        ids = np.unique(generator.integers(-6000, 6000, generator.integers(100)))
+        values, missing = index.find(ids)
+        assert values.tolist() == [oracle.get(key, MISSING) for key in ids.tolist()] and missing == (values < 0).sum()
+        index.add(ids[values < 0], np.full(missing, step, np.int32))
+        index.replace(ids[values >= 0], np.full(len(ids) - missing, step, np.int32))
         oracle.update(dict.fromkeys(ids.tolist(), step))
-        if step % 7 == 6:
-            for key in store.remove(generator.random(store.count) < generator.random()).tolist():
-                del oracle[key]
-        assert dict(zip(store.ids().tolist(), store.data[: store.count, 1].tolist(), strict=True)) == oracle
+        gone = np.array(list(oracle), np.int64)[generator.random(len(oracle)) < (0.8 if step == 170 else 0.003)]
+        index.remove(gone)
+        index.fit()
+        for key in gone.tolist():
+            del oracle[key]
+        cut, moves = int(generator.integers(HASHES)), moves + (index._moved < HASHES)
+        listed = [*index.entries(0, cut), *index.entries(cut, HASHES, 2, 0), *index.entries(cut, HASHES, 2, 1)]
+        ids, values = (np.concatenate(column).tolist() for column in zip(*listed, strict=True))
+        assert len(ids) == index.count and dict(zip(ids, values, strict=True)) == oracle
+    assert moves > 10
 
 
 def test_threads_lose_no_push():
@@ -166,6 +229,8 @@ def test_bad_push_changes_nothing(ids, grads, message):
         (lambda: sparse.Table(4, table_id=-1), "table_id is -1"),
         (lambda: sparse.SGD(lr=float("nan")), "lr is nan"),
         (lambda: sparse.Adam(betas=(0.9, 1.0)), "beta is 1.0"),
+        (lambda: sparse.Ftrl(l1=-1), "l1 is -1"),
+        (lambda: sparse.Adagrad(weight_decay=float("inf")), "weight_decay is inf"),
         (lambda: setattr(sparse.SGD(), "lr", -1), "lr is -1"),
         (lambda: sparse.CtrAccessor(weight_bounds=(1, -1)), "weight_bounds"),
         (lambda: sparse.Table(4, accessor=sparse.CtrAccessor(max_bytes=10)), "less than one row"),
@@ -190,14 +255,14 @@ def test_a_copy_trains_alike_and_apart(duplicate):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_during_a_push_sees_all_of_it(monkeypatch):
     table, begun = sparse.Table(2, sparse.SGD(lr=1), initial_range=0), threading.Event()
-    update = kernels.update
+    update = rules.update
 
     def slow_update(*args):
         begun.set()
         time.sleep(0.2)
         update(*args)
 
-    monkeypatch.setattr(kernels, "update", slow_update)
+    monkeypatch.setattr(rules, "update", slow_update)
     pusher = threading.Thread(target=table.push, args=([3], torch.ones(1, 2)))
     pusher.start()
     begun.wait()

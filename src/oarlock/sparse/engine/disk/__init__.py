@@ -1,0 +1,1 @@
+"""The cold rows of a table that has a memory budget."""
