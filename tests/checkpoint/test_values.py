@@ -1,6 +1,7 @@
 """Plain values come back exactly, and the state's own shape chooses what is loaded."""
 
 import collections
+import copy
 import datetime
 import enum
 import random
@@ -136,7 +137,7 @@ def test_sparse_tables_go_through_their_module(tmp_path):
     trained(ids).sum().backward()
     ol.save_state_dict({"model": trained}, tmp_path)
     with refused("model.0.table.rows is a copy of a sparse table's rows"):
-        ol.load_state_dict({"model": fresh.state_dict()}, tmp_path)
+        ol.load_state_dict({"model": copy.deepcopy(fresh.state_dict())}, tmp_path)
     with refused("another width"):
         ol.load_state_dict({"model": model(5)}, tmp_path)
     ol.load_state_dict({"model": fresh}, tmp_path)

@@ -1,4 +1,4 @@
-"""A tensor with no data that records the operators applied to it, so that its value can be worked out later."""
+"""Tensors whose values come later: one that records the operators applied to it, and one that fetches at first use."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from oarlock._torch import tree
+from oarlock._torch.dispatch import no_dispatch, unobserved
 
 
 class Call(NamedTuple):
@@ -55,3 +56,49 @@ class Deferred(Tensor):
             made.append(tensor := Deferred.of(None, result.shape, result.dtype))
             tensor.call, tensor.position, tensor.result = call, position, result
         return tree.replace_tensors(results, made)
+
+
+_KNOWN = {"dtype", "device", "layout", "ndim", "dim", "itemsize", "element_size", "is_floating_point", "is_complex"}
+_KNOWN |= {"is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "requires_grad", "grad_fn"}
+_SIZES = {"shape", "size", "numel", "nelement", "nbytes", "__len__"}
+_SAME = {"detach", "cpu", "contiguous"}
+
+
+class OnDemand(Tensor):
+    """Stands for a plain, contiguous tensor on the CPU. Whatever needs its elements runs on `value()` instead."""
+
+    is_sized = True
+    """Whether its own shape is that of `value()`."""
+
+    @classmethod
+    def hollow(cls, shape: Any, dtype: torch.dtype) -> Any:
+        with torch.inference_mode(False), unobserved():
+            return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+
+    def value(self) -> Tensor:
+        """The same tensor at each call."""
+        raise NotImplementedError
+
+    def has_value(self) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name, own = getattr(func, "__name__", ""), args[0] if args and isinstance(args[0], OnDemand) else None
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if own is not None and not own.has_value():
+            if name in _KNOWN or (name in _SIZES and own.is_sized):
+                with no_dispatch():
+                    return func(*args, **(kwargs or {}))
+            if name in _SAME:
+                return own
+        result = cls.__torch_dispatch__(func, types, args, kwargs)
+        return own if own is not None and name.endswith("_") and result is own.value() else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree.map_tensors(lambda x: x.value() if isinstance(x, OnDemand) else x, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.value().__reduce_ex__(protocol)

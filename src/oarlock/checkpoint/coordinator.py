@@ -1,6 +1,7 @@
 """Keep the ranks of a save or a load in lockstep: a step that fails on one of them raises on all."""
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock import comm
+from oarlock._util import waits
 from oarlock._util.signals import refuse_in_handler
 from oarlock.checkpoint.format.index import as_path
 from oarlock.comm.world import current
@@ -29,7 +31,7 @@ class Coordinator:
 
     def step(self, action: Callable[[], Any]) -> list[Any]:
         """Run `action` on every rank, and all-gather the results as JSON."""
-        result, failure, problem = None, None, None
+        result, failure, problem, self._last_heard = None, None, None, time.monotonic()
         try:
             result = action()
         except CommError:
@@ -37,11 +39,21 @@ class Coordinator:
         except Exception as error:
             failure = error
             problem = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-        results, problems = zip(*self.group.gather_json([result, problem]), strict=True)
+        while None in (replies := self.group.gather_json([result, problem])):
+            pass  # a rank is still at work
+        results, problems = zip(*replies, strict=True)
         if (first := next(filter(None, problems), None)) is not None:
             where = f" (Seen by rank {self.ranks[problems.index(first)]}.)" * (len(set(problems)) > 1)
             raise CheckpointError(f"{self.name}: {first}{where}") from failure
         return list(results)
+
+    def paced(self, blocks: Iterable[Any]) -> Iterator[Any]:
+        """For an action that may outlast the timeout: between blocks, tell the ranks that wait that it goes on."""
+        for block in blocks:
+            yield block
+            if time.monotonic() > self._last_heard + waits.limits.timeout / 4:
+                self.group.gather_json(None)
+                self._last_heard = time.monotonic()
 
     def on_first(self, action: Callable[[], Any]) -> Any:
         """Run `action` on the first rank, and broadcast its result."""

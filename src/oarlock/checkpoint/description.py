@@ -17,13 +17,23 @@ def describe(folder: Path) -> Iterator[str]:
     with locked(folder, exclusive=False):
         saved = index.read(folder)
         size = sum(metadata["bytes"] for metadata in saved.files.values())
-        yield f"Checkpoint (format {index.VERSION}), saved by {_count(saved.ranks, 'rank')}"
+        yield f"Checkpoint (format {saved.version}), saved by {_count(saved.ranks, 'rank')}"
         yield f"{_count(len(saved.tensors), 'tensor')} in {_count(len(saved.files), 'file')} of {size:,} bytes in all"
+        if parts := saved.table_files:
+            tables, size = _count(len(saved.tables), "sparse table"), sum(part["bytes"] for part in parts.values())
+            yield f"{tables} in {_count(len(parts), 'file')} of {size:,} bytes in all"
         names: dict[int, str] = {}
         yield from _table(_rows(saved, saved.state, (), names))
-        index.check_files(saved, saved.files)
+        index.check_files(saved, [*saved.files, *parts])
         for number, stored in enumerate(saved.tensors):
             reader.verify(stored, regions.whole(stored.shape), _shown(names.get(number, "a tensor")))
+        for number, table in enumerate(saved.tables):
+            from oarlock.checkpoint.state.table_loading import check  # which imports `oarlock.sparse`
+
+            spec, rows, steps = check(saved, number).spec, _count(table["rows"], "row"), _count(table["steps"], "step")
+            yield f"Sparse table {number}, {_shown(table['name'])}: {rows} of dimension {spec.dim}, after {steps}"
+            yield f"  {spec.optimizer!r}" + f", {spec.accessor!r}" * (spec.accessor is not None)
+            yield f"  Saves: 1 whole, {len(table['saves']) - 1} incremental"
         yield "Checksums: all match"
 
 
@@ -49,6 +59,8 @@ def _rows(saved: Index, node: Node, keys: Keys, names: dict[int, str]) -> Iterat
         note = f"tied to {_shown(names[contents])}" if contents in names else _count(len(stored.pieces), "piece")
         names.setdefault(contents, name)
         yield name, f"{shards.type_text(stored.dtype, stored.shape)}, {note}"
+    elif tag == "table":
+        yield name, _shown(f"{contents[1]} of sparse table {contents[0]}")
     elif tag == "array":
         yield name, f"NumPy array of {contents[0]!r}, {contents[1]!r}"
     elif tag == "sparse":

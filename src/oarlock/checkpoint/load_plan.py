@@ -8,7 +8,7 @@ import difflib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +21,13 @@ from oarlock.checkpoint.format.index import Index
 from oarlock.checkpoint.format.reader import StoredTensor
 from oarlock.checkpoint.format.safetensors_io import bytes_of
 from oarlock.checkpoint.format.values import Keys, Node, name_of, split
-from oarlock.checkpoint.state import copies, generation, optimizers, shards, sparse, stateful
+from oarlock.checkpoint.state import copies, generation, optimizers, shards, sparse, stateful, table_entries
 from oarlock.checkpoint.state.owners import Owners
 from oarlock.checkpoint.state.targets import Targets
 from oarlock.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from oarlock.checkpoint.state.table_loading import TableTargets
 
 Apply = Callable[[], Any]
 """Called once the tensors are filled: puts plain values in place, and returns what the parent container must hold."""
@@ -44,6 +47,16 @@ class LoadPlan:
         self.elements = 0
         """How many of the targets' this rank holds."""
         self.buffers: list[Callable[[], None]] = []
+
+    @functools.cached_property
+    def tables(self) -> "TableTargets":
+        from oarlock.checkpoint.state.table_loading import TableTargets  # which imports `oarlock.sparse`
+
+        return TableTargets(self._index)
+
+    @property
+    def has_tables(self) -> bool:
+        return "tables" in vars(self)
 
     def match_state(self, state: Any) -> Apply:
         if isinstance(state, list) and not _needs_in_place(state):
@@ -69,8 +82,10 @@ class LoadPlan:
         )
 
     def _stored(self, node: Node, keys: Keys) -> StoredTensor | None:
-        tag, number = self._variant(node, keys)
-        return self._index.tensors[number] if tag == "tensor" else None
+        tag, contents = self._variant(node, keys)
+        if tag == "table":
+            return self.tables.stored(*contents)
+        return self._index.tensors[contents] if tag == "tensor" else None
 
     def _items(self, node: Node, keys: Keys) -> dict[Any, Node]:
         tag, contents = self._variant(node, keys)
@@ -79,6 +94,12 @@ class LoadPlan:
         return values.items_of(contents)
 
     def _match(self, own: Any, node: Node, keys: Keys) -> Apply:
+        if table_entries.is_entry(own):
+            tag, contents = self._variant(node, keys)
+            if tag not in ("table", "tensor"):
+                raise CheckpointError(f"{name_of(keys)} is saved as {_kind(tag, contents)}, not as a table's entry.")
+            self.tables.add(own, contents if tag == "table" else self._index.tensors[contents], name_of(keys))
+            return lambda: own
         if isinstance(own, Tensor) and sparse.is_sparse(own):
             tag, contents = self._variant(node, keys)
             if tag != "sparse" or contents[1] != list(own.shape):
@@ -113,8 +134,7 @@ class LoadPlan:
     def _fresh(self, node: Node, keys: Keys) -> Apply:
         """A value for which the state has no template. Its tensors are plain and unsharded."""
         tag, contents = self._variant(node, keys)
-        if tag == "tensor":
-            stored = self._index.tensors[contents]
+        if (stored := self._stored(node, keys)) is not None:
             return self._match(torch.empty(stored.shape, dtype=stored.dtype, device="cpu"), node, keys)
         if tag == "sparse":
             parts = self._fresh(contents[2], keys)
@@ -168,6 +188,9 @@ class LoadPlan:
         detached, appliers = self._copies(own, saved, keys), {}
         for key in wanted:
             template = None if key in detached else own.get(key)
+            if key in adapted and (found := self._variant(saved[key], (*keys, key)))[0] == "table":
+                appliers[key] = functools.partial(_same, self.tables.entry(*found[1]))
+                continue
             if key in adapted and isinstance(template, Tensor):
                 template = self._stand_in(template, saved[key], (*keys, key))
             appliers[key] = self._match(template, saved[key], (*keys, key))
@@ -199,12 +222,14 @@ class LoadPlan:
         for prefix in (
             key.removesuffix("settings") for key in own if isinstance(key, str) and key.endswith("settings")
         ):
-            if all(getattr(own.get(prefix + end), "dtype", None) == dtype for end, dtype in _TABLE.items()):
+            parts = [own.get(prefix + end) for end in _TABLE]
+            is_table = [getattr(part, "dtype", None) for part in parts] == list(_TABLE.values())
+            if is_table and not any(map(table_entries.is_entry, parts)):
                 name, rows = name_of((*keys, f"{prefix}rows")), own[f"{prefix}rows"]
                 if not self._objects:
                     raise CheckpointError(
                         f"{name} is a copy of a sparse table's rows, and filling it would not change the table. "
-                        "Put the module itself in the state, in place of its state_dict()."
+                        "Give the module, or its state_dict() as it comes."
                     )
                 stored = self._stored(saved[f"{prefix}rows"], keys)
                 if stored is None or stored.shape[1:] != rows.shape[1:]:
@@ -313,6 +338,10 @@ def _adapting(model: nn.Module) -> Iterator[str]:
             yield f"{name}." if name else ""
 
 
+def _same(value: Any) -> Any:
+    return value
+
+
 def _replace(own: MutableMapping[Any, Any], appliers: dict[Any, Apply]) -> Any:
     """In place, since the user may hold this dict by another name."""
     loaded = {key: apply() for key, apply in appliers.items()}
@@ -343,7 +372,7 @@ def _kind(tag: str, contents: Any) -> str:
         return f"a {tag} of {len(contents)}"
     if tag == "sparse":
         return f"a sparse tensor of shape {contents[1]}"
-    return "a dict" if tag in values.MAPPINGS else "a tensor" if tag == "tensor" else "a plain value"
+    return "a dict" if tag in values.MAPPINGS else "a tensor" if tag in ("tensor", "table") else "a plain value"
 
 
 def _more(keys: Sequence[Any]) -> str:

@@ -12,6 +12,7 @@ from oarlock.checkpoint.coordinator import Coordinator
 from oarlock.checkpoint.format import index, reader
 from oarlock.checkpoint.hf import read
 from oarlock.checkpoint.load_plan import LoadPlan
+from oarlock.checkpoint.state import table_entries
 from oarlock.checkpoint.state.owners import Owners
 from oarlock.errors import CheckpointError
 
@@ -23,6 +24,7 @@ def load_state_dict(state: Any, path: str | os.PathLike, *, group: Any = None) -
 
     Every rank of `group` must call it. Tensors are written to, plain values are replaced in their containers, and
     objects get a call of their `load_state_dict`. A model on the meta device gets memory for this rank's shards only.
+    A sparse table's rows are streamed into it, on any number of servers.
 
     Args:
         state: A module, or a nested state as for `save_state_dict`. Its keys choose what is loaded.
@@ -83,10 +85,18 @@ class _Loading:
         if self._files is not None:
             return self._files.checksum, str(path)
         self._index = index.read(path)
-        index.check_files(self._index, list(self._index.files)[coordinator.index :: len(coordinator.ranks)])
+        names = [*self._index.files, *self._index.table_files]
+        index.check_files(self._index, names[coordinator.index :: len(coordinator.ranks)])
         return self._index.checksum, str(path)
 
     def check(self, held: contextlib.ExitStack) -> None:
+        with table_entries.references():
+            self._match(held)
+        self._plan.targets.verify()
+        if self._plan.has_tables:
+            self._plan.tables.stage(len(self._coordinator.ranks), self._coordinator.paced, held)
+
+    def _match(self, held: contextlib.ExitStack) -> None:
         owners = Owners()
         if self._files is not None:
             self._state = self._files.part_of(self._state, held)
@@ -96,7 +106,6 @@ class _Loading:
         )
         self._plan = LoadPlan(self._view(saved) if self._view else saved, owners, member)
         self._apply = self._plan.match_state(self._state)
-        self._plan.targets.verify()
 
     def fill(self, advance: Callable[[float], None]) -> None:
         with reader.reporting(lambda count: advance(count / max(self._plan.elements, 1))):
@@ -106,4 +115,6 @@ class _Loading:
 
     def finish(self) -> None:
         self._plan.targets.fill_by_resharding()
+        if self._plan.has_tables:
+            self._plan.tables.commit()
         self._apply()

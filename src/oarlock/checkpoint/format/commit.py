@@ -32,7 +32,10 @@ def make(folder: Path) -> None:
 
 
 def shards_in(folder: Path) -> list[str]:
-    return sorted(filter(index.SHARD.fullmatch, os.listdir(folder)))
+    """The files of checkpoints, committed or not: those of ranks, and those of sparse tables."""
+    return sorted(
+        name for name in os.listdir(folder) if index.SHARD.fullmatch(name) or index.TABLE_PART.fullmatch(name)
+    )
 
 
 def remove(folder: Path, names: Collection[str]) -> None:
@@ -52,8 +55,9 @@ def remove_uncommitted(folder: Path, save: str) -> None:
     """Free the space of saves that never finished. Beside an index that cannot be read, only that of `save`."""
     shards = shards_in(folder)
     try:
-        kept = index.read(folder).files.keys() if index.exists(folder) else set()
+        saved = index.read(folder) if index.exists(folder) else None
+        kept = {*saved.files, *saved.table_files} if saved else set()
     except (CheckpointError, OSError):
-        kept = {name for name in shards if save not in name}
+        kept = {name for name in shards if save[:-5] not in name}
     remove(folder, [name for name in shards if name not in kept])
     files.remove_drafts(folder / index.INDEX)

@@ -14,9 +14,12 @@ from oarlock.checkpoint.format.safetensors_io import CHUNK, checksum
 from oarlock.checkpoint.format.values import Node
 from oarlock.errors import CheckpointError
 
-FORMAT, VERSION = "oarlock.checkpoint", 1
+FORMAT, VERSION = "oarlock.checkpoint", 2
+"""The newest. Version 2 adds sparse tables, and a checkpoint without any is written as version 1."""
 INDEX = "checkpoint.oarlock.json"
 SHARD = re.compile(r"shard-[0-9a-f]{16}-[0-9]{5,}\.safetensors")
+TABLE_PREFIX = "table"
+TABLE_PART = re.compile(TABLE_PREFIX + r"-[0-9a-f]{16}-[0-9]{5,}\.safetensors")
 LARGEST_INDEX = 1 << 30
 _RESTORE = "Restore it from a copy."
 
@@ -30,6 +33,16 @@ class Index:
     tensors: list[StoredTensor]
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     generation: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tables: list[dict[str, Any]] = field(default_factory=list)
+    version: int = 1
+
+    @property
+    def table_files(self) -> dict[str, dict[str, Any]]:
+        return files_of(self.tables)
+
+
+def files_of(tables: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {part["file"]: part for table in tables for save in table["saves"] for part in save["parts"]}
 
 
 def as_path(path: Any) -> Path:
@@ -53,12 +66,17 @@ def shard_name(save: str, member: int) -> str:
     return f"shard-{save}-{member:05}.safetensors"
 
 
+def table_save_name(save: str, place: int) -> str:
+    """It starts as the name of the checkpoint's save does."""
+    return f"{save[:-5]}{place:05x}"
+
+
 def _compact(fields: dict[str, Any]) -> bytes:
     return json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
 
 
 def to_bytes(fields: dict[str, Any]) -> bytes:
-    fields = {**fields, "format": FORMAT, "version": VERSION}
+    fields = {**fields, "format": FORMAT, "version": VERSION if "tables" in fields else 1}
     text = _compact({**fields, "checksum": checksum(_compact(fields))})
     if len(text) > LARGEST_INDEX:
         raise CheckpointError(f"the index would exceed {LARGEST_INDEX:,} bytes. Hold large values in tensors.")
@@ -88,7 +106,7 @@ def read(folder: Path) -> Index:
     if claimed != checksum(_compact(fields)):
         raise CheckpointError(f"{path} is damaged or was edited: its checksum is wrong. {_RESTORE}")
     try:
-        _require((fields["format"], fields["version"]) == (FORMAT, VERSION), "its format is unknown")
+        _require(fields["format"] == FORMAT and fields["version"] in (1, VERSION), "its format is unknown")
         for name, metadata in (files := fields["files"]).items():
             _require(SHARD.fullmatch(name), f"{name!r} is not the name of a shard inside its folder")
             _require(
@@ -96,8 +114,9 @@ def read(folder: Path) -> Index:
             )
         paths = {name: folder / name for name in files}
         tensors = [_stored(tensor, files, paths) for tensor in fields["tensors"]]
+        generation, tables = dict(fields.get("generation", {})), list(map(_table, fields.get("tables", ())))
         return Index(
-            path, claimed, fields["ranks"], fields["state"], tensors, files, dict(fields.get("generation", {}))
+            path, claimed, fields["ranks"], fields["state"], tensors, files, generation, tables, fields["version"]
         )
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{path} is damaged: {error}. {_RESTORE}") from None
@@ -106,6 +125,19 @@ def read(folder: Path) -> Index:
 def _require(condition: Any, otherwise: str) -> None:
     if not condition:
         raise ValueError(otherwise)
+
+
+def _table(fields: dict[str, Any]) -> dict[str, Any]:
+    _require(all(type(fields[key]) is int and fields[key] >= 0 for key in ("rows", "steps")), "a count is wrong")
+    _require(fields["name"] and fields["settings"] and fields["saves"], "a table is incomplete")
+    for save in fields["saves"]:
+        _require(isinstance(save["name"], str), "a table's save has no name")
+        for part in save["parts"]:
+            _require(
+                TABLE_PART.fullmatch(part["file"]), f"{part['file']!r} is not the name of a file inside its folder"
+            )
+            _require(part["bytes"] > 0 and part["sha256"], "a size is wrong")
+    return fields
 
 
 def _stored(fields: dict[str, Any], files: dict[str, Any], paths: dict[str, Path]) -> StoredTensor:
@@ -132,13 +164,14 @@ def require_inside(index: Path, path: Path) -> None:
 
 
 def check_files(index: Index, names: Iterable[str]) -> None:
-    """Everything but the tensors' own bytes."""
+    """Of shards and of tables' files: everything but the tensors' own bytes."""
+    listed = index.files | index.table_files
     for name in names:
-        path, metadata = index.path.with_name(name), index.files[name]
+        path, metadata = index.path.with_name(name), listed[name]
         require_inside(index.path, path)
         if (size := path.stat().st_size) != metadata["bytes"]:
             how = "truncated" if size < metadata["bytes"] else "damaged"
             raise CheckpointError(f"{path} is {how}: it has {size:,} bytes, not {metadata['bytes']:,}. {_RESTORE}")
         with open(path, "rb") as file:
-            if checksum(file.read(metadata["header_bytes"])) != metadata["header_checksum"]:
+            if name in index.files and checksum(file.read(metadata["header_bytes"])) != metadata["header_checksum"]:
                 raise CheckpointError(f"{path} is damaged: the checksum of its header is wrong. {_RESTORE}")

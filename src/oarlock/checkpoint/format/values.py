@@ -128,5 +128,5 @@ def items_of(contents: list[list[Node]]) -> dict[Any, Node]:
 
 def holds_tensor(node: Node) -> bool:
     if isinstance(node, dict):
-        return "tensor" in node or holds_tensor(split(node)[1])
+        return "tensor" in node or "table" in node or holds_tensor(split(node)[1])
     return isinstance(node, list) and any(map(holds_tensor, node))

@@ -127,7 +127,7 @@ def _entry(path: Path) -> Path:
     if not path.is_dir():
         if path.suffix in _PICKLES or not path.is_file():
             raise CheckpointError(f"{path} is no safetensors file. Pickles are not read, since they can run code.")
-        if index.SHARD.fullmatch(path.name):
+        if index.SHARD.fullmatch(path.name) or index.TABLE_PART.fullmatch(path.name):
             raise CheckpointError(f"{path} is one shard of a checkpoint. Give its folder.")
         return path
     for pattern in (WEIGHTS, f"{WEIGHTS}.index.json", "*.safetensors.index.json", "*.safetensors"):

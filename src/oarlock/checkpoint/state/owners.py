@@ -14,7 +14,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from oarlock import _torch
-from oarlock.checkpoint.state import shards
+from oarlock.checkpoint.state import shards, table_entries
 from oarlock.errors import CheckpointError
 
 
@@ -37,6 +37,7 @@ class Owners:
     def module(self, state: Mapping[Any, Any]) -> nn.Module | None:
         own = {key: shards.identity(v) for key, v in state.items() if isinstance(v, Tensor) and isinstance(key, str)}
         own = {key: identity for key, identity in own.items() if not key.endswith("_extra_state")}
+        own = {key: identity for key, identity in own.items() if not table_entries.is_entry(state[key])}
         for module in self._live if own else ():
             if isinstance(module, nn.Module) and all(_identity_at(module, key) == own[key] for key in own):
                 return module

@@ -1,6 +1,7 @@
 """Plan a save: merge what each rank reports into one state, deduplicate replicas, and balance the writes.
 
-Pure, and the same on every rank. A report has a `state` whose tensor nodes number its own list of `tensors`.
+Pure, and the same on every rank. A report has a `state` whose tensor nodes number its own list of `tensors`,
+and whose table nodes its `tables`.
 A `member` is a rank's position in the group that saves.
 """
 
@@ -24,6 +25,15 @@ class WriteItem:
     piece: dict[str, Any]
 
 
+@dataclass
+class TableItem:
+    """A sparse table, which each of its `holders` has under a number of its own, and which one of them writes."""
+
+    name: str
+    holders: dict[int, int]
+    writer: int
+
+
 def _is_copy(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Replicas on GPUs, which have a summary, may differ in their last bits. The first one's are saved."""
     if one["checksums"] == other["checksums"]:
@@ -38,7 +48,9 @@ class SavePlan:
         self._names = {"__metadata__"}
         self._choices: list[tuple[int, str, dict[int, int], dict[str, Any]]] = []
         self.tensors: list[dict[str, Any]] = []
+        self.tables: list[TableItem] = []
         self.differing: list[str] = []
+        self.tables_differ = False
         self.state = self._merge({member: report["state"] for member, report in enumerate(reports)}, ())
         self.generation = {name: own for report in reports[::-1] for name, own in report["generation"].items()}
         self.writes = self._assign()
@@ -52,6 +64,8 @@ class SavePlan:
             own = dict(zip(nodes, contents, strict=True))
             if tag == "tensor":
                 return self._merge_tensor(own, keys)
+            if tag == "table" and len({key for _, key in contents}) == 1:
+                return self._merge_table({member: number for member, (number, _) in own.items()}, contents[0][1], keys)
             if tag in ("array", "deque", "sparse") and all(item[:-1] == contents[0][:-1] for item in contents):
                 return {tag: [*contents[0][:-1], self._merge({m: item[-1] for m, item in own.items()}, keys)]}
             if tag in values.SEQUENCES and has_tensor and len(set(map(len, contents))) == 1:
@@ -90,6 +104,25 @@ class SavePlan:
                 variants.append((kind, pieces, dict(own)))
         nodes = [(sorted(own), {"tensor": self._number(own, keys)}) for _, _, own in variants]
         return nodes[0][1] if len(nodes) == 1 else self._by_rank(nodes, keys)
+
+    def _merge_table(self, numbers: dict[int, int], key: str, keys: Keys) -> Node:
+        """Trainers of one table on servers hold one value, and so do ranks whose copies have the same bits."""
+        copies: dict[str, dict[int, int]] = {}
+        for member, number in numbers.items():
+            copies.setdefault(self._reports[member]["tables"][number]["identity"], {})[member] = number
+        nodes = [(sorted(own), {"table": [self._table_number(own), key]}) for own in copies.values()]
+        self.tables_differ |= len(nodes) > 1
+        return nodes[0][1] if len(nodes) == 1 else self._by_rank(nodes, keys)
+
+    def _table_number(self, holders: dict[int, int]) -> int:
+        if (known := next((n for n, item in enumerate(self.tables) if item.holders == holders), None)) is not None:
+            return known
+        reports = {member: self._reports[member]["tables"][number] for member, number in holders.items()}
+        # Holders take turns. Of rows that were fixed earlier, the first one's count, as they do in a load.
+        turn = len(self.tables) % len(holders) if all(report["is_current"] for report in reports.values()) else 0
+        writer = list(holders)[turn]
+        self.tables.append(TableItem(reports[writer]["name"], holders, writer))
+        return len(self.tables) - 1
 
     def _metadata(self, member: int, number: int) -> dict[str, Any]:
         return self._reports[member]["tensors"][number]

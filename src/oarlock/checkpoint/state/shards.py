@@ -9,6 +9,7 @@ from torch import Tensor
 from oarlock import _torch, comm
 from oarlock.checkpoint.format import regions
 from oarlock.checkpoint.format.regions import Region
+from oarlock.checkpoint.state import table_entries
 from oarlock.errors import CheckpointError
 from oarlock.tensor import DistTensor
 from oarlock.tensor.interop import from_dtensor, is_dtensor
@@ -44,6 +45,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def normalized(tensor: Tensor, name: str) -> Tensor:
     """A plain tensor or a DistTensor on the same memory, outside the graph."""
+    tensor = table_entries.plain(tensor)
     if is_dtensor(tensor):
         return from_dtensor(tensor.detach())
     if isinstance(tensor, DistTensor | Part):

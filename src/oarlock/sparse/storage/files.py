@@ -1,11 +1,13 @@
 """A saved table: a folder of safetensors files, and an index that names them with their checksums.
 
-Replacing the index is what commits a save. docs/sparse.md describes the format.
+Replacing the index is what commits a save. A checkpoint holds the same files under another prefix, and lists them
+in its own index. docs/saving-tables.md describes the format.
 """
 
 import contextlib
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,13 +16,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from oarlock._util.files import DRAFT_PREFIX, locked, most_private, write_atomically
+from oarlock._util.files import DRAFT_PREFIX, creating, locked, most_private, sync_folder, write_atomically
 from oarlock.sparse.errors import TableFileError
 
 FORMAT, VERSION = "oarlock.sparse.Table", 1
-INDEX = "table.json"
-_PART = re.compile(r"rows-[0-9a-f]{16}-\d{5,}\.safetensors")
-_LARGEST_INDEX = 64 << 20
+INDEX, PREFIX = "table.json", "rows"
+_PART = re.compile(PREFIX + r"-[0-9a-f]{16}-\d{5,}\.safetensors")
+_LARGEST_INDEX = 128 << 20
 
 Index = dict[str, Any]
 
@@ -88,7 +90,10 @@ def check_sizes(folder: Path, index: Index) -> None:
 def read_part(folder: Path, part: dict[str, Any], width: int) -> tuple[np.ndarray, np.ndarray | None]:
     """Ids with their rows, or with None if they were removed."""
     path = folder / part["file"]
-    content = path.read_bytes()
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise TableFileError(f"{path} cannot be read: {error.strerror}. Restore it from a copy.") from error
     if hashlib.sha256(content).hexdigest() != part["sha256"]:
         raise TableFileError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
     with contextlib.suppress(safetensors.SafetensorError, KeyError):
@@ -100,27 +105,54 @@ def read_part(folder: Path, part: dict[str, Any], width: int) -> tuple[np.ndarra
     raise TableFileError(f"{path} is damaged: it does not hold rows of this table.")
 
 
-def write(folder: Path, index: Index, name: str, blocks: Iterable[dict[str, np.ndarray]]) -> None:
-    """Write the blocks as the save `name`, after those that `index` lists, and commit it."""
+def write_parts(
+    folder: Path, stem: str, blocks: Iterable[dict[str, np.ndarray]], like: Path | None
+) -> list[dict[str, Any]]:
+    """A new file for each block, with the permissions of `like`. They count only once an index lists them."""
     parts: list[dict[str, Any]] = []
-    index_path, index_bytes = folder / INDEX, None
-    like = most_private(path for path in folder.iterdir() if _PART.fullmatch(path.name)) or index_path
+    for block in blocks:
+        content, path = safetensors.numpy.save(block), folder / f"{stem}-{len(parts):05}.safetensors"
+        parts.append({"file": path.name, "bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()})
+        with creating(path, like), open(path, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    sync_folder(folder)
+    return parts
+
+
+def permissions_in(folder: Path) -> Path:
+    return most_private(path for path in folder.iterdir() if _PART.fullmatch(path.name)) or folder / INDEX
+
+
+def write_index(folder: Path, index: Index) -> None:
+    index = {"format": FORMAT, "version": VERSION, **index}
+    text = json.dumps({**index, "sha256": _digest(index)}, indent=1).encode()
+    if len(text) > _LARGEST_INDEX:
+        raise TableFileError(f"{folder / INDEX} would exceed {_LARGEST_INDEX:,} bytes. Use ol.save_state_dict.")
+    write_atomically(folder / INDEX, text)
+
+
+@contextlib.contextmanager
+def tidy(folder: Path) -> Iterator[None]:
+    """Remove the files that the index does not list: first what killed saves left, and then what the block did.
+
+    The index is read again at the end, since an interrupt may arrive just after it has been replaced.
+    """
+    before = set(os.listdir(folder))
+
+    def remove_unlisted() -> None:
+        try:
+            kept = {part["file"] for part in parts_of(read_index(folder))} if (folder / INDEX).exists() else set()
+        except TableFileError:
+            kept = before  # someone may yet mend that index
+        for name in set(os.listdir(folder)) - kept:
+            if name.startswith(DRAFT_PREFIX) or _PART.fullmatch(name):
+                with contextlib.suppress(OSError):  # the next save tries again
+                    (folder / name).unlink()
+
+    remove_unlisted()
     try:
-        for block in blocks:
-            content, file = safetensors.numpy.save(block), f"rows-{name}-{len(parts):05}.safetensors"
-            parts.append({"file": file, "bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()})
-            write_atomically(folder / file, content, like)
-        index = {"format": FORMAT, "version": VERSION, **index}
-        index["saves"] = [*index["saves"], {"name": name, "parts": parts}]
-        index_bytes = json.dumps({**index, "sha256": _digest(index)}, indent=1).encode()
-        write_atomically(index_path, index_bytes)
-    except BaseException:
-        # An interrupt may arrive after the index has been replaced, and then the parts belong to a committed save.
-        if not (index_bytes and index_path.is_file() and index_path.read_bytes() == index_bytes):
-            for part in parts:
-                (folder / part["file"]).unlink(missing_ok=True)
-        raise
-    kept = {part["file"] for part in parts_of(index)}
-    for path in folder.iterdir():
-        if path.name.startswith(DRAFT_PREFIX) or (_PART.fullmatch(path.name) and path.name not in kept):
-            path.unlink(missing_ok=True)
+        yield
+    finally:
+        remove_unlisted()

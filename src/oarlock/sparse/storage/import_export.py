@@ -1,50 +1,55 @@
 """Export and import all of a table's rows, a block at a time, as files or as the tensors of a state dict."""
 
 import contextlib
+import functools
 import itertools
-import json
+import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from oarlock.errors import OarlockError
 from oarlock.sparse.engine.batch import Keys, Update
 from oarlock.sparse.engine.spec import Spec
 from oarlock.sparse.errors import TableError, TableFileError
-from oarlock.sparse.storage import files
+from oarlock.sparse.storage import entries, files, increments
 from oarlock.sparse.storage.backend import Backend
+from oarlock.sparse.storage.contents import (
+    STATE_KEYS,
+    Block,
+    Chain,
+    Contents,
+    as_tensors,
+    of_files,
+    read_header,
+    require_count,
+    require_shapes,
+)
+from oarlock.sparse.storage.entries import TableState
+from oarlock.sparse.storage.moments import Moment
 
-BLOCK_BYTES = 16 << 20
-STATE_KEYS = ("ids", "rows", "settings")
-Block = tuple[np.ndarray, np.ndarray | None]  # ids with their stored rows, or with None if they were removed
+BLOCK_BYTES = 8 << 20
+
+_last_states: "weakref.WeakKeyDictionary[Backend, weakref.ref[TableState]]" = weakref.WeakKeyDictionary()
 
 
-class Contents(NamedTuple):
-    spec: Spec
-    steps: int
-    count: int  # type: ignore[assignment]
-    blocks: Iterable[Block]
-    name: str | None = None  # of the save that a later one may add to
-    is_whole: bool = True
-
-
-def _rows_per_block(spec: Spec) -> int:
+def rows_per_block(spec: Spec) -> int:
     return max(BLOCK_BYTES // (4 * spec.width + 8), 1)
 
 
 @contextlib.contextmanager
-def snapshot(table: Any, is_save: bool = False, base: str | None = None) -> Iterator[Contents]:
+def snapshot(table: Any, is_save: bool = False, base: str | None = None, name: str | None = None) -> Iterator[Contents]:
     """The table as it is now, or what has changed since the save `base`. Training may go on meanwhile."""
-    backend, name = table.backend, secrets.token_hex(8)
+    backend, name, process = table.backend, name or secrets.token_hex(8), os.getpid()
 
     def blocks() -> Iterator[Block]:
         for shard in range(backend.shards):
-            while update := backend.call("read_snapshot", name, _rows_per_block(spec), only=shard)[0]:
+            while update := backend.call("read_snapshot", name, rows_per_block(spec), only=shard)[0]:
                 yield update.ids, update.values
 
     try:
@@ -58,18 +63,16 @@ def snapshot(table: Any, is_save: bool = False, base: str | None = None) -> Iter
         count, is_whole = sum(info.count for info in infos), infos[0].removed is None
         yield Contents(spec, infos[0].steps, count, itertools.chain(removed, blocks()), name, is_whole)
     finally:
-        with contextlib.suppress(OarlockError):
-            backend.call("end_snapshot", name)
+        if os.getpid() == process:  # a forked child must not end its parent's
+            with contextlib.suppress(OarlockError, KeyError):  # the servers may have dropped the whole table
+                backend.call("end_snapshot", name)
 
 
-def replace(backend: Backend, contents: Contents, source: str) -> None:
-    """Replace every row, or none if anything fails."""
-    stage(backend, contents, source)
-    commit(backend, contents)
+def stage(backend: Backend, contents: Contents, source: str, tell_others: bool = True) -> None:
+    """Fill shards that `commit` puts in the table's place. The first trainer does the reading for all.
 
-
-def stage(backend: Backend, contents: Contents, source: str) -> None:
-    """The first trainer does the reading for all."""
+    With `tell_others` a failure here fails their `commit`, and waits for them to call it.
+    """
     if backend.is_first:
         try:
             backend.call("begin_load", contents.spec.to_json())
@@ -80,53 +83,76 @@ def stage(backend: Backend, contents: Contents, source: str) -> None:
                     backend.call("load_removals", Update(ids, np.empty((len(ids), 0), np.float32)))
                 else:
                     backend.call("load_rows", Update(ids, rows))
-            if (count := sum(backend.call("loaded"))) != contents.count:
-                raise TableFileError(f"{source} is damaged: it holds {count:,} rows, not {contents.count:,}.")
+            require_count(contents, sum(backend.call("loaded")), source)
         except Exception as error:
-            backend.abort_step(str(error), collective=True)
-            with contextlib.suppress(OarlockError):
-                backend.call("begin_load", None)
+            if tell_others:
+                backend.abort_step(str(error), collective=True)
+            abandon(backend)
             raise
+
+
+def abandon(backend: Backend) -> None:
+    """Free what `stage` has filled."""
+    if backend.is_first:
+        with contextlib.suppress(OarlockError):
+            backend.call("begin_load", None)
 
 
 def commit(backend: Backend, contents: Contents) -> None:
     """Waits for every trainer, so it must not run under a folder's lock, which one that is still saving needs."""
     backend.step("finish_load", contents.steps, contents.name, collective=True)
+    if contents.chain is not None:
+        increments.remember(backend, contents.chain)
+
+
+def require_fit(table: Any, saved: Spec) -> None:
+    forms = [(spec.layout.columns, spec.paddle, type(spec.optimizer)) for spec in (saved, table.spec)]
+    if forms[0] != forms[1]:
+        raise TableError(
+            f"The state is of Table({saved.dim}, {saved.optimizer}, {saved.accessor}), and does not fit {table}."
+            " Make the table with the same dimension, kind of optimizer and accessor."
+        )
+
+
+def adopt(table: Any, contents: Contents) -> None:
+    """Commit staged rows, with their settings."""
+    saved = contents.spec
+    with table.lock:
+        commit(table.backend, contents)
+        table.optimizer.param_groups[0].update(saved.optimizer.settings())
+        table.spec = Spec(saved.dim, table.optimizer, saved.accessor, saved.seed, saved.initial_range)
+        table.forget_prefetches()
+
+
+def restore(table: Any, contents: Contents) -> None:
+    """Replace every row, or none if anything fails."""
+    require_fit(table, contents.spec)
+    with table.lock:
+        stage(table.backend, contents, "The table's state")
+        adopt(table, contents)
 
 
 def save(table: Any, folder: Path, incremental: bool) -> None:
-    with files.lock_folder(folder, writing=True):
-        earlier = []
+    backend, folder, earlier = table.backend, folder.absolute(), []
+    with files.lock_folder(folder, writing=True), files.tidy(folder):
+        like = files.permissions_in(folder)
         if incremental:
-            with contextlib.suppress(TableFileError):  # there is nothing sound to add to
-                index = files.read_index(folder)
-                files.check_sizes(folder, index)
-                earlier = index["saves"]
-        with snapshot(table, True, earlier[-1]["name"] if earlier else None) as now:
-            index = {"table_id": table.table_id, "settings": now.spec.to_json(), "rows": now.count, "steps": now.steps}
-            blocks = ({"ids": ids} if rows is None else {"ids": ids, "rows": rows} for ids, rows in now.blocks)
-            files.write(folder, {**index, "saves": [] if now.is_whole else earlier}, str(now.name), blocks)
-
-
-def _read_spec(settings: Any, source: object) -> Spec:
-    try:
-        return Spec.from_json(settings)
-    except (LookupError, TypeError, ValueError) as error:
-        raise TableFileError(f"{source} is damaged: its settings are not those of a table ({error}).") from None
+            chains = increments.known(backend, folder)
+            if all(chain.folder == folder for chain in chains[:1]):  # another trainer may have saved here since
+                with contextlib.suppress(TableFileError):
+                    chains.insert(0, Chain(folder, files.read_index(folder)["saves"]))
+            earlier = increments.base(chains, table.spec, len(table), folder, files.PREFIX)
+        with snapshot(table, True, increments.last_name(earlier)) as now:
+            index = increments.write(now, earlier, folder, files.PREFIX, like)
+        files.write_index(folder, {"table_id": table.table_id, **index})
+        increments.remember(backend, Chain(folder, index["saves"]))
 
 
 @contextlib.contextmanager
 def opened(folder: Path) -> Iterator[tuple[Contents, files.Index]]:
     with files.lock_folder(folder, writing=False):
         index = files.read_index(folder)
-        spec = _read_spec(index["settings"], folder / files.INDEX)
-
-        def blocks() -> Iterator[Block]:
-            files.check_sizes(folder, index)
-            for part in files.parts_of(index):
-                yield files.read_part(folder, part, spec.width)
-
-        yield Contents(spec, index["steps"], index["rows"], blocks(), index["saves"][-1]["name"]), index
+        yield of_files(folder / files.INDEX, index), index
 
 
 def describe(path: str | Path) -> dict[str, str]:
@@ -154,39 +180,37 @@ def describe(path: str | Path) -> dict[str, str]:
 def to_tensors(table: Any) -> dict[str, Tensor]:
     """Ids in ascending order, their stored rows, and the settings as the bytes of JSON."""
     with snapshot(table) as now:
-        ids, rows, start = np.empty(now.count, np.int64), np.empty((now.count, now.spec.width), np.float32), 0
-        for block_ids, block_rows in now.blocks:
-            ids[start : start + len(block_ids)], rows[start : start + len(block_ids)] = block_ids, block_rows
-            start += len(block_ids)
-    order = np.argsort(ids)
-    text = json.dumps({"version": files.VERSION, "steps": now.steps, "settings": now.spec.to_json()})
-    arrays = ids[order], rows[order], np.frombuffer(text.encode(), np.uint8).copy()
-    return {key: torch.from_numpy(array) for key, array in zip(STATE_KEYS, arrays, strict=True)}
+        return as_tensors(now)
 
 
 def from_tensors(state: Mapping[str, Tensor]) -> Contents:
-    try:
-        ids, rows, text = (state[key].numpy(force=True) for key in STATE_KEYS)
-        header = json.loads(text.tobytes())
-        version, steps, settings = header["version"], int(header["steps"]), header["settings"]
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise TableError("The table's state is damaged: its entries are not those that state_dict() made.") from None
-    if version != files.VERSION:
-        raise TableError(f"The table's state has version {version!r}, and this oarlock reads {files.VERSION}.")
-    spec = _read_spec(settings, "The table's state")
-    if (ids.dtype, ids.ndim, rows.dtype, rows.shape) != (np.int64, 1, np.float32, (ids.size, spec.width)):
-        raise TableError(
-            f"The table's state has ids of {ids.dtype}{list(ids.shape)} and rows of {rows.dtype}{list(rows.shape)},"
-            f" not int64[n] and float32[n, {spec.width}]. Do not cast or edit these entries."
-        )
-    size = _rows_per_block(spec)
-    blocks = ((ids[start : start + size].copy(), rows[start : start + size]) for start in range(0, len(ids), size))
-    return Contents(spec, steps, len(ids), blocks)
+    spec, steps = read_header(state["settings"])
+    require_shapes(spec, state["ids"], state["rows"])
+    ids, rows, size = state["ids"].numpy(force=True), state["rows"].numpy(force=True), rows_per_block(spec)
+    parts = [slice(start, start + size) for start in range(0, len(ids), size)]
+    return Contents(spec, steps, len(ids), ((ids[part].copy(), np.ascontiguousarray(rows[part])) for part in parts))
+
+
+def contents_of(state: TableState) -> contextlib.AbstractContextManager[Contents]:
+    """The rows that a state's entries hold, with no more of them in memory than are there already."""
+    if state.tensors is not None:
+        return contextlib.nullcontext(from_tensors(state.tensors))
+    is_same = state.moment is None or (state.is_current() and state.table.backend.trainers == 1)
+    return state.source() if is_same or state.moment is None else state.moment.contents()
 
 
 def state_of(table: Any) -> dict[str, Tensor]:
     """The table's entries in a module's `state_dict`."""
-    return to_tensors(table)
+    backend, source, moment = table.backend, functools.partial(snapshot, table), None
+    if not entries.wants_references.get():
+        # Modules that share a table each ask for it. On asynchronous servers it may have changed in between.
+        last = _last_states.get(backend, lambda: None)()
+        if last and last.moment and backend.is_synchronous and last.is_current():
+            moment = last.moment if last.moment.facts.count == len(table) else None
+        moment = moment or Moment(backend, source(), BLOCK_BYTES)
+    state = TableState(table, source, moment)
+    _last_states[backend] = weakref.ref(state)
+    return state.entries()
 
 
 def load_state(table: Any, state: Mapping[str, Any], prefix: str, missing: list[str], unexpected: list[str]) -> None:
@@ -194,20 +218,9 @@ def load_state(table: Any, state: Mapping[str, Any], prefix: str, missing: list[
     unexpected.extend(prefix + key for key in own if key not in STATE_KEYS)
     if absent := [prefix + key for key in STATE_KEYS if key not in own]:
         missing.extend(absent)
-    else:
+    elif (given := entries.unread_state(own)) is None:
         restore(table, from_tensors(own))
-
-
-def restore(table: Any, contents: Contents) -> None:
-    saved = contents.spec
-    forms = [(spec.layout.columns, spec.paddle, type(spec.optimizer)) for spec in (saved, table.spec)]
-    if forms[0] != forms[1]:
-        raise TableError(
-            f"The state is of Table({saved.dim}, {saved.optimizer}, {saved.accessor}), and does not fit {table}."
-            " Make the table with the same dimension, kind of optimizer and accessor."
-        )
-    with table.lock:
-        replace(table.backend, contents, "The table's state")
-        table.optimizer.param_groups[0].update(saved.optimizer.settings())
-        table.spec = Spec(saved.dim, table.optimizer, saved.accessor, saved.seed, saved.initial_range)
-        table.forget_prefetches()
+    # Trainers must all take the step or all skip it, and one of them may have read its entries.
+    elif not (given.table is table and given.follows and (given.is_being_loaded or table.backend.trainers == 1)):
+        with contents_of(given) as contents:
+            restore(table, contents._replace(name=contents.chain and contents.name))

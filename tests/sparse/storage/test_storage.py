@@ -6,6 +6,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 
@@ -17,11 +18,7 @@ from oarlock import sparse
 from oarlock.cli import app
 from oarlock.sparse.storage import files, import_export
 from tests.sparse.common import assert_same, pushes, trained
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(import_export, "BLOCK_BYTES", 1000)
+from tests.sparse.storage.common import size_of
 
 
 def listing(folder):
@@ -45,6 +42,7 @@ def test_a_restart_ends_as_if_never_stopped(tmp_path, kind, accessor):
 def test_incremental_saves_follow_every_kind_of_change(tmp_path):
     table = sparse.Table(2, accessor=sparse.CtrAccessor(embedx_threshold=1, delete_threshold=0.15, max_rows=150))
     torch.manual_seed(0)
+    lengths = []
     for step in range(30):
         ids = torch.randint(300, (40,))
         table.push(ids, torch.randn(40, 2), clicks=ids % 5 == 0)
@@ -54,10 +52,59 @@ def test_incremental_saves_follow_every_kind_of_change(tmp_path):
             table.save(tmp_path, incremental=True)
             assert_same(loaded := sparse.Table.load(tmp_path), table)
             table = loaded if step % 2 else table
-    assert import_export.describe(tmp_path)["Saves"] == "1 whole, 9 incremental"
+            lengths.append(len(files.read_index(tmp_path)["saves"]))
+    assert max(lengths) > 2 and lengths.count(1) > 1
 
 
-def test_an_incremental_save_holds_only_changes_and_only_on_its_own_base(tmp_path):
+@pytest.mark.parametrize("changed", [0, 10, 200, 1000])
+def test_incremental_saves_stay_within_a_few_times_a_whole_one(tmp_path, changed):
+    import_export.BLOCK_BYTES = 1 << 20
+    table, generator = sparse.Table(8), torch.Generator().manual_seed(0)
+    table.pull(torch.arange(1000))
+    table.save(tmp_path)
+    whole = size_of(tmp_path)
+    for _ in range(20):
+        table.push(torch.randperm(1000, generator=generator)[:changed], torch.ones(changed, 8))
+        table.save(tmp_path, incremental=True)
+        assert size_of(tmp_path) < 2.5 * whole and len(listing(tmp_path)) < 13
+    assert_same(sparse.Table.load(tmp_path), table)
+
+
+def test_many_small_increments_become_one_and_the_whole_save_stays(tmp_path):
+    import_export.BLOCK_BYTES = 1 << 20
+    table = sparse.Table(8)
+    table.pull(torch.arange(5000))
+    table.save(tmp_path)
+    (first,) = files.read_index(tmp_path)["saves"]
+    for step in range(35):
+        table.push([step % 20, 10**6 + step], torch.ones(2, 8))
+        table.save(tmp_path, incremental=True)
+    saves = files.read_index(tmp_path)["saves"]
+    assert saves[0] == first and len(saves) == 4 and len(listing(tmp_path)) == 5
+    assert_same(sparse.Table.load(tmp_path), table)
+
+
+def test_a_new_folder_links_to_the_old_one_or_else_is_whole(tmp_path, monkeypatch):
+    def save(name):
+        table.push([ord(name)], torch.ones(1, 5))
+        table.save(tmp_path / name, incremental=True)
+        assert_same(sparse.Table.load(tmp_path / name), table)
+        return len(files.read_index(tmp_path / name)["saves"])
+
+    def on_another_disk(*_):
+        raise OSError(18, "Invalid cross-device link")
+
+    table = trained()
+    assert (save("a"), save("b")) == (1, 2)
+    shutil.rmtree(tmp_path / "a")
+    assert save("c") == 3
+    shutil.rmtree(tmp_path / "b"), shutil.rmtree(tmp_path / "c")
+    assert save("d") == 1
+    monkeypatch.setattr(os, "link", on_another_disk)
+    assert (save("e"), save("e")) == (1, 2)
+
+
+def test_an_incremental_save_holds_only_the_changes_since_its_own_base(tmp_path):
     table = trained()
     table.save(tmp_path / "a")
     table.push([1], torch.ones(1, 5))
@@ -69,12 +116,15 @@ def test_an_incremental_save_holds_only_changes_and_only_on_its_own_base(tmp_pat
     table.save(tmp_path / "b")
     table.save(tmp_path / "a", incremental=True)
     assert_same(sparse.Table.load(tmp_path / "a"), table)
-    assert len(listing(tmp_path / "a")) == len(listing(tmp_path / "b"))
+    assert import_export.describe(tmp_path / "a")["Saves"] == "1 whole, 2 incremental"
+    trained(seed=1).save(tmp_path / "a")
+    table.save(tmp_path / "a", incremental=True)
+    assert_same(sparse.Table.load(tmp_path / "a"), table)
 
 
 def test_a_save_is_of_one_moment_while_training_goes_on(tmp_path, monkeypatch):
     table = trained(accessor=sparse.CtrAccessor(embedx_threshold=1, max_rows=60))
-    before, write, batches = table.export(), files.write_atomically, iter(pushes(5, 100, seed=1))
+    before, write, batches = table.export(), files.creating, iter(pushes(5, 100, seed=1))
 
     def train():
         ids, grads = next(batches)
@@ -87,13 +137,13 @@ def test_a_save_is_of_one_moment_while_training_goes_on(tmp_path, monkeypatch):
         thread = threading.Thread(target=train)
         thread.start()
         thread.join()
-        write(path, *content)
+        return write(path, *content)
 
-    monkeypatch.setattr(files, "write_atomically", train_then_write)
+    monkeypatch.setattr(files, "creating", train_then_write)
     table.save(tmp_path)
     assert table.steps > 10
     assert_same(sparse.Table.load(tmp_path), before)
-    monkeypatch.setattr(files, "write_atomically", write)
+    monkeypatch.setattr(files, "creating", write)
     table.save(tmp_path, incremental=True)
     assert_same(sparse.Table.load(tmp_path), table)
 

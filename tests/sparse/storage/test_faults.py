@@ -1,0 +1,148 @@
+"""A kill or a full disk loses no committed save, and never parts a checkpoint's tables from its dense state."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import oarlock as ol
+from oarlock import sparse
+from tests.checkpoint.common import refused
+from tests.comm.jobs import succeed_by_hand
+from tests.sparse.common import assert_same
+from tests.sparse.storage.common import after, assert_same_model, assert_tidy, loaded, train
+
+ROWS = 40000  # ten times the budget
+
+
+def large(folder):
+    """With rows on disk if there is a `folder`."""
+    return sparse.Table(32, sparse.Adagrad(0.1), **({"folder": folder, "memory": 1 << 20} if folder else {}))
+
+
+def advance(table, step):
+    ids = torch.randint(ROWS, (3000,), generator=torch.Generator().manual_seed(step)) if step else torch.arange(ROWS)
+    for part in ids.split(1000):
+        table.push(part, torch.full((len(part), 32), step + 1.0))
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "kills"),
+    [(False, 2), *(pytest.param(on_disk, 12, marks=pytest.mark.slow) for on_disk in (False, True))],
+)
+def test_kills_at_random_moments(tmp_path, on_disk, kills):
+    def state_in(cold):
+        state = {"table": large(cold), "dense": torch.zeros(3), "steps": 0}
+        if ol.checkpoint.exists(tmp_path / "run"):
+            ol.load_state_dict(state, tmp_path / "run")
+        return state
+
+    def train_for_ever(report):
+        state = state_in(on_disk and tmp_path / "cold")
+        while True:
+            advance(state["table"], step := state["steps"])
+            state["dense"] += 1
+            state["steps"] += 1
+            future = ol.save_state_dict(state, tmp_path / "run", incremental=True, background=step % 2)
+            state["table"].save(tmp_path / "table", incremental=True)
+            assert future is None or future.result() is None
+            os.write(report, b"%d " % state["steps"])
+
+    def rank(_):
+        chance, oracles = random.Random(0), {"run": large(None), "table": large(None)}
+
+        def oracle(name, steps):
+            table = oracles[name]
+            while table.steps < steps:
+                advance(table, table.steps and (table.steps - 37) // 3)
+            return table
+
+        oracle("run", 1), oracle("table", 1)  # which compiles, once for all children
+        for _ in range(kills):
+            heard, report = os.pipe()
+            if (child := os.fork()) == 0:
+                train_for_ever(report)
+            os.close(report)
+            said = os.read(heard, 100)
+            time.sleep(chance.uniform(0, 0.25))
+            os.kill(child, signal.SIGKILL)
+            assert os.waitpid(child, 0)[1] == signal.SIGKILL
+            committed = int((said + os.read(heard, 10000)).split()[-1])
+            state, table = state_in(None), sparse.Table.load(tmp_path / "table")
+            assert committed <= state["steps"] <= committed + 1 and state["dense"].tolist() == [state["steps"]] * 3
+            assert_same(state["table"], oracle("run", 37 + 3 * state["steps"]))
+            assert table.steps >= 37 + 3 * committed
+            assert_same(table, oracle("table", table.steps))
+        ol.save_state_dict(state, tmp_path / "run", incremental=True)
+        assert_tidy(tmp_path / "run")
+
+    succeed_by_hand(1, rank)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_file_that_cannot_be_written_leaves_the_earlier_checkpoint(tmp_path, background):
+    def save(folder):
+        future = ol.save_state_dict({"model": model}, folder, incremental=True, background=background)
+        return future and future.result()
+
+    model, limits = after(2), resource.getrlimit(resource.RLIMIT_FSIZE)
+    save(tmp_path / "a")
+    before = sorted((tmp_path / "a").iterdir())
+    train(model, [2])
+    for size, name in ((0, "shard-"), (500, "table-"), (1500, "checkpoint.oarlock.json")):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            for folder in "ab":
+                with refused(f"cannot write .*{name}.*: File too large"):
+                    save(tmp_path / folder)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert sorted((tmp_path / "a").iterdir()) == before and not list((tmp_path / "b").iterdir())
+    assert_same_model(loaded(tmp_path / "a"), after(2))
+    save(tmp_path / "a")
+    assert_same_model(loaded(tmp_path / "a"), after(3))
+
+
+def fill_a_disk(disk):
+    """The cold rows and the saves share it, and either may be the one that finds it full."""
+    table, oracle, saved, failures = large(disk / "cold"), large(None), None, 0
+    advance(table, 0), advance(oracle, 0)
+    for step, room in enumerate((None, 0, 100_000, 600_000, None, 0, None), start=1):
+        advance(table, step), advance(oracle, step)
+        if room is not None:
+            (disk / "filler").write_bytes(bytes(max(shutil.disk_usage(disk).free - room, 0)))
+        try:
+            ol.save_state_dict({"table": table, "step": step}, disk / "run", incremental=step != 6)
+            saved = step, oracle.export()
+        except ol.CheckpointError as error:
+            failures += 1
+            assert "No space left" in str(error) or "full" in str(error), error
+        if room == 0:
+            with pytest.raises(sparse.TableFileError):
+                table.save(disk / "table")
+            with refused("No space left|full"):
+                ol.load_state_dict({"table": table}, disk / "run")
+        (disk / "filler").unlink(missing_ok=True)
+        ol.load_state_dict(state := {"table": large(None), "step": 0}, disk / "run")
+        assert state["step"] == saved[0]
+        assert_same(state["table"], saved[1])
+        assert_same(table, oracle)
+        assert_tidy(disk / "run")
+    assert (failures, saved[0]) == (4, 7)
+
+
+@pytest.mark.slow
+def test_a_disk_that_really_fills_up(tmp_path):
+    mounted = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=120m none "$0" && exec "$@"', tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
+        pytest.skip("this machine lets no user mount a small file system")
+    script = f"import pathlib, sys, {__name__} as tests; tests.fill_a_disk(pathlib.Path(sys.argv[1]))"
+    done = subprocess.run([*mounted, sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
