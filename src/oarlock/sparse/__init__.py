@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from oarlock._util.lazy import LazyExports
 from oarlock.sparse.accessor import CtrAccessor
 from oarlock.sparse.errors import ClickLogError, ServerError, TableError, TableFileError
-from oarlock.sparse.logs import Batch, ClickLog, hash_ids
+from oarlock.sparse.logs import Batch, Batches, ClickLog, WeightedBatch, hash_ids
 from oarlock.sparse.modules import Embedding, EmbeddingBag, EmbeddingBagCollection
 from oarlock.sparse.operators import pull_sparse_v2, variables
-from oarlock.sparse.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
+from oarlock.sparse.optimizers import SGD, Adagrad, Adam, Ftrl, RowwiseAdagrad
 from oarlock.sparse.pending import accumulate
 from oarlock.sparse.serving.exporting import export_weights
 from oarlock.sparse.serving.weights import ServedTable, Weights, open_weights
@@ -22,12 +22,14 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Batch",
+    "Batches",
     "ClickLog",
     "ClickLogError",
     "CtrAccessor",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "Ftrl",
     "RowwiseAdagrad",
     "ServedTable",
     "ServerError",
@@ -35,6 +37,7 @@ __all__ = [
     "Table",
     "TableError",
     "TableFileError",
+    "WeightedBatch",
     "Weights",
     "accumulate",
     "export_weights",

@@ -202,8 +202,8 @@ def _sums(options: LookupOptions, ids: Tensor, bounds: Tensor, weights: Any, cli
     if device.type == "cpu":
         return _Sums.apply(*options.leaves, options, ids, bounds, weights, clicks)
     places, distinct = _on_device(options, ids, clicks, device).padded()
-    if not len(places):
-        return distinct.repeat(bags, 1)
+    if not len(places):  # zeros, through which backward still reaches the table and the weights
+        return distinct.repeat(bags, 1) if weights is None else distinct.repeat(bags, 1) + weights.sum()
     starts = upload(bounds.numpy()[:-1].astype(np.int32), device)
     return F.embedding_bag(places, distinct, starts, mode="sum", per_sample_weights=weights)
 

@@ -429,6 +429,7 @@ class Table(Source):
         if "proxy" in state and _torch.optim.owner_of_stand_in(state["proxy"]) is None:
             self.proxy = state["proxy"]
             self.stepper.attach()
+            self._note_home()
         self.train(state["training"]).requires_grad_(state.get("requires_grad", True))
 
 

@@ -43,7 +43,7 @@ class Source(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.prefetcher = Prefetcher()
+        self.prefetcher, self._home = Prefetcher(), torch.device("cpu")
         _sources.add(self)
 
     @property
@@ -64,7 +64,16 @@ class Source(nn.Module):
 
     def device_for(self, ids: Tensor) -> torch.device:
         """Where a module's result goes: to the ids or, if those are on the host, to where the module was moved."""
-        return self.proxy.device if ids.is_cpu and not self.proxy.is_meta else ids.device
+        return self._home if ids.is_cpu else ids.device
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._note_home()
+        return self
+
+    def _note_home(self) -> None:
+        # Dynamo cannot read the device of a table's parameter.
+        self._home = torch.device("cpu") if self.proxy.is_meta else self.proxy.device
 
     def prefetch(self, ids: Any, padding_id: int | None = None) -> None:
         """Start the pull, and the copy to the device, for a later lookup. Its result stays the same.
