@@ -1,7 +1,8 @@
 """Train DeepFM on a click log, with embeddings in a table that grows as ids arrive.
 
     python examples/train_ctr.py                                    # on data that it makes
-    python examples/train_ctr.py clicks.csv                         # Criteo's layout, CSV or PaddleRec's slots
+    python examples/train_ctr.py clicks.csv                         # CSV, Criteo's layout, PaddleRec's slots or libsvm
+    python examples/train_ctr.py logs/ --label buy --slots user item --shuffle    # a folder of Parquet or text
     python examples/train_ctr.py clicks.csv --trainers 2 --servers 2
 
 It trains on the first 80% of the rows, and reports AUC and log-loss on the rest.
@@ -25,6 +26,11 @@ import oarlock as ol
 from oarlock import sparse
 
 
+def compressed(values):
+    """Counts span many orders of magnitude, so the model sees their logarithms."""
+    return values.sign() * values.abs().log1p()
+
+
 class DeepFM(nn.Module):
     """A linear model, a factorisation machine and a perceptron, over one row for each id."""
 
@@ -36,9 +42,12 @@ class DeepFM(nn.Module):
         nn.init.zeros_(self.deep[-1].weight)
 
     def forward(self, batch):
-        rows = self.rows(batch.ids.unsqueeze(2) if batch.offsets is None else batch.ids, batch.offsets)
-        # Counts span many orders of magnitude. Each is fed as its logarithm, and as the id of that, rounded.
-        dense = batch.dense.sign() * batch.dense.abs().log1p()
+        if batch.weights is None:
+            rows = self.rows(batch.ids.unsqueeze(2) if batch.offsets is None else batch.ids, batch.offsets)
+        else:
+            rows = self.rows(batch.ids, batch.offsets, compressed(batch.weights) / math.log(2))
+        # Each number is fed as it is, and as the id of its rounded value.
+        dense = compressed(batch.dense)
         if dense.shape[1]:
             buckets = (2 * dense).round().long() + (torch.arange(1, dense.shape[1] + 1) << 40)
             rows = torch.cat([rows, self.rows(buckets.unsqueeze(2))], dim=1)
@@ -70,7 +79,7 @@ def train(model, log, rows, options):
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     steps = options.epochs * math.ceil(rows / options.batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(model.rows.table.optimizer, 1.0, 0.0, steps)
-    batches = (batch for _ in range(options.epochs) for batch in log.batches(options.batch_size, stop=rows))
+    batches = log.batches(options.batch_size, stop=rows, shuffle=options.shuffle, epochs=options.epochs)
     for batch in track(batches, "Training", steps, console=Console(stderr=True), disable=ol.rank() > 0):
         # The table averages the trainers' gradients. This makes that the sum over samples, however they are split.
         labels = batch.labels.to(ol.device())
@@ -105,7 +114,7 @@ def positive(text):
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("file", nargs="?", help="a click log with the label first; it may be gzipped")
+    parser.add_argument("files", nargs="*", metavar="FILE", help="a click log: Parquet or text, a folder or a glob")
     parser.add_argument("--trainers", type=positive, default=1, help="processes that train")
     parser.add_argument("--servers", type=int, default=0, help="processes that only hold the table")
     parser.add_argument("--asynchronous", action="store_true", help="do not wait for pushes")
@@ -114,10 +123,13 @@ def parse_options():
     parser.add_argument("--dim", type=positive, default=8, help="factors an id")
     parser.add_argument("--lr", type=float, help="the table's learning rate (default: by the number of fields)")
     parser.add_argument("--label", metavar="COLUMN", help="the column that holds 0 or 1, if it cannot be told")
+    parser.add_argument("--slots", nargs="+", metavar="COLUMN", help="columns that hold categories (default: the rest)")
+    parser.add_argument("--lists", nargs="+", metavar="COLUMN", help="slots whose cells hold many values, as in a|b")
+    parser.add_argument("--shuffle", action="store_true", help="the training rows, anew in each epoch")
     parser.add_argument("--names", nargs="+", metavar="NAME", help="the columns' names, for a file without a header")
     parser.add_argument("--decimal", choices=[".", ","], help="the mark before decimals, if it cannot be told")
     parser.add_argument("--dense", nargs="+", metavar="COLUMN", help="columns that hold numbers, not categories")
-    parser.add_argument("--layout", choices=["columns", "slot:id", "id:slot"], help="if it cannot be told")
+    parser.add_argument("--layout", choices=["columns", "slot:id", "id:slot", "libsvm"], help="if it cannot be told")
     parser.add_argument("--skip-bad-lines", action="store_true")
     options = parser.parse_args()
     if options.servers < 0:
@@ -126,7 +138,8 @@ def parse_options():
 
 
 def open_log(path, options):
-    settings = {name: getattr(options, name) for name in ("dense", "names", "decimal", "layout", "skip_bad_lines")}
+    passed = ("dense", "slots", "lists", "names", "decimal", "layout", "skip_bad_lines")
+    settings = {name: getattr(options, name) for name in passed}
     try:
         return sparse.ClickLog(path, label=options.label, **settings)
     except sparse.ClickLogError as error:
@@ -141,11 +154,11 @@ def main(options, folder):
     servers = None
     if ranks > 1 or options.servers:
         servers = sparse.start_servers(options.servers, synchronous=not options.asynchronous)  # servers stay in here
-    path = options.file or make_log(Path(folder, "clicks.csv"))
-    log = open_log(path, options)
+    paths = options.files or [make_log(Path(folder, "clicks.csv"))]
+    log = open_log(paths if len(paths) > 1 else paths[0], options)
     rows, fields = len(log) * 4 // 5, len(log.slots) + len(log.dense)
     if not (rows and fields):
-        sys.exit(f"{path} has {len(log)} rows and {fields} fields beside the label, too few to train and test on.")
+        sys.exit(f"{log.path} has {len(log)} rows and {fields} fields beside the label, too few to train and test on.")
 
     # All fields move the logit at once, so the more there are, the smaller each one's step. The first sum keeps an id
     # that is seen once from being learnt by heart.

@@ -317,7 +317,11 @@ class Streamed(IterableDataset):
 
 
 def loaded(stream):
-    return torch.cat(list(DataLoader(Streamed(stream), batch_size=None, num_workers=2)))
+    batches = iter(DataLoader(Streamed(stream), batch_size=None, num_workers=2))
+    try:
+        return torch.cat(list(batches))
+    finally:
+        batches._shutdown_workers()  # after an error, the garbage collector would wait five seconds for each
 
 
 def test_a_loaders_workers_give_each_row_once(tmp_path):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,6 +106,24 @@ def test_the_first_column_is_the_label_if_no_other_could_be(run, tmp_path):
     with pytest.raises(SystemExit, match="which is the label"):
         run(path)
     assert run(path, "--label", "bought")[2] == 20
+
+
+def test_chosen_columns_of_a_parquet_folder_train_as_a_csv_of_them(run, tmp_path):
+    generator = np.random.default_rng(0)
+    users, tags = generator.integers(0, 20, 1000), generator.integers(0, 4, (1000, 2))
+    data = pd.DataFrame(
+        {"buy": users % 2, "user": users, "tags": list(tags), "click": 1, "day": np.arange(1000) // 400}
+    )
+    data.to_parquet(tmp_path / "days", partition_cols=["day"])
+    data.assign(tags=[f"{a}|{b}" for a, b in tags])[["buy", "user", "tags"]].to_csv(tmp_path / "log.csv")
+    chosen = [tmp_path / "days", "--label", "buy", "--slots", "user", "tags"]
+    assert run(*chosen) == run(tmp_path / "log.csv", "--label", "buy", "--lists", "tags") != run(*chosen, "--shuffle")
+
+
+def test_learns_from_the_values_of_libsvm(run, tmp_path):
+    values = np.random.default_rng(0).normal(size=1000)
+    (tmp_path / "log").write_text("".join(f"{np.sign(x):+.0f} 1:{x:.3f} {2 + i % 9}:1\n" for i, x in enumerate(values)))
+    assert run(tmp_path / "log")[0] > 0.95
 
 
 def test_auc_counts_pairs():

@@ -1,5 +1,6 @@
 """One trainer's batches of a log, and their position."""
 
+import functools
 import itertools
 import mmap
 import os
@@ -93,10 +94,25 @@ class _ForWorkers(IterableDataset):
     def __init__(self, share: Share, start: Position) -> None:
         self._share, self._start = share, start
 
-    def __iter__(self) -> Iterator[tuple[Position, Batch]]:
+    def __iter__(self) -> Iterator[tuple[Position, Batch] | ClickLogError]:
         worker: Any = get_worker_info()
-        for position, spans in itertools.islice(self._share.turns(self._start), worker.id, None, worker.num_workers):
-            yield position, self._share.read(spans)
+        turns = itertools.islice(self._share.turns(self._start), worker.id, None, worker.num_workers)
+        try:
+            yield from ((position, self._share.read(spans)) for position, spans in turns)
+        except ClickLogError as error:
+            yield error  # the loader would bury its message in a traceback, and leave its workers to the collector
+
+
+def _from_workers(share: Share, start: Position, workers: int) -> Iterator[tuple[Position, Batch]]:
+    for part in () if share.order.is_plain else share.parts:
+        part.counts()  # once, and not in each worker
+    # With a generator of its own, the loader leaves the program's random numbers as they are without workers.
+    for item in DataLoader(
+        _ForWorkers(share, start), batch_size=None, num_workers=workers, generator=torch.Generator()
+    ):
+        if isinstance(item, ClickLogError):
+            raise item
+        yield item
 
 
 class Batches(TakesTurns):
@@ -134,7 +150,7 @@ class Batches(TakesTurns):
         if os.getpid() != self._process:
             self._is_read_elsewhere[0] = 1
         # Put back only on success: after an error, the next call starts again from the position.
-        stream, self._stream = self._stream or self._open(), None
+        stream, self._stream = self._open() if self._stream is None else self._stream, None
         if (taken := next(stream, None)) is None:
             self._position, self._stream = Position(self._share.epochs.stop, 0), iter(())
             raise StopIteration
@@ -142,14 +158,7 @@ class Batches(TakesTurns):
         return batch
 
     def _open(self) -> Iterator[tuple[Position, Batch]]:
-        share = self._share
-        if self._workers:
-            for part in () if share.order.is_plain else share.parts:
-                part.counts()  # once, and not in each worker
-            # With a generator of its own, the loader leaves the program's random numbers as they are without workers.
-            dataset, generator = _ForWorkers(share, self._position), torch.Generator()
-            return iter(DataLoader(dataset, batch_size=None, num_workers=self._workers, generator=generator))
-        return self._read_here()
+        return _from_workers(self._share, self._position, self._workers) if self._workers else self._read_here()
 
     def _read_here(self) -> Iterator[tuple[Position, Batch]]:
         share = self._share
@@ -159,6 +168,7 @@ class Batches(TakesTurns):
             batch, self._turn = share.read(spans), number + 1
             yield position, batch
 
+    @functools.cached_property
     def _settings(self) -> dict[str, Any]:
         parts = self._share.parts
         sizes = repr([(part.path.name, files.version(part.path)[0]) for part in parts])
@@ -182,7 +192,7 @@ class Batches(TakesTurns):
             )
         # A loader that saves each worker's state also restores whose turn it is. Any other starts with its first.
         turn = {"turn": self._turn} if get_worker_info() is not None else {}
-        return self._settings() | self._position._asdict() | turn
+        return self._settings | self._position._asdict() | turn
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, on any number of trainers and workers.
@@ -190,7 +200,7 @@ class Batches(TakesTurns):
         Raises:
             ClickLogError: It was saved for other files, or with other settings.
         """
-        settings, epochs = self._settings(), self._share.epochs
+        settings, epochs = self._settings, self._share.epochs
         if missing := [key for key in (*settings, *Position._fields) if key not in state]:
             raise ClickLogError(f"This is not the position of a click log's batches: it has no {missing[0]!r}.")
         for key in (key for key in settings if state[key] != settings[key]):

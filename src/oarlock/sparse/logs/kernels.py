@@ -3,7 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
+from numba import types
+from numba.extending import intrinsic, register_jitable
 
 from oarlock.sparse.engine.jit import kernel
 from oarlock.sparse.engine.simd import mix
@@ -27,6 +28,16 @@ _LOWER = 0x20
 _TRUE, _FALSE, _NA, _N_A, _NAN, _NULL = map(int.from_bytes, (b"true", b"false", b"na", b"n/a", b"nan", b"null"))
 _SPACES = tuple(int.from_bytes(space.encode()) for space in SPACES)
 _FNV_START, _FNV_PRIME = 0xCBF29CE484222325 - (1 << 64), 0x100000001B3
+
+
+@intrinsic
+def _bytes_of(_: Any, array: Any) -> Any:
+    """A pointer, valid while the array lives. Passing an array counts references, which outweighs a hash."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(types.uint8)(array), build
 
 
 @register_jitable
@@ -207,36 +218,38 @@ def _hash(text: Any, start: int, end: int, salt: int, is_quoted: bool, decimal: 
 
 
 @kernel(f"void({_TEXT}, {_INTEGERS}, {_INTEGERS}, i8, i8, i8[:])")
-def hash_cells(text: Any, starts: Any, ends: Any, salt: int, first: int, ids: Any) -> None:
+def hash_cells(buffer: Any, starts: Any, ends: Any, salt: int, first: int, ids: Any) -> None:
     """Fill `ids` from the cell `first` on."""
+    text = _bytes_of(buffer)
     for i in range(len(ids)):
         start, end = _trimmed(text, starts[first + i], ends[first + i])
         ids[i] = _hash(text, start, end, salt, False, _POINT)
 
 
-@kernel(f"void({_INTEGERS}, i8, i8, i8[:])")
-def hash_integers(values: Any, salt: int, first: int, ids: Any) -> None:
-    """As `hash_cells` of their digits."""
+@kernel(f"void({_INTEGERS}, Array(b1, 1, 'C', True), i8, i8, i8[:])")
+def hash_integers(values: Any, valid: Any, salt: int, first: int, ids: Any) -> None:
+    """As `hash_cells` of their digits, of which a null has none."""
     digits, ten = np.empty(20, np.int64), np.uint64(10)
     for i in range(len(ids)):
         number, value, count = values[first + i], salt ^ _FNV_START, 0
-        if number < 0:
-            value = (value ^ _MINUS) * _FNV_PRIME
-        rest = np.uint64(0) - np.uint64(number) if number < 0 else np.uint64(number)
-        while rest or not count:
-            digits[count], rest, count = rest % ten, rest // ten, count + 1
+        if valid[first + i]:
+            if number < 0:
+                value = (value ^ _MINUS) * _FNV_PRIME
+            rest = np.uint64(0) - np.uint64(number) if number < 0 else np.uint64(number)
+            while rest or not count:
+                digits[count], rest, count = rest % ten, rest // ten, count + 1
         for place in range(count - 1, -1, -1):
             value = (value ^ (digits[place] + _ZERO)) * _FNV_PRIME
         ids[i] = mix(value, 0)
 
 
 @kernel(f"i8({_TEXT}, i8[:, :], i8, i8, i8[::1], i8[::1])")
-def hash_lists(text: Any, cells: Any, separator: int, salt: int, ids: Any, lengths: Any) -> int:
+def hash_lists(buffer: Any, cells: Any, separator: int, salt: int, ids: Any, lengths: Any) -> int:
     """Hash the values within each cell, which is (start, end, whether quoted), and count them.
 
     An empty value is none. Hive's Ctrl-B always parts them.
     """
-    count = 0
+    text, count = _bytes_of(buffer), 0
     for row in range(len(cells)):
         i, stop, before = cells[row, 0], cells[row, 1], count
         while i < stop:
@@ -252,10 +265,20 @@ def hash_lists(text: Any, cells: Any, separator: int, salt: int, ids: Any, lengt
 
 
 @kernel(f"void({_TEXT}, {_INTEGERS}, {_INTEGERS}, i8, f8[::1])")
-def read_numbers(text: Any, starts: Any, ends: Any, decimal: int, values: Any) -> None:
+def read_numbers(buffer: Any, starts: Any, ends: Any, decimal: int, values: Any) -> None:
+    text = _bytes_of(buffer)
     for i in range(len(values)):
         start, end = _trimmed(text, starts[i], ends[i])
         values[i] = _value(text, start, end, decimal, 0)
+
+
+@kernel("i8(Array(f8, 1, 'C', True), f4[::1])")
+def store_dense(values: Any, dense: Any) -> int:
+    """A missing number is 0. Returns how many are too large."""
+    count = 0
+    for i in range(len(values)):
+        dense[i], count = values[i] if abs(values[i]) < LARGEST else 0, count + (abs(values[i]) >= LARGEST)
+    return count
 
 
 @register_jitable
@@ -270,13 +293,13 @@ def _ends_with_quote(text: Any, i: int, stop: int, delimiter: int) -> bool:
     f"void({_TEXT}, i8[:, ::1], i8[::1], i8[:, ::1], f4[:, ::1], f4[:, ::1], i8[:, ::1], i8[:, :, ::1], i8[:, ::1])"
 )
 def parse_columns(
-    text: Any, spans: Any, marks: Any, columns: Any, labels: Any, numbers: Any, ids: Any, lists: Any, problems: Any
+    buffer: Any, spans: Any, marks: Any, columns: Any, labels: Any, numbers: Any, ids: Any, lists: Any, problems: Any
 ) -> None:
     """Each of `columns` is (what it holds, its place in the output, its salt). A problem is (its kind, the column).
 
     `lists` gets the cells that `hash_lists` takes.
     """
-    delimiter, decimal, thousands = marks[0], marks[1], marks[2]
+    text, delimiter, decimal, thousands = _bytes_of(buffer), marks[0], marks[1], marks[2]
     for row in range(len(spans)):
         i, stop, column, problem = spans[row, 0], spans[row, 1], 0, 0
         while i <= stop and not problem:
@@ -296,7 +319,7 @@ def parse_columns(
                     problem = BAD_QUOTE
                     break
             else:
-                while i < stop and text[np.uint64(i)] != delimiter:
+                while i < stop and text[i] != delimiter:
                     i += 1
                 end = i
             start, end = _trimmed(text, start, end)
@@ -341,9 +364,9 @@ def _exceeds_64_bits(text: Any, start: int) -> bool:
 
 
 @kernel(f"i8({_TEXT}, i8[:, ::1], f4[::1], i8[::1], f4[::1], i8[::1], i8[:, ::1])")
-def parse_libsvm(text: Any, spans: Any, labels: Any, ids: Any, values: Any, lengths: Any, problems: Any) -> int:
+def parse_libsvm(buffer: Any, spans: Any, labels: Any, ids: Any, values: Any, lengths: Any, problems: Any) -> int:
     """Returns the number of ids. A problem is (its kind, where its token starts)."""
-    count = 0
+    text, count = _bytes_of(buffer), 0
     for row in range(len(spans)):
         i, stop, before, tokens, problem, start = spans[row, 0], spans[row, 1], count, 0, 0, 0
         while not problem:

@@ -13,17 +13,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from oarlock.sparse.errors import ClickLogError
-from oarlock.sparse.logs import files
+from oarlock.sparse.logs import files, kernels
 from oarlock.sparse.logs.arrow import values
 from oarlock.sparse.logs.cells import salt_of
 from oarlock.sparse.logs.folders import FolderValues
-from oarlock.sparse.logs.kernels import LARGEST
 from oarlock.sparse.logs.parts import SAMPLE_ROWS, Part, Span
 from oarlock.sparse.logs.rows import Bags, Problems, Rows, ranges, starts_of, with_bags
 from oarlock.sparse.logs.schema import Chooser, Header, folded, listed, shown
 
 BLOCK_ROWS = 1 << 14
 _READ_BYTES = 1 << 16  # without it, Arrow would hold a row group's whole columns
+_FEW_BYTES = 2 << 20
 _IS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__").fullmatch
 
 
@@ -48,6 +48,13 @@ def _columns(schema: Any) -> list[str]:
     """As `DataFrame.to_csv` has them: an index that has a name comes first, and one without is no column."""
     index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
     return [name for name in sorted(schema.names, key=lambda name: name not in index) if not _IS_INDEX(name)]
+
+
+def _of_few_strings(group: Any, columns: Sequence[str]) -> list[str]:
+    """These are fastest as dictionaries. Of any other, Arrow would build a dictionary that grows with the row group."""
+    chunks = (group.column(i) for i in range(group.num_columns))
+    strings = (chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY" and chunk.path_in_schema in columns)
+    return [x.path_in_schema for x in strings if x.total_uncompressed_size < min(3 * group.num_rows, _FEW_BYTES)]
 
 
 class ParquetPart(Part):
@@ -93,7 +100,9 @@ class ParquetPart(Part):
             raise self.changed()
         count, options = 0, {"buffer_size": _READ_BYTES, "pre_buffer": False, "page_checksum_verification": True}
         with _reading(self.path, group):
-            with pq.ParquetFile(self.path, metadata=_footer(self.path.absolute(), self._version), **options) as file:
+            footer = _footer(self.path.absolute(), self._version)
+            repeating = _of_few_strings(footer.row_group(group), columns)
+            with pq.ParquetFile(self.path, metadata=footer, read_dictionary=repeating, **options) as file:
                 for batch in file.iter_batches(size, [group], list(columns), use_threads=False):
                     count += len(batch)
                     yield batch
@@ -163,7 +172,7 @@ class _Block:
     def _numbers(self) -> tuple[np.ndarray, np.ndarray, Problems]:
         """The labels, and the dense numbers with a row for each column."""
         part, schema = self._part, self._part.schema
-        labels, dense = self.written_labels(), np.zeros((len(schema.dense_names()), len(self.batch)), np.float32)
+        labels, dense = self.written_labels(), np.empty((len(schema.dense_names()), len(self.batch)), np.float32)
         problems: Problems = {}
 
         def note(is_bad: np.ndarray, name: str, wanted: str) -> None:
@@ -178,9 +187,9 @@ class _Block:
         for _, name, array in self._own(schema.dense):
             width, start = schema.widths.get(name), schema.dense_start(name)
             numbers = self._vectors(array, width) if width else values.numbers_of(array, part.decimal)[None]
-            if (is_large := abs(numbers) >= LARGEST).any():
-                note(is_large.any(0), name, f"{width} finite numbers" if width else "a finite number")
-            dense[start : start + len(numbers)] = np.where(is_large | np.isnan(numbers), 0, numbers)
+            if kernels.store_dense(numbers.ravel(), dense[start : start + len(numbers)].reshape(-1)):
+                wanted = f"{width} finite numbers" if width else "a finite number"
+                note((abs(numbers) >= kernels.LARGEST).any(0), name, wanted)
         part.outside.fill(labels, dense.T)
         return labels, dense, part.signs.settle(labels, schema.labels) | problems
 

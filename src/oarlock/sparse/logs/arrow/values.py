@@ -82,8 +82,8 @@ def _bits(array: Any, number: int) -> np.ndarray:
     return np.unpackbits(packed, count=skip + len(array), bitorder="little")[skip:].view(bool)
 
 
-def _valid(array: Any) -> np.ndarray | None:
-    return _bits(array, 0) if array.null_count else None
+def _valid(array: Any) -> np.ndarray:
+    return _bits(array, 0) if array.null_count else np.ones(len(array), bool)
 
 
 def _values(array: Any) -> np.ndarray:
@@ -107,49 +107,44 @@ def _cells(array: Any) -> Cells:
     array = array if is_small else array.cast(pa.large_binary())
     bounds = _buffer(array, 1, np.int32 if is_small else np.int64, extra=1).astype(np.int64, copy=False)
     starts, ends = bounds[:-1], bounds[1:]
-    if (valid := _valid(array)) is not None:
-        ends = starts + (ends - starts) * valid
+    if array.null_count:
+        ends = starts + (ends - starts) * _valid(array)
     return Cells(np.frombuffer(array.buffers()[2] or b"", np.uint8), starts, ends)
 
 
-def _float_ids(values: np.ndarray, salt: int) -> np.ndarray:
+def _float_ids(values: np.ndarray, valid: np.ndarray, salt: int) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        whole = values.astype(np.int64)
-    kernels.hash_integers(whole, salt, 0, ids := np.empty(len(values), np.int64))
+        whole, valid = values.astype(np.int64), valid & ~np.isnan(values)
+    kernels.hash_integers(whole, valid, salt, 0, ids := np.empty(len(values), np.int64))
     # Beyond the integers that it holds exactly, a float's text is shorter than its digits.
     is_whole = (whole == values) & (abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1))
-    is_missing = np.isnan(values)
-    if (others := ~(is_whole | is_missing)).any():
+    if (others := valid & ~is_whole).any():
         distinct, inverse = np.unique(values[others], return_inverse=True)
         texts = distinct.astype("S32")
         starts = np.arange(len(texts), dtype=np.int64) * texts.itemsize
         ids[others] = Cells(texts.view(np.uint8), starts, starts + np.strings.str_len(texts)).ids(salt)[inverse]
-    ids[is_missing] = empty_id(salt)
     return ids
 
 
 def hasher(array: Any, salt: int) -> Hasher:
     """Strings and integers, which are most slots, are hashed only in the rows that are asked for."""
-    array = _decoded(array)
-    kind = array.type
-    fill: Hasher
+    if types.is_dictionary(array.type) and len(array.dictionary) <= len(array):
+        return _looked_up(ids_of(array.dictionary, salt), array.indices, salt)
+    kind = (array := _decoded(array)).type
     if types.is_integer(kind) and (kind != pa.uint64() or not (_values(array) >> 63).any()):
-        fill = functools.partial(kernels.hash_integers, _values(array).astype(np.int64, copy=False), salt)
-    elif types.is_floating(kind):
-        fill = copier(_float_ids(_values(array), salt))
-    elif types.is_boolean(kind):
-        fill = copier(Cells.of(["False", "True"]).ids(salt)[_values(array).view(np.uint8)])
-    else:
-        return functools.partial(kernels.hash_cells, *_cells(array), salt)
-    if (valid := _valid(array)) is None:
-        return fill
-    is_null, empty = ~valid, empty_id(salt)
+        return functools.partial(
+            kernels.hash_integers, _values(array).astype(np.int64, copy=False), _valid(array), salt
+        )
+    if types.is_floating(kind):
+        return copier(_float_ids(_values(array), _valid(array), salt))
+    if types.is_boolean(kind):
+        return _looked_up(Cells.of(["False", "True"]).ids(salt), array, salt)
+    return functools.partial(kernels.hash_cells, *_cells(array), salt)
 
-    def fill_with_nulls(first: int, ids: np.ndarray) -> None:
-        fill(first, ids)
-        np.copyto(ids, empty, where=is_null[first : first + len(ids)])
 
-    return fill_with_nulls
+def _looked_up(known: np.ndarray, indices: Any, salt: int) -> Hasher:
+    known, places = np.append(empty_id(salt), known), (_values(indices).astype(np.int64) + 1) * _valid(indices)
+    return lambda first, ids: np.copyto(ids, known.take(places[first : first + len(ids)]))
 
 
 def copier(ready: np.ndarray) -> Hasher:
@@ -165,8 +160,7 @@ def items(array: Any) -> tuple[Any, np.ndarray]:
     """The values of a column of lists, and how many each row has."""
     array = _decoded(array)
     lengths = array.value_lengths()
-    valid, counts = _valid(lengths), _values(lengths).astype(np.int64)
-    return array.flatten(), counts if valid is None else counts * valid
+    return array.flatten(), _values(lengths).astype(np.int64) * _valid(lengths)
 
 
 def bags_of(array: Any, separator: str, salt: int) -> Bags:
@@ -185,7 +179,7 @@ def numbers_of(array: Any, decimal: str) -> np.ndarray:
     if not _is(array.type, ("integer", "floating", "boolean")):
         return _cells(array).numbers(decimal if _is(array.type, _TEXTS) else ".")
     values = _values(array).astype(np.float64, copy=False)
-    return values if (valid := _valid(array)) is None else np.where(valid, values, np.nan)
+    return np.where(_valid(array), values, np.nan) if array.null_count else values
 
 
 def column_ids(column: Any, salt: int) -> np.ndarray:

@@ -61,8 +61,8 @@ class TextPart(Part):
         return rows, self.signs.settle(rows.labels, self.schema.labels) | problems
 
     def counts(self) -> list[int]:
-        if (version := files.version(self.path)) != self._version:
-            pieces, start, count = [], START, 0
+        if self._version is None:
+            version, pieces, start, count = files.version(self.path), [], START, 0
             for lines in self._lines():
                 count += len(lines.spans)
                 if lines.after is not None:
@@ -80,7 +80,7 @@ class TextPart(Part):
         return self._spans(self._lines(*self._pieces[piece][:2]))
 
     def spans(self) -> Iterator[Span]:
-        """A file that has not been counted is read as it comes."""
+        """A file that has not been counted, or has grown since, is read as it comes."""
         return super().spans() if self._version == files.version(self.path) else self._spans(self._lines())
 
     def labels(self) -> Iterator[np.ndarray]:
