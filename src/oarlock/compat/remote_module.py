@@ -25,7 +25,7 @@ class RemoteModule(nn.Module):
         worker, _, device = remote_device.partition("/")
         if device not in ("", "cpu"):
             raise UnsupportedError(
-                f"RemoteModule: RPC carries CPU tensors alone, and the device is {device!r}. Use 'cpu'."
+                f"RemoteModule: the device is {device!r}. Use 'cpu', and have the module move itself to ol.device()."
             )
         self.on, self.device = int(worker.removeprefix("rank:")) if worker.startswith("rank:") else worker, "cpu"
         self.module_rref = rpc.rpc_sync(self.on, _make, (module_cls, args or (), kwargs or {}))

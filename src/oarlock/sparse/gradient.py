@@ -96,6 +96,13 @@ class Gradient(Tensor):
                 " table to the dense optimizer, as in SGD(model.parameters()), and it waits for that optimizer's step."
             )
         is_list_op = "foreach" in name
+        if is_list_op and not self.is_cpu and len(args[0]) > 1:
+            # The rows' gradients are on the host, and cannot share a call with those on the device.
+            parts = [
+                func(*(arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+                for i in range(len(args[0]))
+            ]
+            return None if writes else [part[0] for part in parts]
 
         def operand(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -104,7 +111,7 @@ class Gradient(Tensor):
                 values = value._own_values() if name in _LINEAR else value.values_of_rows()
                 # A maximum needs an element.
                 return values if len(values) else values.new_zeros(1, values.shape[1])
-            if not isinstance(value, Tensor) or is_list_op:
+            if not isinstance(value, Tensor) or (is_list_op and self.is_cpu):
                 return value
             if value.numel() != 1 or name in ("cat", "concat", "concatenate"):
                 raise UnsupportedError(
@@ -114,6 +121,8 @@ class Gradient(Tensor):
             return (value.full_tensor() if hasattr(value, "is_dist") else value).cpu()  # type: ignore[attr-defined]
 
         result = func(*operand(args), **{key: operand(value) for key, value in kwargs.items()})
+        if is_list_op and not writes and not self.is_cpu:
+            return [result[0].to(self.device)]
         if not isinstance(result, Tensor):
             return result
         if writes and args[0] is self:

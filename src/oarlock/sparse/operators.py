@@ -206,7 +206,8 @@ def _push_rows(
 
 
 def _source(handle: int, width: int) -> Source:
-    if (table := find_served(handle)) is None and (table := find_by_handle(handle)) is None:
+    table: Source | None = find_served(handle)
+    if table is None and (table := find_by_handle(handle)) is None:
         raise TableError(
             f"This program looks up a table of dimension {width} that is not open in this process. Write it with"
             " sparse.export_weights(model, path), in the process that exports the program, and call"

@@ -165,8 +165,8 @@ rules:
     args: "*, num_worker_threads=16, rpc_timeout=60.0, init_method='env://', device_maps=None, devices=None, _transports=None, _channels=None"
     drop: [_transports, _channels]
     refuse:
-      device_maps: oarlock's RPC carries CPU tensors alone
-      devices: oarlock's RPC carries CPU tensors alone
+      device_maps: a GPU's tensor arrives on the receiver's own device
+      devices: a GPU's tensor arrives on the receiver's own device
     pure: true
   torch.distributed.rpc.PyRRef: oarlock.rpc.RRef
   torch.distributed.rpc.BackendType: {to: oarlock.rpc.BackendType, members: [TENSORPIPE]}

@@ -84,7 +84,7 @@ class Source(nn.Module):
         if not is_traced():
             ids, (backend, first, steps_change_all) = as_ids(plain(ids)), self._for_prefetch()
             # In geo mode the rows are in this process, and may change between its steps.
-            if not getattr(backend, "geo_steps", None):
+            if not backend.geo_steps:
                 self.prefetcher.start(backend, ids, padding_id, self.device_for(ids), first, steps_change_all)
 
     def _for_prefetch(self) -> tuple[Backend, FirstValues | None, bool]:

@@ -37,7 +37,7 @@ class Writer:
         return self._size
 
     def write(self, data: bytes | np.ndarray) -> None:
-        rest = memoryview(data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+        rest = memoryview(data) if isinstance(data, bytes) else data.ravel().view(np.uint8).data
         self._file.write(rest)
         while rest:
             room = PAGE - self._size % PAGE

@@ -76,6 +76,7 @@ def export_weights(
     if not tables or len(tables) < len(named):
         raise TableError("export_weights needs a model with tables that train, and none that is served.")
     earlier = None if base is None else _open_base(Path(base), path, tables)
+    marks = {handle: layer.mark for handle, layer in earlier.layers.items()} if earlier else {}
     dense_bytes = _pack(dense)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,7 +85,7 @@ def export_weights(
             writer = Writer(stack.enter_context(stack.enter_context(replacing(path)).open("wb")))
             # All begin now, so that the last table is not newer than the first by the time it takes to write that.
             snapshots = {
-                table: stack.enter_context(import_export.snapshot(table, True, earlier and earlier.mark(table.handle)))
+                table: stack.enter_context(import_export.snapshot(table, True, marks.get(table.handle)))
                 for table in dict.fromkeys(tables.values())
             }
             entries = []
@@ -94,7 +95,7 @@ def export_weights(
                 entries.append({"names": names, "handle": table.handle, **rows})
             dense_place = [writer.start_array(), len(dense_bytes)]
             writer.write(dense_bytes)
-            is_delta = earlier is not None and not all(now.is_whole for now in snapshots.values())
+            is_delta = not all(now.is_whole for now in snapshots.values())
             origin = {"id": earlier.id, "file": earlier.path.name} if earlier and is_delta else None
             writer.finish({"base": origin, "tables": entries, "dense": dense_place})
     except OSError as error:
@@ -108,7 +109,7 @@ def _open_base(base: Path, path: Path, tables: Mapping[str, Table]) -> Export:
     if earlier.handles != {name: table.handle for name, table in tables.items()}:
         raise TableFileError(
             f"{base} is an export of other tables, so it cannot be the base of {path}. Export without base=, as a"
-            " trainer must once after each start."
+            " trainer must once after each start, and let one trainer make all the exports."
         )
     return earlier
 

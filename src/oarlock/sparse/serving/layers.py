@@ -19,7 +19,7 @@ DTYPES = {"float32": "<f4", "float16": "<f2"}
 
 
 class Layer:
-    """One table's part of one file."""
+    """One table's part of one file. `mark` is what the training table remembers the export by."""
 
     def __init__(self, reader: Reader, entry: dict[str, Any]) -> None:
         self.reader, self.mark, self.is_whole = reader, str(entry["mark"]), bool(entry["whole"])
@@ -44,10 +44,6 @@ class Export:
             self._dense = reader.array(told["dense"][0], np.uint8, told["dense"][1])
         except (LookupError, TypeError, ValueError):
             raise reader.damaged("its description is not one of weights") from None
-
-    def mark(self, handle: int) -> str:
-        """What the training table remembers this export by."""
-        return self.layers[handle].mark
 
     def dense(self) -> dict[str, Tensor]:
         self._reader.check_unchanged()

@@ -115,6 +115,7 @@ class Weights(Mapping[str, ServedTable]):
         self.close()
 
     def version(self) -> _Version:
+        """The files that this thread reads now."""
         version = next((version for weights, version in _pinned.get() if weights is self), self._version)
         if version is None:
             raise TableError("The weights have been closed.")
