@@ -33,6 +33,11 @@ def var(name, shape=(), dtype=torch.float32, lod=0, persistable=False, data=Fals
     return field(1, name) + field(2, kind) + field(3, persistable) + field(4, data)
 
 
+def table_var(name, shape):
+    """The weight of a sparse_embedding."""
+    return field(1, name) + field(2, field(1, 8) + field(2, tensor_desc(torch.float32, shape))) + field(3, True)
+
+
 def op(kind, inputs=None, outputs=None, **attrs):
     """A slot takes a name or a list of names. `sub_block` is a block's number."""
 
@@ -78,6 +83,15 @@ def save(prefix, ops, feeds=(), fetches=(), weights=None, variables=(), blocks=(
     prefix.with_name(f"{prefix.name}.pdmodel").write_bytes(field(1, messages) + field(4, field(1, version)))
     save_weights(prefix, weights)
     return prefix
+
+
+def as_folder(prefix, weights):
+    """Turn what `save` wrote into `__model__` and a file for each weight."""
+    prefix.with_name(f"{prefix.name}.pdmodel").rename(prefix.with_name("__model__"))
+    prefix.with_name(f"{prefix.name}.pdiparams").unlink()
+    for name, tensor in weights.items():
+        prefix.with_name(name).write_bytes(record(tensor))
+    return prefix.parent
 
 
 def value(number, shape=(), element="f32"):

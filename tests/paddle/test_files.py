@@ -31,6 +31,39 @@ def test_the_path_may_be_the_prefix_either_file_or_the_folder(tmp_path, make, su
         torch.testing.assert_close(ol.paddle.load(path)(X), [build.mlp_oracle(X)])
 
 
+def test_a_folder_with_a_file_for_each_weight(tmp_path):
+    build.as_folder(build.legacy_mlp(tmp_path / "m"), build.WEIGHTS)
+    for path in (tmp_path, tmp_path / "__model__"):
+        torch.testing.assert_close(ol.paddle.load(path)(X), [build.mlp_oracle(X)])
+    file = tmp_path / "up.b_0"
+    whole = file.read_bytes()
+    for data, cause in [(whole[:-1], "truncated"), (whole * 2, "bytes are left"), (build.record(X), "another program")]:
+        file.write_bytes(data)
+        refused(tmp_path, file, cause)
+    file.unlink()
+    refused(tmp_path, tmp_path, "none named up.b_0")
+
+
+@pytest.mark.parametrize(("program", "weights"), [("__model__", "__params__"), ("model", "params")])
+def test_a_folder_of_paddle_1_with_one_file_of_weights(tmp_path, program, weights):
+    prefix = build.legacy_mlp(tmp_path / "m")
+    prefix.with_suffix(".pdmodel").rename(tmp_path / program)
+    refused(tmp_path, tmp_path / "__params__", "is missing")
+    prefix.with_suffix(".pdiparams").rename(tmp_path / weights)
+    for path in (tmp_path, tmp_path / program, tmp_path / weights):
+        torch.testing.assert_close(ol.paddle.load(path)(X), [build.mlp_oracle(X)])
+
+
+def test_a_weights_name_cannot_lead_out_of_its_folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    for name in ("../secret", str(tmp_path / "secret")):
+        weights = {"x": X, name: X}
+        build.save(folder / "m", [binary("elementwise_add", "x", name, "y")], fetches=["y"], weights=weights)
+        build.as_folder(folder / "m", {"x": X})
+        (tmp_path / "secret").write_bytes(build.record(X))
+        refused(folder, folder, "none named")
+
+
 def test_paths_that_name_no_single_model(tmp_path):
     refused(tmp_path, tmp_path, "holds no Paddle program")
     refused(tmp_path / "absent", tmp_path / "absent", "There is no file")

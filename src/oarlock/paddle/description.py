@@ -102,6 +102,8 @@ class Description:
     ops: list[Op]
     feeds: list[str] | None
     fetches: list[str] | None
+    saved: frozenset[str] = frozenset()  # the stored variables whose values were beside the program when it was read
+    tables_beside: int = 0  # how many sparse tables fleet saved with it
 
     @property
     def stored(self) -> list[Variable]:

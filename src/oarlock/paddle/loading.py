@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from oarlock.paddle.description import PaddleFileError, shown
-from oarlock.paddle.files import find_program, parameter_file, read_program
+from oarlock.paddle.files import find_program, read_program
 from oarlock.paddle.files.parameters import fits, read_parameters
+from oarlock.paddle.files.weights import parameter_file, read_own_files
 from oarlock.paddle.interpreter.steps import execute
 from oarlock.paddle.interpreter.values import Run, tensor
 from oarlock.paddle.module import Model
@@ -24,8 +25,15 @@ def _startup_file(translation: Translation) -> Path | None:
     return path if translation.description.fetches is None and path.is_file() else None
 
 
-def _initial_values(path: Path, rings: Mapping[int, Sequence[int]]) -> dict[str, Tensor]:
-    startup = Translation(read_program(path), [], rings)
+def _initial_values(path: Path, main: Translation) -> dict[str, Tensor]:
+    description, rings = read_program(path), main.rings
+    # What the main program leaves to its tables may be declared with billions of rows.
+    unwanted = {name for name, variable in main.description.variables.items() if not variable.persistable}
+    unwanted -= {name for op in description.ops for name in op.reads}
+    description.ops = [
+        op for op in description.ops if op.type != "fake_init" and not (op.writes and unwanted.issuperset(op.writes))
+    ]
+    startup = Translation(description, [], rings)
     startup.check()
     scope, run = dict(startup.known), Run(torch.device("cpu"), rings=rings)
     if unmade := [variable.name for variable in startup.state if variable.name not in startup.rewritten]:
@@ -45,11 +53,14 @@ def _state(translation: Translation, given: Mapping[str, Any] | None) -> dict[st
         return read_parameters(file, translation.description.stored)
     elif not translation.state:
         return {}
+    elif translation.description.saved:
+        return read_own_files(program, translation.description.stored, translation.read)
     elif source := _startup_file(translation):
-        values = _initial_values(source, translation.rings)
+        values = _initial_values(source, translation)
     else:
         raise PaddleFileError(
-            f"The parameter file {file} is missing, and {program.name} needs {len(translation.state)} tensors from it."
+            f"The parameter file {file} is missing, and {program.name} needs {len(translation.state)} tensors from it,"
+            " or a file for each."
         )
     for variable in translation.description.stored:
         value = values.get(variable.name)
@@ -65,14 +76,24 @@ def _state(translation: Translation, given: Mapping[str, Any] | None) -> dict[st
 def weights_summary(translation: Translation) -> str:
     """Where the weights would come from. A parameter file is checked, but its values are not read."""
     stored, file = translation.description.stored, parameter_file(translation.description.path)
-    if file.exists():
-        tensors = read_parameters(file, stored, skip_data=True).values()
-        return f"{len(tensors)} tensors, {sum(x.numel() for x in tensors):,} values, in {shown(file.name)}"
+    if file.exists() or translation.description.saved:
+        if file.exists():
+            tensors, place = read_parameters(file, stored, skip_data=True), shown(file.name)
+        else:
+            tensors, place = read_own_files(translation.description.path, stored, translation.read, True), "a file each"
+        return f"{len(tensors)} tensors, {sum(x.numel() for x in tensors.values()):,} values, in {place}"
     if not translation.state:
         return "none"
     if startup := _startup_file(translation):
         return f"{len(stored)} tensors, made by {startup.name}"
     return f"{len(stored)} tensors, but {shown(file.name)} is missing"
+
+
+def _table_id(name: str, table: Any) -> int:
+    number = getattr(table, "table_id", table)
+    if type(number) is not int or number < 0:
+        raise PaddleFileError(f"tables= gives {table!r} for {shown(name)}. Give a table_id, or a table that has one.")
+    return number
 
 
 def load(
@@ -81,14 +102,17 @@ def load(
     fetch: str | Sequence[str] | None = None,
     state: Mapping[str, Any] | None = None,
     rings: Mapping[int, Sequence[int]] | None = None,
+    tables: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load a Paddle model as an `nn.Module`. Each rank that needs it loads it on its own.
 
     Args:
-        path: The model's prefix, its program (.pdmodel or .json), its parameter file, or their folder.
+        path: The model's prefix, its program (.pdmodel, .json or `__model__`), its parameter file, or their folder.
         fetch: The variables to return in place of the program's outputs.
         state: Weights by name, in place of the parameter file.
         rings: The global ranks behind each `ring_id`. Ring 0 defaults to the whole job.
+        tables: The `table_id`, or a table that has one, for the weight of a `sparse_embedding`. By default tables are
+            numbered as Paddle's servers number them.
 
     Raises:
         PaddleFileError: A file is missing or damaged, or does not go with the others.
@@ -102,6 +126,7 @@ def load(
         oarlock.paddle.description.PaddleFileError: There is no file absent/model.pdmodel or absent/model.json. ...
     """
     description = read_program(find_program(Path(path).expanduser()))
-    translation = Translation(description, [fetch] if isinstance(fetch, str) else fetch, rings)
+    table_ids = {name: _table_id(name, table) for name, table in (tables or {}).items()}
+    translation = Translation(description, [fetch] if isinstance(fetch, str) else fetch, rings, table_ids)
     translation.check()
     return Model(translation, _state(translation, state))

@@ -128,6 +128,11 @@ class Model(nn.Module):
         return {name: getattr(owner, key) for name, (owner, key) in self._homes.items()}
 
     @property
+    def table_ids(self) -> dict[str, int]:
+        """The `table_id` of the sparse table behind each `sparse_embedding`, by the name of its weight."""
+        return dict(self._translation.table_ids)
+
+    @property
     def program(self) -> "Program":
         """The forward pass as a static program, for the sizes of the last call."""
         from oarlock.paddle.program import program_of  # the tracer is slow to import, and most calls never need it
@@ -141,11 +146,13 @@ class Model(nn.Module):
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], stepping: bool) -> tuple[Scope, Run]:
         translation, state = self._translation, self.variables
         device = next((value.device for value in state.values()), None)
-        feeds = bind_feeds(translation.feeds, translation.read, args, kwargs, device)
+        given = {name: value for name, value in kwargs.items() if name not in translation.cut_counts}
+        feeds = bind_feeds(translation.feeds, translation.read, args, given, device)
         if not torch.compiler.is_compiling():
             self._last_call.inputs = {name: (value.shape, value.dtype) for name, value in feeds.items()}
         device = device or next((value.device for value in feeds.values()), _CPU)
-        run = Run(device, self.training, stepping, translation.rings)
+        counts = {name: torch.as_tensor(value, device=device) for name, value in kwargs.items() if name not in given}
+        run = Run(device, self.training, stepping, translation.rings, counts)
         scope = translation.known | state | feeds
         rewritten = [name for name in translation.rewritten if name in state]
         # Results may be views of the old value, and must not see the write at the end.
@@ -170,12 +177,14 @@ class Model(nn.Module):
         It takes the inputs and returns the outputs of a call.
 
         Raises:
-            UnsupportedError: The program has no backward pass, or its optimizer updates a frozen parameter.
+            UnsupportedError: The program has no backward pass, or its optimizer cannot run or updates a frozen weight.
         """
         translation = self._translation
         loss, trained = translation.parts.loss, translation.parts.trained
         if loss is None:
             raise UnsupportedError(f"{translation.description.path} has no backward pass. Train it with torch.optim.")
+        if translation.why_no_step:
+            raise UnsupportedError(f"{translation.description.path} {translation.why_no_step}. Use torch.optim.")
         state = self.variables
         if frozen := [name for name in trained if not state[name].requires_grad]:
             raise UnsupportedError(f"The program's optimizer updates {frozen[0]}, which is frozen. Use torch.optim.")

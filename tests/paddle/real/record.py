@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 from model_cases import MODELS, OPTIMIZERS, training_loss
 from operator_cases import CASES, INPUTS
+from server_cases import SERVERS, record_servers
 
 OFFSETS = {2: [0, 1, 2], 5: [0, 2, 2, 5]}
 
@@ -108,6 +109,7 @@ def main(root, *chosen):
         jobs |= {f"train_{name}": functools.partial(record_training, make, False) for name, make in OPTIMIZERS.items()}
         for name in ("adagrad", "momentum"):
             jobs[f"train_sparse_{name}"] = functools.partial(record_training, OPTIMIZERS[name], True)
+        jobs |= {f"servers_{case.__name__}": functools.partial(record_servers, case) for case in SERVERS}
     jobs |= {f"model_{name}": functools.partial(record_model, *case) for name, case in MODELS.items()}
     failed = []
     for name, job in jobs.items():

@@ -3,16 +3,17 @@
 from pathlib import Path
 
 from oarlock.paddle.description import Description, PaddleFileError
-from oarlock.paddle.files import legacy, pir
+from oarlock.paddle.files import legacy, pir, server_saves
+from oarlock.paddle.files.weights import BARE_PROGRAMS, BARE_WEIGHTS, SUFFIXES, saved_names
 
 MAX_PROGRAM_BYTES = 256 << 20
-_PROGRAMS = (".json", ".pdmodel")
+_BESIDE_TABLES = "dnn_plugin"  # the folder in which fleet saves a model
 _COMPANIONS = (".pdiparams.info", ".pdiparams")
 
 
 def _beside(prefix: Path) -> list[Path]:
     """The programs with this prefix. JSON is also a format for settings, so it counts last unless it is PIR."""
-    found = [path for suffix in _PROGRAMS if (path := Path(f"{prefix}{suffix}")).is_file()]
+    found = [path for suffix in SUFFIXES if (path := Path(f"{prefix}{suffix}")).is_file()]
     return sorted(found, key=lambda path: path.suffix == ".json" and not pir.has_magic(path))
 
 
@@ -25,32 +26,33 @@ def _in_folder(folder: Path) -> Path:
     programs = [path for path in programs if path.stem != "startup"] or programs
     if len(programs) > 1:
         raise PaddleFileError(f"{folder} holds several programs: {', '.join(p.name for p in programs)}. Name one.")
+    programs += filter(
+        Path.is_file, [*(folder / name for name in BARE_PROGRAMS), folder / _BESIDE_TABLES / "__model__"]
+    )
     if not programs:
-        raise PaddleFileError(f"{folder} holds no Paddle program (a .pdmodel or .json file).")
+        raise PaddleFileError(f"{folder} holds no Paddle program (a .pdmodel, .json or __model__ file).")
     return programs[0]
 
 
 def find_program(path: Path) -> Path:
     """The program file that `path` stands for: a prefix, the program, its parameter file, or their folder."""
     prefix = next((Path(str(path).removesuffix(end)) for end in _COMPANIONS if path.name.endswith(end)), path)
-    if path.is_file() and prefix == path and path.suffix in _PROGRAMS:
+    if path.is_file() and prefix == path and path.suffix in SUFFIXES:
         return path
     if found := _beside(prefix):
         return found[0]
     if path.is_dir():
         return _in_folder(path)
+    if path.name in BARE_WEIGHTS and path.is_file():
+        return _in_folder(path.parent)
     if path.suffix == ".pdparams":
         raise PaddleFileError(f"{path} is a pickle of weights, with no program. Export the model with paddle.jit.save.")
     if path.is_file() and prefix == path:
         return path
-    wanted = path if path.suffix in _PROGRAMS else f"{prefix}.pdmodel or {prefix}.json"
+    wanted = path if path.suffix in SUFFIXES or path.name == "__model__" else f"{prefix}.pdmodel or {prefix}.json"
     raise PaddleFileError(
         f"There is no file {wanted}. Give a Paddle model's prefix, either of its files, or its folder."
     )
-
-
-def parameter_file(program: Path) -> Path:
-    return program.with_suffix(".pdiparams") if program.suffix in _PROGRAMS else Path(f"{program}.pdiparams")
 
 
 def read_program(path: Path) -> Description:
@@ -63,7 +65,11 @@ def read_program(path: Path) -> Description:
         data = path.read_bytes()
         if data.startswith(b"version https://git-lfs"):
             raise PaddleFileError("it is a Git LFS pointer. Run `git lfs pull`")
-        return (pir if path.suffix == ".json" or data.startswith(b"{") else legacy).read(path, data)
+        description = (pir if path.suffix == ".json" or data.startswith(b"{") else legacy).read(path, data)
+        description.saved = saved_names(path, description.stored)
+        if (folder := path.absolute().parent).name == _BESIDE_TABLES:
+            description.tables_beside = server_saves.count_tables(folder.parent)
+        return description
     except PaddleFileError as error:
         raise PaddleFileError(f"{path}: {error}.") from None
     except OSError as error:

@@ -11,7 +11,7 @@ from oarlock.paddle.files.schema import ProgramDesc
 
 NEWEST_VERSION = 3003999
 _ASSUMED_VERSION = 2006000
-_TENSOR, _ARRAY = 7, 13
+_TENSOR, _ROWS, _ARRAY = 7, 8, 13
 # The field that holds an attribute's value, by the attribute's type.
 _ATTRIBUTE_FIELDS = (
     *("i", "f", "s", "ints", "floats", "strings", "b", "bools", "block_idx", "l", "blocks_idx", "longs"),
@@ -31,6 +31,9 @@ def _plain(value: Any) -> Any:
 
 
 def _variable(message: Any, name: str) -> Variable:
+    if message.type.type == _ROWS and message.persistable:
+        # The weight of a sparse_embedding. Servers hold it, so it is in no parameter file.
+        return Variable(name, shape=tuple(message.type.selected_rows.dims))
     if message.type.type != _TENSOR:
         return Variable(name)
     tensor = message.type.lod_tensor.tensor

@@ -30,6 +30,7 @@ class Run:
     training: bool = False
     stepping: bool = False  # the program's own optimizer follows
     rings: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    counts: Mapping[str, Tensor] = field(default_factory=dict)  # shows and clicks that the program itself lacks
 
 
 @dataclass(slots=True)

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock.errors import UnsupportedError
 from oarlock.paddle.interpreter.values import Ints, Run
 from oarlock.paddle.operators.convolution import Layout, channels_first, restored
 from oarlock.paddle.table import op
@@ -151,14 +150,6 @@ def embedding_of_column(
     run: Run,
 ) -> Tensor:
     return embedding(ids.squeeze(-1), weight, padding_idx=padding_idx, sparse=sparse, run=run)
-
-
-@op("cvm(X, CVM) -> Y")
-def click_features(x: Tensor, counts: Tensor, *, use_cvm: bool = True, run: Run) -> Tensor:
-    if run.stepping:
-        raise UnsupportedError("Paddle's backward of cvm is not its derivative. Train this program with torch.optim.")
-    shows, clicks = x[:, :1].log1p(), x[:, 1:2].log1p()
-    return torch.cat([shows, clicks - shows, x[:, 2:]], 1) if use_cvm else x[:, 2:]
 
 
 @op(

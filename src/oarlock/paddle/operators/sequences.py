@@ -10,8 +10,7 @@ from oarlock.paddle.interpreter.values import Tensors, number
 from oarlock.paddle.table import op
 
 
-def _owners(offsets: Tensor, rows: int) -> Tensor:
-    """The sequence that each row belongs to."""
+def sequence_of_each_row(offsets: Tensor, rows: int) -> Tensor:
     return torch.searchsorted(offsets[1:], torch.arange(rows, device=offsets.device), right=True)
 
 
@@ -40,7 +39,7 @@ def sequence_pool(
     pooltype: Literal["SUM", "AVERAGE", "SQRT", "MAX", "FIRST", "LAST"] = "AVERAGE",
     pad_value: float = 0.0,
 ) -> Tensor:
-    lengths, owners, count = _column(offsets.diff(), x), _owners(offsets, x.shape[0]), offsets.shape[0] - 1
+    lengths, owners, count = _column(offsets.diff(), x), sequence_of_each_row(offsets, x.shape[0]), offsets.shape[0] - 1
     if pooltype in ("FIRST", "LAST"):
         # The extra row is what an empty sequence at either end picks.
         out = torch.cat([x, x.new_zeros(1, *x.shape[1:])])[offsets[:-1] if pooltype == "FIRST" else offsets[1:] - 1]
@@ -55,14 +54,14 @@ def sequence_pool(
 
 @op("sequence_softmax(X, lod(X))", pir=None)
 def sequence_softmax(x: Tensor, offsets: Tensor) -> Tensor:
-    owners, count = _owners(offsets, x.shape[0]), offsets.shape[0] - 1
+    owners, count = sequence_of_each_row(offsets, x.shape[0]), offsets.shape[0] - 1
     powers = (x - _largest(x.detach(), owners, count)[owners]).exp()
     return powers / _totals(powers, owners, count)[owners]
 
 
 @op("sequence_reverse(X, lod(X)) -> Y", pir=None)
 def sequence_reverse(x: Tensor, offsets: Tensor) -> Tensor:
-    ends = (offsets[:-1] + offsets[1:] - 1)[_owners(offsets, x.shape[0])]
+    ends = (offsets[:-1] + offsets[1:] - 1)[sequence_of_each_row(offsets, x.shape[0])]
     return x[ends - torch.arange(x.shape[0], device=x.device)]
 
 
@@ -70,18 +69,18 @@ def sequence_reverse(x: Tensor, offsets: Tensor) -> Tensor:
 def sequence_expand(x: Tensor, y: Tensor, offsets: Tensor, *, ref_level: Literal[-1, 0] = -1) -> tuple[Tensor, Tensor]:
     if x.shape[0] != offsets.shape[0] - 1:
         raise UnsupportedError("sequence_expand is translated only for an input with one row for each sequence.")
-    return x[_owners(offsets, y.shape[0])], offsets
+    return x[sequence_of_each_row(offsets, y.shape[0])], offsets
 
 
 @op("sequence_concat(X, lod(X)) -> Out, lod(Out)", pir=None)
 def sequence_concat(xs: Tensors, offsets: Tensors) -> tuple[Tensor, Tensor]:
-    owners = torch.cat([_owners(starts, x.shape[0]) for x, starts in zip(xs, offsets, strict=True)])
+    owners = torch.cat([sequence_of_each_row(starts, x.shape[0]) for x, starts in zip(xs, offsets, strict=True)])
     return torch.cat(list(xs))[owners.argsort(stable=True)], torch.stack(list(offsets)).sum(0)
 
 
 @op("sequence_pad(X, lod(X), PadValue) -> Out, Length", pir=None)
 def sequence_pad(x: Tensor, offsets: Tensor, value: Tensor, *, padded_length: int = -1) -> tuple[Tensor, Tensor]:
-    lengths, owners = offsets.diff(), _owners(offsets, x.shape[0])
+    lengths, owners = offsets.diff(), sequence_of_each_row(offsets, x.shape[0])
     shape = (lengths.shape[0], number(lengths.max()) if padded_length < 0 else padded_length, *x.shape[1:])
     places = torch.arange(x.shape[0], device=x.device) - offsets[owners]
     return value.to(x.dtype).expand(shape).contiguous().index_put((owners, places), x), lengths
@@ -104,7 +103,7 @@ def sequence_conv(
     contextStride: Literal[1] = 1,
     paddingTrainable: Literal[False] = False,
 ) -> Tensor:
-    owners = _owners(offsets, x.shape[0]).unsqueeze(1)
+    owners = sequence_of_each_row(offsets, x.shape[0]).unsqueeze(1)
     window = torch.arange(contextStart, contextStart + contextLength, device=x.device)
     rows = torch.arange(x.shape[0], device=x.device).unsqueeze(1) + window
     outside = (rows < offsets[owners]) | (rows >= offsets[owners + 1])

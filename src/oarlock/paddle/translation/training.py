@@ -31,6 +31,10 @@ def _role(op: Op) -> int:
     return role if isinstance(role, int) else 0
 
 
+def is_forward(op: Op) -> bool:
+    return not _role(op) & (_BACKWARD | _OPTIMIZE)
+
+
 def _derived_types(forward: list[Op]) -> set[str]:
     """The operators that autograd replaces, given those of the forward part."""
     types = {op.type for op in forward}
@@ -50,7 +54,7 @@ def split(description: Description) -> Parts:
         # An exported model may keep the roles of the program that it was cut from.
         return Parts(forward=ops)
     seed = seeds[0].writes[0]
-    parts = Parts([op for op in ops if not _role(op) & (_BACKWARD | _OPTIMIZE)], loss=seed.removesuffix(GRADIENT))
+    parts = Parts(list(filter(is_forward, ops)), loss=seed.removesuffix(GRADIENT))
     if len({op.writes[0] for op in seeds}) > 1:
         parts.problems.append("a backward pass from more than one loss")
     derived = _derived_types(parts.forward)

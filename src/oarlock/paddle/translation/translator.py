@@ -13,7 +13,7 @@ from oarlock.paddle.description import Block, Description, Op, PaddleFileError, 
 from oarlock.paddle.interpreter.control_flow import Body, Branch, Loop, Select
 from oarlock.paddle.interpreter.steps import Call, Operand, Step, release_early
 from oarlock.paddle.interpreter.values import Known, Run, kind_of
-from oarlock.paddle.translation import training
+from oarlock.paddle.translation import lookups, training
 from oarlock.paddle.translation.binding import Binder
 
 _FIRST_WITH_0D = 2006000
@@ -40,16 +40,21 @@ class Translation:
         description: Description,
         fetch: Sequence[str] | None = None,
         rings: Mapping[int, Sequence[int]] | None = None,
+        tables: Mapping[str, int] | None = None,
     ) -> None:
-        self.description, self.rings = description, dict(rings or {})
-        operators.tables.annotate(description)
+        self._source, self.rings = description, dict(rings or {})
+        description, self.table_ids, unsure, self.why_no_step = lookups.rewrite(description, tables or {})
+        self.description = description
         self.parts = parts = training.split(description)
+        operators.tables.annotate(description, parts.loss is not None)
         ops = list(walk([*parts.forward, *parts.seed, *parts.update]))
         self._write_counts = Counter(name for op in ops for name in op.writes)
         self._read = {name for op in ops for name in (*op.reads, *(n for block in op.blocks for n in block.results))}
         self.feeds = self._find_feeds()
         self.fetches = self._find_fetches(fetch)
         self._read.update(self.fetches)
+        counted_by = {name for op in ops if op.type == lookups.LOOKUP for name in op.attrs.get("counted_by", ())}
+        self.cut_counts = counted_by - self._read - {feed.name for feed in self.feeds}
         self._defined = {variable.name for variable in (*self.feeds, *description.stored)}
         self._write_counts.update(self._defined)
         self.known: dict[str, Known] = {}
@@ -58,7 +63,7 @@ class Translation:
         self.saved_for_inference = all(modes) and not parts.loss
         offsets = {feed.name: offsets_name(feed.name) for feed in self.feeds if feed.lod_level}
         nested = [f"{shown(feed.name)}: LoD of {feed.lod_level} levels" for feed in self.feeds if feed.lod_level > 1]
-        self._binder = Binder(description.version, self.known, offsets, parts.problems + nested)
+        self._binder = Binder(description.version, self.known, offsets, parts.problems + nested + unsure)
 
         self.forward = self._steps(parts.forward)
         self._need_defined("its outputs include", [*self.fetches, *filter(None, [parts.loss])])
@@ -77,7 +82,7 @@ class Translation:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Steps hold closures, so a copy is translated anew.
-        return Translation, (self.description, self.fetches, self.rings)
+        return Translation, (self._source, self.fetches, self.rings, self.table_ids)
 
     def check(self) -> None:
         if self.unsupported:
