@@ -1,5 +1,6 @@
 """Tensors whose values come later: one that records the operators applied to it, and one that fetches at first use."""
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +100,9 @@ class OnDemand(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree.map_tensors(lambda x: x.value() if isinstance(x, OnDemand) else x, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.value(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.value().__reduce_ex__(protocol)

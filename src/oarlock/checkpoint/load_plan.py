@@ -185,7 +185,7 @@ class LoadPlan:
             )
         if is_data or not own or self._objects:
             wanted = list(saved)
-        detached, appliers = self._copies(own, saved, keys), {}
+        detached, appliers = self._copies(own, saved, keys), dict[Any, Apply]()
         for key in wanted:
             template = None if key in detached else own.get(key)
             if key in adapted and (found := self._variant(saved[key], (*keys, key)))[0] == "table":

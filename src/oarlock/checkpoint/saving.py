@@ -208,7 +208,7 @@ class _Save:
         self._earlier = coordinator.on_first(self._prepare)
         if self._plan.tables:
             arguments = self._plan.tables, coordinator.index, folder, self._name, self.ending
-            coordinator.step(lambda: self._tables and self._tables.begin(*arguments))
+            coordinator.step(lambda: self._tables.begin(*arguments) if self._tables else None)
 
     def _prepare(self) -> list[str]:
         with commit.writing_to(self._folder):

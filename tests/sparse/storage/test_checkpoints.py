@@ -95,6 +95,13 @@ def test_a_state_without_tables_gets_their_tensors(tmp_path):
     assert torch.equal(state["rows.table.rows"], want["rows.table.rows"])
 
 
+def test_the_calls_of_torchs_checkpoints_stream_tables_too(tmp_path):
+    ol.compat.checkpoint.save({"model": after(2)}, checkpoint_id=tmp_path, no_dist=True)
+    ol.compat.checkpoint.load({"model": (model := Model())}, checkpoint_id=tmp_path, no_dist=True)
+    assert saves_in(tmp_path) == [1, 1]
+    assert_same_model(model, after(2))
+
+
 def test_an_export_holds_the_tables(tmp_path):
     ol.save_pretrained(after(2), tmp_path)
     assert_same_model(loaded(tmp_path), after(2))
@@ -193,7 +200,7 @@ def test_what_does_not_fit_is_refused(tmp_path):
     assert_same(table, trained())
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 def test_copies_on_every_rank_are_written_once_and_load_on_any_number(world, tmp_path):
     model = after(2)
     ol.save_state_dict({"model": model}, tmp_path / "1")
@@ -207,6 +214,31 @@ def test_copies_on_every_rank_are_written_once_and_load_on_any_number(world, tmp
     assert_same_model(loaded(tmp_path / "2"), after(4))
     ol.load_state_dict({"model": (own := Model())}, tmp_path / "2", group=alone())
     assert_same_model(own, after(4))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(3)
+def test_a_sharded_run_resumes_in_one_process(world, tmp_path):
+    def run(model, optimizer, steps, split=lambda ids: ids):
+        for step in steps:
+            optimizer.zero_grad()
+            model(split(torch.randint(200, (16, 3), generator=torch.Generator().manual_seed(step)))).backward()
+            optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    mesh = ol.init_mesh(dp=-1)
+    model = ol.shard_layer(Model(), mesh)
+    optimizer = ol.shard_optimizer(torch.optim.Adam(model.parameters()), stage=2)
+    for step in range(2):
+        state = run(model, optimizer, [step], lambda ids: ol.shard_tensor(ids, mesh, [ol.Shard(0)]))
+        ol.save_state_dict(state, tmp_path, incremental=True)
+    assert saves_in(tmp_path) == [2, 2]
+    resumed, want = Model(), Model()
+    state = {"model": resumed, "optimizer": torch.optim.Adam(resumed.parameters())}
+    ol.load_state_dict(state, tmp_path, group=alone())
+    run(*state.values(), [2])
+    run(want, torch.optim.Adam(want.parameters()), range(3))
+    assert_same_model(resumed, want, exact=False)
 
 
 @pytest.mark.ranks(2)

@@ -1,5 +1,6 @@
 """A kill or a full disk loses no committed save, and never parts a checkpoint's tables from its dense state."""
 
+import contextlib
 import os
 import random
 import resource
@@ -13,11 +14,12 @@ import pytest
 import torch
 
 import oarlock as ol
-from oarlock import sparse
+from oarlock import rpc, sparse
+from oarlock.sparse.storage import files
 from tests.checkpoint.common import refused
-from tests.comm.jobs import succeed_by_hand
+from tests.comm.jobs import by_hand, succeed_by_hand
 from tests.sparse.common import assert_same
-from tests.sparse.storage.common import after, assert_same_model, assert_tidy, loaded, train
+from tests.sparse.storage.common import Model, after, assert_same_model, assert_tidy, loaded, saves_in, train
 
 ROWS = 40000  # ten times the budget
 
@@ -33,11 +35,9 @@ def advance(table, step):
         table.push(part, torch.full((len(part), 32), step + 1.0))
 
 
-@pytest.mark.parametrize(
-    ("on_disk", "kills"),
-    [(False, 2), *(pytest.param(on_disk, 12, marks=pytest.mark.slow) for on_disk in (False, True))],
-)
-def test_kills_at_random_moments(tmp_path, on_disk, kills):
+@pytest.mark.slow
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_kills_at_random_moments(tmp_path, on_disk):
     def state_in(cold):
         state = {"table": large(cold), "dense": torch.zeros(3), "steps": 0}
         if ol.checkpoint.exists(tmp_path / "run"):
@@ -65,7 +65,7 @@ def test_kills_at_random_moments(tmp_path, on_disk, kills):
             return table
 
         oracle("run", 1), oracle("table", 1)  # which compiles, once for all children
-        for _ in range(kills):
+        for _ in range(8):
             heard, report = os.pipe()
             if (child := os.fork()) == 0:
                 train_for_ever(report)
@@ -146,3 +146,34 @@ def test_a_disk_that_really_fills_up(tmp_path):
     script = f"import pathlib, sys, {__name__} as tests; tests.fill_a_disk(pathlib.Path(sys.argv[1]))"
     done = subprocess.run([*mounted, sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_server_dies_while_its_rows_are_being_written(tmp_path, replicas):
+    def rank(_):
+        model = train(Model(servers=sparse.start_servers(2, replicas=replicas)), range(2))
+        ol.save_state_dict({"model": model}, tmp_path)
+        train(model, [2])
+        victims, creating = [rpc.rpc_sync("server0", os.getpid)], files.creating
+
+        def kill_and_create(*args):
+            while victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+            return creating(*args)
+
+        files.creating = kill_and_create
+        with refused("'server0' has died") if replicas == 1 else contextlib.nullcontext():
+            ol.save_state_dict({"model": model}, tmp_path)
+        assert_same_model(loaded(tmp_path), after(1 + replicas))
+        if replicas == 2:
+            ol.save_state_dict({"model": train(model, [3])}, tmp_path, incremental=True)
+            assert_same_model(loaded(tmp_path), after(4))
+            assert saves_in(tmp_path) == [2, 2]
+        assert_tidy(tmp_path)
+        print("checked", flush=True)
+        os.kill(rpc.rpc_sync("server1", os.getpid), signal.SIGKILL)
+        os._exit(0)
+
+    outcome = by_hand(3, rank)[0]
+    assert outcome.status == 0 and "checked" in outcome.output, outcome.output

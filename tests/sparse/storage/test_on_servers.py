@@ -133,6 +133,17 @@ def test_a_save_and_a_load_may_outlast_the_timeout(tmp_path):
     assert len(index.read(tmp_path).table_files) > 11
 
 
+def test_a_state_dict_travels_by_rpc_and_by_collectives(pool):
+    def work():
+        want = import_export.to_tensors(trained())
+        other = WORKERS[1 - ol.rank()]
+        torch.testing.assert_close(rpc.rpc_sync(other, dict, (trained().state_dict(),)), want, rtol=0, atol=0)
+        ol.broadcast(rows := trained(seed=ol.rank()).state_dict()["rows"], 0)
+        assert torch.equal(rows, want["rows"])
+
+    pool.run(work)
+
+
 def test_servers_keep_a_state_dict_only_until_the_table_changes(pool):
     def work():
         table, idle = (sparse.Table(5, sparse.Adam(), servers=servers(synchronous=False)) for _ in range(2))

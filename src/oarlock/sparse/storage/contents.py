@@ -29,7 +29,7 @@ class Chain(NamedTuple):
 class Contents(NamedTuple):
     spec: Spec
     steps: int
-    count: Any  # type: ignore[assignment]  # the rows of the whole table, or None where a source cannot tell
+    count: Any  # the rows of the whole table, or None where a source cannot tell
     blocks: Iterable[Block]
     name: str | None = None  # of the save that a later one may add to
     is_whole: bool = True

@@ -195,8 +195,9 @@ def contents_of(state: TableState) -> contextlib.AbstractContextManager[Contents
     """The rows that a state's entries hold, with no more of them in memory than are there already."""
     if state.tensors is not None:
         return contextlib.nullcontext(from_tensors(state.tensors))
-    is_same = state.moment is None or (state.is_current() and state.table.backend.trainers == 1)
-    return state.source() if is_same or state.moment is None else state.moment.contents()
+    if state.moment is None or (state.is_current() and state.table.backend.trainers == 1):
+        return state.source()
+    return state.moment.contents()
 
 
 def state_of(table: Any) -> dict[str, Tensor]:

@@ -83,8 +83,8 @@ class _Spool:
         weakref.finalize(self, self._file.close)
         for ids, rows in blocks:
             self._places.append((self._file.tell(), len(ids)))
-            self._file.write(np.ascontiguousarray(ids))
-            self._file.write(np.ascontiguousarray(rows))
+            self._file.write(np.ascontiguousarray(ids).data)
+            self._file.write(np.ascontiguousarray(rows).data)
         self._file.flush()
 
     def __iter__(self) -> Iterator[Block]:
