@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
@@ -272,3 +272,42 @@ def test_export_is_refused():
     layer = ol.shard_layer(nn.Linear(4, 4), job_mesh(), {"weight": [ol.Shard(0)]})
     with pytest.raises(Exception, match=r"torch\.export cannot trace a DistTensor"):
         torch.export.export(layer, (torch.ones(2, 4),), strict=True)
+
+
+@pytest.mark.ranks(2)
+def test_no_gradient_comes_back_from_what_the_graph_detaches():
+    def program(x, w, teacher):
+        distance, target = (x * w).square().sqrt(), (x * teacher).tanh()
+        student = (x * w).sin()
+        return (student.cumsum(0) - target.detach().cumsum(0)).square().sum() * distance.argmax(0).sum()
+
+    def run(function, place):
+        x = seeded(4, 3).relu()  # at whose zeros a root's gradient is infinite
+        weights = [place(seeded(4, 3, seed=seed)).requires_grad_() for seed in (1, 2)]
+        function(place(x), *weights).backward()
+        return [weight.grad for weight in weights]
+
+    backend = Backend("aot_eager")
+    assert_same(run(torch.compile(program, backend=backend, fullgraph=True), rows), run(program, Tensor.clone))
+    assert backend.graphs
+
+
+@pytest.mark.ranks(2)
+def test_a_pipeline_may_call_what_was_compiled_for_another_mesh():
+    compiled, x = torch.compile(lambda t: (t.sin() * 2).exp(), backend=Backend()), seeded(4, 3)
+    plain = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double()
+    with torch.no_grad():
+        for mesh in ol.init_mesh(dp=2), ol.init_mesh(pp=2):
+            model = ol.parallelize(copy.deepcopy(plain), mesh)
+            assert_same(compiled(model(x)), (plain(x).sin() * 2).exp())
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_comes_back_through_writes():
+    def program(x):
+        total, first = x.new_zeros(x.shape), x.new_zeros(x.shape)
+        total.t().add_((x.sin() * 2).t())
+        first[:1] = (x.cos() * 3)[:1]
+        return total, first
+
+    check(on_dist_tensors(program, backend=Backend(), fullgraph=True), [seeded(4, 3)], [[ol.Shard(0)]])

@@ -10,6 +10,7 @@ from torch.autograd import grad_mode
 from oarlock import _torch
 from oarlock._torch.patches import dynamo
 from oarlock.tensor.compiling.graphs import GraphRunner
+from oarlock.tensor.compiling.probes import reason_to_skip
 from oarlock.tensor.dist_tensor import DistTensor
 
 
@@ -27,17 +28,8 @@ def _stand_in(tensor: DistTensor) -> Tensor:
     return kept[1]
 
 
-def _reason_to_skip(tensor: DistTensor) -> str | None:
-    spec = tensor._spec
-    if spec.stage is not None or spec.leaves_ranks_out or spec.coordinate is None:
-        return "a pipeline, or a mesh that leaves ranks out, runs eagerly"
-    if not getattr(spec.layout.mesh, "compares_ranks", True):
-        return "a converted program's DTensors run eagerly. OARLOCK_KEEP_DTENSOR=1 keeps PyTorch's, which compile"
-    return None
-
-
 DistTensor._stand_in = property(_stand_in)  # type: ignore[attr-defined]
-dynamo.trace_as_plain(DistTensor, _reason_to_skip, GraphRunner)
+dynamo.trace_as_plain(DistTensor, lambda tensor: reason_to_skip(tensor._spec), GraphRunner)
 dynamo.keep_out_of(
     ("_torch/", "_util/", "comm/", "layout/", "parallel/", "rules/", "static/", "tensor/"),
     # Programs without a DistTensor compile these too: our wrappers of torch's functions, and `rank`.

@@ -26,8 +26,8 @@ def _kind_of(example: Any) -> Any:
 
 
 class Forms:
-    def __init__(self, steps: list[fx.Node], last_use: dict[fx.Node, int]) -> None:
-        self._steps, self._last_use = steps, last_use
+    def __init__(self, steps: list[fx.Node], last_use: dict[fx.Node, int], unreached: set[fx.Node]) -> None:
+        self._steps, self._last_use, self._unreached = steps, last_use, unreached
         self._numbers: dict[tuple, int] = {}
         self._forms: dict[tuple[int, int], _Form] = {}
         self._renamings: dict[tuple[int, int, int], Renaming | None] = {}
@@ -45,6 +45,7 @@ class Forms:
                 arguments = fx.node.map_arg((step.args, step.kwargs), place_of)
                 is_kept = self._last_use[step] >= start + length
                 parts += step.op, step.target, repr(arguments), is_kept, bool(step.meta.get("unbacked_bindings"))
+                parts.append(step in self._unreached)
                 places[step] = len(places)
             parts += [_kind_of(node.meta.get("example_value")) for node in places]
             number = self._numbers.setdefault(tuple(parts), len(self._numbers))

@@ -26,6 +26,8 @@ from oarlock.tensor.dist_tensor import DistTensor
 MAX_KEYS, MAX_STRETCHES_EACH = 8192, 8
 LEAST_KERNELS = 2
 """Fewer have nothing to fuse, and run eagerly."""
+_OWN_PASSES = ("grad", "backward", "detach_")
+"""With these in a graph, its results' histories are not all that backward follows."""
 
 Values = dict[fx.Node, Any]
 Step = Callable[[Renaming, Values], None]
@@ -91,6 +93,28 @@ def _is_torchs(node: fx.Node) -> bool:
     return node.op == "call_method" or node.target is getattr or package in ("torch", "_operator")
 
 
+def _unreached(nodes: list[fx.Node]) -> set[fx.Node]:
+    """The steps whose results have a history, but that no gradient of the graph's results can come back to.
+
+    A compiled backward takes zeros for those. Weights would get a gradient in place of None, and 0 * inf is NaN.
+    Dynamo's examples have their own autograd graph, which shows them.
+    """
+    if any(getattr(node.target, "__name__", node.target) in _OWN_PASSES for node in nodes):
+        return set()
+    examples = {node: tensors_in([node.meta.get("example_value")]) for node in nodes}
+    # The graph's output has no example, and neither has a call that Dynamo may not have tried.
+    opaque = [node for node in nodes if node.meta.get("example_value") is None or not _is_torchs(node)]
+    roots = [t for node in opaque for each in node.all_input_nodes for t in examples[each]]
+    roots += [t for own in examples.values() for t in own if _torch.tensors.version(t)]  # a write replaces a history
+    pending = [t.grad_fn for t in roots if t.grad_fn is not None]
+    reached = set(pending)
+    while pending:
+        pending += (fresh := {below for below, _ in pending.pop().next_functions if below is not None} - reached)
+        reached |= fresh
+    histories = {node: {t.grad_fn for t in own} - {None} for node, own in examples.items()}
+    return {node for node, own in histories.items() if own and own.isdisjoint(reached)}
+
+
 class _Stretch(NamedTuple):
     reads: list[fx.Node]
     signatures: list[Any]
@@ -117,7 +141,8 @@ class GraphRunner:
         self._freed: list[list[fx.Node]] = [[] for _ in range(len(self.nodes) + 1)]
         for node, i in self.last_use.items():
             self._freed[i].append(node)
-        self._forms = Forms(self.nodes, self.last_use)
+        self.unreached = _unreached(nodes)
+        self._forms = Forms(self.nodes, self.last_use, self.unreached)
         self._stretches: dict[tuple, list[_Stretch]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -253,4 +278,4 @@ class _Planner:
         if self._writer.kernels < LEAST_KERNELS or not results:
             return [functools.partial(_run, node) for node in self._put_off]
         views = [functools.partial(_run, node) for node in self._put_off if node in wanted and node not in self._fresh]
-        return [self._writer.finish(results, runner.shapes, runner.backend), *views]
+        return [self._writer.finish(results, runner.unreached, runner.shapes, runner.backend), *views]

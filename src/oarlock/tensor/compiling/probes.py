@@ -87,6 +87,14 @@ class Call:
                 probe.spec = spec_for(spec.layout, example.dtype, spec.device, spec.strides)
 
 
+def reason_to_skip(spec: Spec) -> str | None:
+    if spec.stage is not None or spec.leaves_ranks_out or spec.coordinate is None:
+        return "a pipeline, or a mesh that leaves ranks out, runs eagerly"
+    if not getattr(spec.layout.mesh, "compares_ranks", True):
+        return "a converted program's DTensors run eagerly. OARLOCK_KEEP_DTENSOR=1 keeps PyTorch's, which compile"
+    return None
+
+
 def only_computes(op: Op) -> bool:
     """Whether it goes straight to its rule, and neither writes nor draws."""
     has_handler = op.func in HANDLERS or (op.name in HANDLERS and op.name not in _ONLY_IN_PLACE)
@@ -116,6 +124,8 @@ def _plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     probes = [t for t in operands if isinstance(t, Probe)]
     # ZeRO's weights are gathered inside their kernels. On an empty shard, torch may build another graph.
     if any(t.spec.compute_layout is not None or t.spec.layout.has_empty_shard for t in probes):
+        raise NotLocal
+    if any(reason_to_skip(t.spec) for t in probes):  # Dynamo's guards do not tell one mesh from another
         raise NotLocal
     plan, hollows = plan_of(op, *_hollow((args, kwargs)))
     if plan is None or len(hollows) != len(operands):

@@ -236,7 +236,11 @@ class Writer:
         return f"{self._constant(func)}({', '.join(args)})"
 
     def finish(
-        self, results: list[tuple[fx.Node, Any, list[Probe]]], shapes: Mapping[fx.Node, tuple], backend: Any
+        self,
+        results: list[tuple[fx.Node, Any, list[Probe]]],
+        detached: Collection[fx.Node],
+        shapes: Mapping[fx.Node, tuple],
+        backend: Any,
     ) -> Segment:
         """`results` has each wanted node, its kind of container, and its tensors. In `shapes`, None varies."""
         fixed = [
@@ -246,7 +250,11 @@ class Writer:
             if shapes[node][dim] is not None
         ]
         names = [*[f"x{i}" for i in range(len(self.inputs))], *[f"n{i}" for i in range(len(self.sizes))]]
-        returned = "".join(f"v{self.places[id(probe)]}, " for _, _, own in results for probe in own)
+        returned = "".join(
+            f"v{self.places[id(probe)]}{'.detach()' * (node in detached)}, "
+            for node, _, own in results
+            for probe in own
+        )
         text = "\n    ".join([f"def segment({', '.join(names)}):", *fixed, *self._lines, f"return {returned}"])
         is_dynamic = bool(self.sizes) or any(None in shapes[node] for node, _, _ in self.inputs.values())
         return Segment(self, _function_for(text, tuple(self._constants), backend, is_dynamic), results)
