@@ -18,7 +18,7 @@ from oarlock.errors import LayoutError, UnsupportedError
 from oarlock.layout import FANNED, SUM, DistAttr, Layout, Mesh, Partial, Placement, Placements, Replicate, Shard
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.replica_check import require_same_gradient
-from oarlock.tensor.resharding import replica_grads
+from oarlock.tensor.resharding import lent_grads, replica_grads
 from oarlock.tensor.resharding.resharder import resharder
 from oarlock.tensor.spec import Spec, spec_for
 from oarlock.tensor.writes import ReadOnlyShard, WriteCounter
@@ -159,6 +159,8 @@ class DistTensor(Tensor):
             self._own_writes().is_lent = True
         if self._link is None:
             counter_of(self).lend(local)
+            if local.is_leaf and local.requires_grad:
+                lent_grads.lend(self, local)
         if grad_placements is None:
             local = local if local.is_leaf else self._with_gradient_check("to_local", local, layout)
             return local if self._link is None else ReadOnlyShard.of(local)

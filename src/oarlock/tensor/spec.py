@@ -111,12 +111,15 @@ class Spec:
         """Whether it is dense, and keeps no other memory alive."""
         return self.is_dense(shard) and shard.untyped_storage().nbytes() == shard.nbytes
 
+    def blank(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Memory for a dense shard, with no values yet."""
+        return torch.empty_permuted(shape, self._memory_order, dtype=dtype, device=device)
+
     def compact_copy(self, shard: Tensor) -> Tensor:
         if _torch.compiler.is_fake(shard):  # a factory would give it real memory
-            strides = torch.empty_permuted(shard.shape, self._memory_order, device="meta").stride()
+            strides = self.blank(shard.shape, shard.dtype, torch.device("meta")).stride()
             return shard.new_empty_strided(shard.shape, strides).copy_(shard)
-        copy = torch.empty_permuted(shard.shape, self._memory_order, dtype=shard.dtype, device=shard.device)
-        return copy.copy_(shard)
+        return self.blank(shard.shape, shard.dtype, shard.device).copy_(shard)
 
     def conformed(self, shard: Tensor) -> Tensor:
         """The shard, or a differentiable copy if it is not dense as the global tensor is."""

@@ -252,3 +252,48 @@ def test_a_checkpointed_region_that_reads_what_a_later_microbatch_set(reentrant)
     ol.forward_backward(loss_fn, [2.0, 2.0, 2.0])
     with pytest.raises((ol.UnsupportedError, ol.CommError), match="pass that as an argument"):
         ol.forward_backward(loss_fn, [2.0, 3.0, 4.0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_region_that_reads_a_later_microbatch_s_activation(reentrant):
+    state = {}
+
+    def loss_fn(x):
+        state["gate"] = model[0].norm(x).detach()
+        y = torch.utils.checkpoint.checkpoint(lambda y: (y * state["gate"]).sin(), model[0](x), use_reentrant=reentrant)
+        return model[1](y).sum()
+
+    model, batches = pipeline(nn.Sequential(Block(), Block())), torch.randn(3, 2, 8)
+    ol.forward_backward(loss_fn, [batches[0]] * 3)
+    assert_refused("pass that as an argument", loss_fn, list(batches))
+
+
+@pytest.mark.ranks(2)
+def test_a_shard_s_gradient_that_is_not_complete_cannot_be_read():
+    model = pipeline()
+    shard = model.blocks[0].up.weight.to_local()
+    assert_refused("may not have run yet", lambda ids: (ol.rank() or shard.grad, model(ids))[1], tokens(3))
+    assert "grad" not in vars(torch.Tensor)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reader", ["Function", "activation's hook", "weight's hook"])
+def test_backward_that_reads_what_a_later_microbatch_set(reader):
+    state = {}
+
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad * -state["rate"])
+
+    def loss_fn(rate):
+        state["rate"], x = rate, model[0](torch.ones(2, 8))
+        x.register_hook(lambda grad: grad * state["rate"] if reader == "activation's hook" else None)
+        return model[1](Reversed.apply(x) if reader == "Function" else x).sum()
+
+    model = pipeline(nn.Sequential(Block(), Block()))
+    if reader == "weight's hook":
+        ol.forward_backward(loss_fn, [1.0, 2.0])  # a hook that only looks may share state with forward
+        model[0].up.bias.register_hook(lambda grad: grad * state["rate"])
+    ol.forward_backward(loss_fn, [2.0, 2.0])
+    assert_refused("later microbatch's forward has changed", loss_fn, [2.0, 3.0])

@@ -462,3 +462,44 @@ def test_activations_do_not_grow_with_the_number_of_microbatches(schedule, stage
     assert peaks[1] == peaks[2] <= 8
     if ol.rank() == 0:
         assert peaks[1] >= 4  # two microbatches are under way at once
+
+
+class Stop(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, y: x + y)
+    backward = staticmethod(lambda ctx, grad: (None, grad))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("stop_after", [slowly(0), 1, slowly(2)])
+def test_a_custom_function_that_gives_earlier_weights_no_gradient(stop_after):
+    def loss_of(model, x):
+        for i, block in enumerate(model):
+            x = block(x)
+            x = Stop.apply(x.view(-1), block.down.bias.repeat(2)).view(2, 8) if i == stop_after else x
+        return x.square().mean()
+
+    plain = nn.Sequential(Block(), Block(), Block())
+    assert_pipelines_alike(plain, list(torch.randn(3, 2, 8)), line(), [None, "loop"], loss_of, steps=1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_shard_s_own_gradient_has_the_earlier_microbatches_terms(is_kept):
+    def program(model, run):
+        def shard():
+            return model.up.bias.to_local() if ol.is_dist(model.up.bias) else model.up.bias
+
+        def loss_fn(numbered):
+            if numbered[0] == 2:
+                seen.append((kept if is_kept else shard()).grad.clone())
+            if numbered[0] == 3:
+                (kept if is_kept else shard()).grad = None
+            return model(numbered[1]).square().mean()
+
+        seen, kept = [], shard() if is_kept else None
+        run(loss_fn, enumerate(batches))
+        return seen, gradients(model)
+
+    plain, batches = Block(), torch.randn(4, 2, 8)
+    model = ol.parallelize(copy.deepcopy(plain), ol.init_mesh(dp=2), zero=0)
+    assert_same(program(model, ol.forward_backward), program(plain, in_a_loop), **CLOSE)

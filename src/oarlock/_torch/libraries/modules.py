@@ -1,5 +1,6 @@
 """Modules: their tables of parameters, buffers, children and hooks."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,10 @@ def adapts_loaded_state(module: torch.nn.Module) -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+hook_tables = operator.attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+"""Those that a call of the module goes through."""
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:

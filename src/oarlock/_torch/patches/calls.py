@@ -118,10 +118,15 @@ def allow_in_weights_only_load(rebuild: Callable[..., Any]) -> None:
     torch.serialization.add_safe_globals([rebuild])
 
 
+def noting_data(note: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[None]:
+    """For `.data`, through which a write counts no version."""
+    return noting_uses("data", note)
+
+
 @contextlib.contextmanager
-def noting_data(note: Callable[[Tensor], None]) -> Iterator[None]:
-    """Call `note(tensor)` at each use of a plain tensor's `.data`, through which a write counts no version."""
-    own, earlier = vars(torch._C.TensorBase)["data"], vars(Tensor).get("data")
+def noting_uses(name: str, note: Callable[[Tensor], None]) -> Iterator[None]:
+    """Call `note(tensor)` before this attribute of a plain tensor is read, set or deleted."""
+    own, earlier = vars(torch._C.TensorBase)[name], vars(Tensor).get(name)
     inner = earlier or own
 
     def get(tensor: Tensor) -> Tensor:
@@ -132,11 +137,15 @@ def noting_data(note: Callable[[Tensor], None]) -> Iterator[None]:
         note(tensor)
         inner.__set__(tensor, value)
 
-    setattr(Tensor, "data", property(get, put))  # noqa: B010
+    def delete(tensor: Tensor) -> None:
+        note(tensor)
+        inner.__delete__(tensor)
+
+    setattr(Tensor, name, property(get, put, delete))
     try:
         yield
     finally:
-        delattr(Tensor, "data") if earlier is None else setattr(Tensor, "data", earlier)
+        delattr(Tensor, name) if earlier is None else setattr(Tensor, name, earlier)
 
 
 def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:

@@ -68,17 +68,17 @@ class Watch:
         return [
             version != _version(tensor)
             for tensor, history, version in self._stamps
-            if history != _history(tensor) or id(tensor) in unseen
+            if history != history_of(tensor) or id(tensor) in unseen
         ]
 
 
 def _stamps(tables: list[dict[str, Any]]) -> list[tuple[Tensor, Any, int]]:
     """A count, such as batch norm's, is nothing that backward needs."""
     tensors = [t for table in tables for t in table.values() if t is not None and (t.ndim or t.dtype.is_floating_point)]
-    return [(tensor, _history(tensor), _version(tensor)) for tensor in tensors]
+    return [(tensor, history_of(tensor), _version(tensor)) for tensor in tensors]
 
 
-def _history(tensor: Any) -> Any:
+def history_of(tensor: Any) -> Any:
     """Changes alike on all stages."""
     return (tensor._made, tensor._writes.last) if type(tensor) is DistTensor else _version(tensor)
 

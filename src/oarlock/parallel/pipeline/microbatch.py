@@ -6,7 +6,7 @@ value is compared with that rank's idea of it. The generators are set to where o
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,12 +21,13 @@ from oarlock.parallel.pipeline.changes import Assignment, Watch
 from oarlock.parallel.pipeline.cutting import blocks_of
 from oarlock.parallel.pipeline.pausing import Coroutine, States
 from oarlock.tensor.dispatch.fingerprints import scan
-from oarlock.tensor.local import shard_of
+from oarlock.tensor.local import shard_of, spec_of
 from oarlock.tensor.replica_check import digest_of
 from oarlock.tensor.resharding.grad_buckets import GradStore
 from oarlock.tensor.stages.flow import Flow, current
+from oarlock.tensor.stages.mesh import leaf_hooks
 from oarlock.tensor.stages.moves import Move, last_write, line_of
-from oarlock.tensor.stages.skipping import Skipper
+from oarlock.tensor.stages.skipping import Skipper, State
 from oarlock.tensor.stages.weight_grads import add_gradient
 
 
@@ -55,6 +56,10 @@ class Shared:
     watch: Watch = field(default_factory=Watch)
     latest: int | None = None
     """The tag of the microbatch whose forward ran last."""
+    waiting: list["Microbatch"] = field(default_factory=list)
+    """Those that have begun, and whose backward has not ended."""
+    is_disturbed: bool = False
+    """Whether a part of a forward has changed what the blocks on this rank's other stage can read."""
 
     @property
     def ranks(self) -> int:
@@ -63,6 +68,42 @@ class Shared:
     @property
     def place(self) -> int:
         return line_of(self.whole).index(comm.rank()) if self.whole and self.ranks else 0
+
+
+def _surroundings(roots: Sequence[Any], in_backward: bool = False) -> State:
+    from oarlock.parallel.pipeline.surroundings import Surroundings  # only a pipeline pays for loading `static`
+
+    return Surroundings(roots, in_backward)
+
+
+class _BackwardCode:
+    """Functions of the program that one backward will call. Later forwards must leave what they read as it is."""
+
+    def __init__(self, *functions: Any) -> None:
+        self._functions = {id(function): function for function in functions}
+        self._state: State | None = None
+        self._changed: str | None = None
+
+    def add(self, function: Any) -> None:
+        self._functions[id(function)], self._state = function, None
+
+    def mark(self) -> bool:
+        """Whether there is anything to check."""
+        if self._changed or not self._functions:
+            return False
+        self._state = self._state or _surroundings([*self._functions.values()], in_backward=True)
+        self._state.mark()
+        return True
+
+    def check(self) -> None:
+        self._changed = self._state.change() if self._state else None
+
+    def refuse_change(self, reader: str) -> None:
+        if self._changed:
+            raise UnsupportedError(
+                f"forward_backward: a later microbatch's forward has changed what {reader} can read ({self._changed}). "
+                "Keep each microbatch's value for its backward: in ctx, in the hook's closure, or on a module."
+            )
 
 
 class Microbatch(Flow):
@@ -88,15 +129,28 @@ class Microbatch(Flow):
         """Where the running step leaves the weights' gradients, unless they are to be added at once."""
         self._reach, self._may_pause, self._reads = 0, False, False
         self._at_second: States | None = None
-        self._repeatable: set[int] = set()
+        self._repeatable: set[int | None] = set()
+        self._read: set[tuple[int, int]] = set()
+        """The fingerprints of the operands of the calls that checkpointing may run again."""
+        self._watched: list[State] = []
+        self._backwards, self._hooks = _BackwardCode(), _BackwardCode(*leaf_hooks)
+        shared.waiting.append(self)
+
+    @property
+    def pauses(self) -> bool:
+        return self.shared.draws is not None
 
     def forward(self) -> None:
         """Until it ends or pauses. Once it has ended this does nothing, and so with `backward`."""
         if self.loss is not None:
             return
         watch, self.shared.latest = self.shared.watch, self.tag
+        earlier = self.shared.waiting[: self.shared.waiting.index(self)]
+        exposed = [code for each in earlier for code in (each._backwards, each._hooks) if code.mark()]
         watch.begin()
         self._run(self._forward)
+        for code in exposed:
+            code.check()
         self.assignments += watch.assignments()
         if writes := watch.writes(self.opened):
             self.goes_back, self.is_regular, self.writes_unseen = True, False, not all(writes)
@@ -106,6 +160,7 @@ class Microbatch(Flow):
     def backward(self) -> None:
         if self.is_done:
             return
+        self._backwards.refuse_change("a custom Function's backward")
         is_reordered = self.shared.ranks and not self.goes_back
         before = pausing.random_states() if is_reordered else None
         self._run(self._backward)
@@ -136,16 +191,32 @@ class Microbatch(Flow):
         shared = self.shared
         if shared.next_states is not None:
             pausing.set_random_states(shared.next_states)
+        self._watch(shared.second)
         loss, self.data = shared.loss_fn(self.data), None
         if not isinstance(loss, Tensor):
             raise TypeError(f"forward_backward: loss_fn returned a {type(loss).__name__}. Return the loss, a scalar.")
         if self._at_second is not None:
+            self._check_watched()
             self._count_draws(self._at_second)
         elif shared.next_states is not None:
             shared.next_states = pausing.random_states()
         # The next forward would wait for the last stage, whose backward may wait for a value from the first.
         self.goes_back |= self._reads and self.functions > 0
         self.loss = loss
+
+    def _watch(self, stage: int | None) -> None:
+        """While a forward pauses, others run up to their second stage, or on from there."""
+        shared = self.shared
+        is_needed = shared.second is not None and shared.schedule != "1f1b" and not shared.is_disturbed
+        self._watched = shared.skipper.states_on(stage) if stage is not None and is_needed else []
+        for state in self._watched:
+            state.mark()
+
+    def _check_watched(self) -> None:
+        if name := next(filter(None, (state.change() for state in self._watched)), None):
+            self.is_regular, self.shared.is_disturbed = False, True
+            if self.pauses:
+                raise _changed(f"changed what a block on another stage can read ({name})")
 
     def _count_draws(self, before: States) -> None:
         if (draws := self.shared.draws) is None:
@@ -158,10 +229,23 @@ class Microbatch(Flow):
         self.loss.backward()
         self.loss, self.is_done = self.loss.detach(), True
         self._repeatable.clear()
+        self._read.clear()
+        self._backwards, self._hooks = _BackwardCode(), _BackwardCode()
+        self.shared.waiting.remove(self)
         self.close()
 
     def calling(self, model: Any) -> None:
-        self.shared.skipper.take(model, blocks_of)
+        self.shared.skipper.take(model, blocks_of, _surroundings)
+
+    def applying(self, function: Any) -> None:
+        super().applying(function)
+        self._backwards.add(function.backward)
+
+    def hooking(self, hook: Callable[..., Any]) -> None:
+        self._hooks.add(hook)
+
+    def hook_returned(self) -> None:
+        self._hooks.refuse_change("a tensor's hook")
 
     def entering(self, entrance: Any, training: bool) -> None:
         shared = self.shared
@@ -191,10 +275,12 @@ class Microbatch(Flow):
         self._reach = target.index
         if shared.second is not None and self._reach >= shared.second and self._at_second is None:
             self._at_second = pausing.random_states()
+            self._check_watched()
             if shared.draws is not None and self.coroutine is not None:
                 shared.next_states = pausing.advanced(self._at_second, shared.draws)
                 self.coroutine.pause()
                 pausing.set_random_states(self._at_second)
+            self._watch(shared.place)
 
     def moving_back(self, move: Move) -> None:
         second, is_pausing = self.shared.second, self.shared.draws is not None
@@ -229,19 +315,28 @@ class Microbatch(Flow):
             )
 
     def repeatable(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
-        """State that no module holds, such as a global, cannot be set back. A call's plain operands show it."""
+        """State that no module holds, such as a global, cannot be set back. A call's operands show it."""
         if self.loss is not None and (self.shared.latest == self.tag or not _torch.autograd.is_recomputing()):
             return
+        parents: list[int] = []
         numbers: list[Any] = []
         plains: list[Tensor] = []
-        scan((*args, *kwargs.values()), [], numbers, plains)
-        key = hash((name, *numbers, *map(digest_of, plains)))
+        operand = scan((*args, *kwargs.values()), parents, numbers, plains)
+        if operand is None or (spec := spec_of(operand)).coordinate is None:
+            return
+        # Where a block was skipped in forward, its calls on the whole mesh are missing too.
+        key = hash((name, *numbers, *map(digest_of, plains))) if spec.stage and (numbers or plains) else None
+        operands = set(zip(parents[::2], parents[1::2], strict=True))
         if self.loss is None:
             self._repeatable.add(key)
-        elif (numbers or plains) and key not in self._repeatable:
+            self._read |= operands
+            return
+        # What the region computes again has new fingerprints, so only those that a later forward read are wrong.
+        new, later = operands - self._read, (each._read for each in self.shared.waiting if each.tag < self.tag)
+        if (key is not None and key not in self._repeatable) or (new and not all(map(new.isdisjoint, later))):
             raise UnsupportedError(
-                f"forward_backward: in a checkpointed region, {name} got other numbers or plain tensors than in "
-                "forward. A later microbatch has changed state that the region reads: pass that as an argument."
+                f"forward_backward: in a checkpointed region, {name} got other numbers or tensors than in forward. A "
+                "later microbatch has changed state that the region reads: pass that as an argument."
             )
 
     def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:

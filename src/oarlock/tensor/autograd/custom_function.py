@@ -221,7 +221,8 @@ def _apply_adapted(function: type, args: tuple) -> Any:
         if isinstance(value, DistTensor) and value._spec.layout.has_partial and not views.has_aliases(value):
             views.adopt(value, value)  # autograd holds its shard too, so a write must not give it another
     locals_ = _torch.autograd.native_apply(adapter)(*map(shard_of, args), call)
-    current.flow.functions += torch.is_grad_enabled() and DistTensor in map(type, _tuple(call.result))
+    if torch.is_grad_enabled() and DistTensor in map(type, _tuple(call.result)):
+        current.flow.applying(function)
     results = []
     for inner, local in zip(_tuple(call.result), locals_, strict=True):
         if not isinstance(inner, DistTensor):

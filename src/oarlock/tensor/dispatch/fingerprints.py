@@ -29,7 +29,7 @@ from oarlock.tensor.views import record_write
 _is_traced, _tracks = _torch.dispatch.is_traced, torch.is_grad_enabled
 _NAMED = {str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format}
 _NAN = digest("nan")
-_FORM_ONLY = {"to", "cpu", "cuda", "type_as", "view_as", "reshape_as", "expand_as", "resize_as"}
+FORM_ONLY = {"to", "cpu", "cuda", "type_as", "view_as", "reshape_as", "expand_as", "resize_as"}
 """These read the values of their first operand alone. The others may name a device, which differs by rank."""
 _OVERWRITES = {"copy", "zero", "fill"}
 _SCALED_BY_BETA = {"addmm", "addmv", "addr", "addbmm", "baddbmm"}
@@ -91,7 +91,7 @@ def note_gradient(grad: Tensor, ranks: tuple[int, ...]) -> None:
 
 def values_read(op: Op, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """Leaves out what may be fresh from `torch.empty`, and a plain target, which is each rank's own."""
-    if op.name in _FORM_ONLY:
+    if op.name in FORM_ONLY:
         return [*args[:1], *(value for value in args[1:] if isinstance(value, torch.dtype))]
     unread = op.inplace or (op.name in _SCALED_BY_BETA and kwargs.get("beta") == 0)
     values = list(args[1:] if unread and args and type(args[0]) is not DistTensor else args)
@@ -107,7 +107,7 @@ def fingerprinted(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if state.is_inside:
         return op.run(op, args, kwargs)
     first = args[0] if args else None
-    if kwargs or type(first) is not DistTensor or op.inplace or op.name in _FORM_ONLY or _is_traced():
+    if kwargs or type(first) is not DistTensor or op.inplace or op.name in FORM_ONLY or _is_traced():
         return _any_call(op, args, kwargs)
     parents: tuple[int, ...] = ()
     numbers: tuple[float, ...] = ()
@@ -141,7 +141,7 @@ def _any_call(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     parents: list[int] = []
     numbers: list[Any] = []
     plains: list[Tensor] = []
-    usual = not (kwargs or op.inplace or op.name in _FORM_ONLY)
+    usual = not (kwargs or op.inplace or op.name in FORM_ONLY)
     operand = scan(args if usual else values_read(op, args, kwargs), parents, numbers, plains)
     if operand is None or not operand._spec.peers:
         return op.run(op, args, kwargs)

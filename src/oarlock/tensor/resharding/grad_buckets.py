@@ -14,6 +14,7 @@ from oarlock.comm import world
 from oarlock.comm.intercept import active_interceptor
 from oarlock.comm.pairing import signature, trail
 from oarlock.layout import Layout
+from oarlock.tensor.resharding import lent_grads
 from oarlock.tensor.resharding.steps import Cut
 
 BUCKET_BYTES = 25 << 20
@@ -217,7 +218,8 @@ def accumulating() -> Iterator[None]:
         return
     _accumulations.append(own := _Accumulation())
     try:
-        yield
+        with lent_grads.watching():
+            yield
     finally:
         _accumulations.remove(own)
     _sum_terms(own.terms.values())

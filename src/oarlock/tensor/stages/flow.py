@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from oarlock.errors import UnsupportedError
+
 
 class Flow:
     """That of a plain loop."""
@@ -21,25 +23,40 @@ class Flow:
         """How many models and operations are running. Outside those and any optimizer, small results are shared."""
         self.is_stepping = False
         self.moves = 0
-        """How many values have travelled, or will have their gradients travel."""
+        """How often a value has been asked for that must travel, or whose gradient must."""
         self.born: list[Any] | None = None
         """While it is a list, weak references to the results of calls on stages."""
         self.opened: list[int] = []
         """Under a schedule, the id of a plain tensor for each use of its `.data`."""
         self.common_pass: int | None = None
         """While all stages run a custom Function's backward or a module's backward hook: the id of that pass."""
-        self.is_plain = False
-        """Whether a stage of one rank is running a module on plain tensors."""
+        self.plain_module: str | None = None
+        """The one that a stage of one rank is running on plain tensors."""
         self.repeatables = 0
         """How many calls `repeatable` has been told of."""
         self.functions = 0
         """How many custom Functions have been applied. Their backward may move values."""
+
+    @property
+    def pauses(self) -> bool:
+        """Whether another microbatch's forward may run in the middle of this one's, on any rank."""
+        return False
 
     def calling(self, model: Any) -> None:
         """A pipelined model is about to run."""
 
     def entering(self, entrance: Any, training: bool) -> None:
         """The module that begins a stage is about to run."""
+
+    def applying(self, function: Any) -> None:
+        """A custom Function has been applied."""
+        self.functions += 1
+
+    def hooking(self, hook: Callable[..., Any]) -> None:
+        """An activation of a stage has been given a hook."""
+
+    def hook_returned(self) -> None:
+        """A tensor's hook has replaced its gradient."""
 
     def moving(self, move: Any, tracked: bool) -> None:
         """Before a value moves."""
@@ -63,6 +80,13 @@ class Flow:
     def put_off(self, weight: Tensor, rows: Tensor, columns: Tensor) -> bool:
         """Whether this takes care of adding `rows.mT @ columns` to the gradient of `weight`."""
         return False
+
+
+def changed_ways(module: str, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"forward_backward: {module} {what}, unlike in earlier calls with such arguments. Let what it does depend on "
+        "its arguments and its own attributes alone."
+    )
 
 
 class _Current(threading.local):

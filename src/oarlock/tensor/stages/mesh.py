@@ -1,5 +1,6 @@
 """The mesh of one stage: a pipeline's mesh with only that stage's ranks left along "pp"."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ _GRAD: Any = vars(DistTensor)["grad"]
 known: dict[tuple[Mesh, int], "StageMesh"] = {}
 """All that were ever made, so the same on every rank."""
 world.on_change.append(known.clear)
+leaf_hooks: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+"""Those of this rank's stages' leaves, which serve all microbatches."""
 
 
 def stage_mesh(whole: Mesh, index: int, place: int) -> "StageMesh":
@@ -80,8 +83,12 @@ class StageMesh(ProcessMesh):
                     "a tensor's hook drew random numbers. It runs on one stage of the pipeline, so the others' "
                     "generators would fall behind. Draw them after backward, or from a torch.Generator of your own."
                 )
+            if result is not None:
+                flow.hook_returned()
             return result
 
+        if self.is_here:
+            leaf_hooks.add(call) if tensor._local.is_leaf else current.flow.hooking(hook)
         return DistTensor.register_hook.__wrapped__(tensor, call)  # type: ignore[attr-defined]
 
     def tensor_get_grad(self, tensor: DistTensor) -> Tensor | None:

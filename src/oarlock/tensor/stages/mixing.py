@@ -17,6 +17,7 @@ from oarlock._torch.tree import map_tensors, tensors_in
 from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch import dispatcher, hooks
+from oarlock.tensor.dispatch.fingerprints import FORM_ONLY
 from oarlock.tensor.dispatch.op import WITHOUT_FINGERPRINT, Handler, Op
 from oarlock.tensor.dist_tensor import DistTensor
 from oarlock.tensor.operands import is_dense
@@ -26,8 +27,6 @@ from oarlock.tensor.stages.flow import current
 from oarlock.tensor.stages.moves import move, outdate_copies, runs_everywhere, shared
 
 _MIXED = object()
-_FORM_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-"""These ask their second tensor only for its shape or dtype."""
 _backward_id, _saving_hooks, _tracks = _torch.autograd.backward_id, _torch.autograd.saving_hooks, torch.is_grad_enabled
 
 
@@ -124,7 +123,7 @@ def _stage_of(values: Iterable[Any], found: Any = NotImplemented) -> Any:
 
 
 def _run(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if (flow := current.flow).is_plain:
+    if (flow := current.flow).plain_module:
         return weight_grads.on_plain_tensors(op, args, kwargs)
     stage = _stage_of(kwargs.values(), _stage_of(args)) if kwargs else _stage_of(args)
     if op.inplace and type(args[0]) is DistTensor:
@@ -132,13 +131,17 @@ def _run(run: Handler, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if kwargs and kwargs.get("out") is not None:
         for target in tensors_in([kwargs["out"]]):
             outdate_copies(target)
-    if stage is None or stage is NotImplemented:
-        return run(op, args, kwargs)
-    if (stage is _MIXED or (op.inplace and type(args[0]) is not DistTensor)) and op.name not in _FORM_ONLY:
+    is_staged = stage is not None and stage is not NotImplemented
+    if stage is _MIXED and op.name in FORM_ONLY and not op.inplace:
+        # Nothing moves, but plain tensors could not stand for these.
+        flow.moves += len({t._spec.stage for t in tensors_in((args, kwargs)) if type(t) is DistTensor} - {None}) > 1
+    elif stage is _MIXED or (op.inplace and is_staged and type(args[0]) is not DistTensor):
         args, kwargs = _brought_together(op, args, kwargs)
     if flow.is_scheduled and (_saving_hooks() or _backward_id() >= 0 or not _tracks()):
         flow.repeatables += 1
         flow.repeatable(op.name, args, kwargs)
+    if not is_staged:
+        return run(op, args, kwargs)
     if flow.depth:
         result = run(op, args, kwargs)
         if flow.born is not None and not op.inplace and not any(result is value for value in args):

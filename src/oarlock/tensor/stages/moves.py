@@ -21,7 +21,7 @@ from oarlock.tensor.creation import reshard_to
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.spec import Spec, spec_for
 from oarlock.tensor.stages import messages
-from oarlock.tensor.stages.flow import current
+from oarlock.tensor.stages.flow import changed_ways, current
 from oarlock.tensor.stages.placeholders import reach_leaves
 
 _ARRIVED = "_oarlock_arrived"
@@ -83,8 +83,7 @@ class Move:
         return messages.receive(comm.group_of(self.whole.ranks), self._blank, start[0], tag, fingerprint)
 
     def _blank(self) -> Tensor:
-        order = sorted(range(len(self._shape)), key=lambda dim: -self.spec.strides[dim])
-        return torch.empty_permuted(self._shape, order, dtype=self.spec.dtype, device=self.spec.device)
+        return self.spec.blank(self._shape, self.spec.dtype, self.spec.device)
 
 
 _move_of = functools.lru_cache(maxsize=1024)(Move)
@@ -101,7 +100,7 @@ class _Cross(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if ctx.is_placeholder or torch.is_grad_enabled():
-            reach_leaves(ctx)
+            reach_leaves(ctx, grad)
         current.flow.moving_back(ctx.move)
         return ctx.move.carry_back(grad, ctx.fingerprint), None, None
 
@@ -111,10 +110,13 @@ _cross = _torch.autograd.native_apply(_Cross)
 
 def move(x: Any, mesh: Any) -> DistTensor:
     """`x` on one stage or on the whole mesh. It may share memory with `x`, which may be plain."""
-    whole = getattr(mesh, "whole", mesh)
+    whole, flow = getattr(mesh, "whole", mesh), current.flow
+    if flow.plain_module:
+        raise changed_ways(flow.plain_module, "read a value that all stages must fetch together")
     if type(x) is not DistTensor:
         x = reshard_to(x, Layout.replicated(whole, x.shape))
     if x._spec.stage is None and x._spec.layout.placements[axis := whole.axis("pp")] != REPLICATE:
+        flow.moves += 1
         x = reshard_to(x, x._spec.layout.with_placement(axis, REPLICATE))
     if x._spec.stage is (None if mesh is whole else mesh):
         return x
@@ -124,6 +126,7 @@ def move(x: Any, mesh: Any) -> DistTensor:
     tracked = local.requires_grad and torch.is_grad_enabled()
     state = origin.state
     fingerprint = hash((x._made, x._writes.last, state.fingerprint * state.is_inside, how.salt))
+    flow.moves += how.travels or tracked
     if not how.travels and not tracked:
         arrived = how.carry(local, fingerprint)
     elif _torch.autograd.backward_id() >= 0 and _torch.autograd.is_checkpointing():
@@ -144,7 +147,6 @@ def _once(x: DistTensor, how: Move, tracked: bool, fingerprint: int) -> Tensor:
     entry = (x._reshards or {}).get(key)
     if entry is not None and entry[:2] == (stamp, _torch.tensors.version(entry[2])):
         return entry[2]
-    current.flow.moves += 1
     current.flow.moving(how, tracked)
     arrived = _cross(local, how, fingerprint) if tracked else how.carry(local, fingerprint)
     if not (x._exposed or isinstance(x, torch.nn.Parameter) or (local.is_leaf and local.requires_grad)):

@@ -22,6 +22,7 @@ from oarlock.tensor.generators import skip_draw
 from oarlock.tensor.operands import placeholder
 
 _tracks, _any_autocast, _META = torch.is_grad_enabled, _torch.dispatch.any_autocast, torch.device("meta")
+_backward_id = _torch.autograd.backward_id
 
 
 class Trial(NamedTuple):
@@ -101,25 +102,37 @@ class _Elsewhere(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
-        reach_leaves(ctx)
+        reach_leaves(ctx, grad)
         return (None,) * len(ctx.needs_input_grad)
 
 
 _elsewhere, _Node = _torch.autograd.native_apply(_Elsewhere), _torch.autograd.node_class(_Elsewhere)
 
 
-def reach_leaves(node: Any) -> None:
-    """Give the placeholders of leaves below this node a placeholder for a gradient, as their owners give them one."""
+def reach_leaves(node: Any, grad: Tensor | None) -> None:
+    """Give the placeholders of leaves below this node a placeholder for a gradient, if their owners give them one.
+
+    Autograd also runs the nodes that get none, as below a custom Function that gave None. So each tells the next.
+    """
     if _tracks():
         raise UnsupportedError(
             "backward: create_graph=True does not work across the stages of a pipeline. Give those ranks to 'dp' or "
             "'tp'."
         )
+    running = _backward_id()
+    if grad is not None or getattr(node, "reached_in", None) == running:
+        _reach_below(node, running)
+
+
+def _reach_below(node: Any, running: int) -> None:
     for below, _ in node.next_functions:
-        if below is None or type(below) is _Node or hasattr(below, "move"):
+        if below is None:
             continue
-        if (leaf := getattr(below, "variable", None)) is None:
-            reach_leaves(below)
+        if type(below) is _Node or hasattr(below, "move"):
+            below.reached_in = running
+        elif (leaf := getattr(below, "variable", None)) is None:
+            if not hasattr(below, "oarlock_function"):  # a custom Function gives its own gradients, on every stage
+                _reach_below(below, running)
         elif leaf.grad is None and leaf.is_meta and _torch.autograd.accumulates(below):
             dtype = leaf.grad_dtype or leaf.dtype
             leaf.grad = torch.empty_strided(leaf.shape, leaf.stride(), dtype=dtype, device=_META)

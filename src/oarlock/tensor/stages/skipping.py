@@ -1,6 +1,6 @@
 """Under a schedule, spare dispatch for modules that have been seen to do nothing but return.
 
-Such a module leaves no tensor behind, changes no attribute, draws no random number, moves no value and applies no
+Such a module leaves no tensor behind, changes no Python state, draws no random number, moves no value and applies no
 custom Function. Other stages pass it over, and a stage of one rank runs it on plain tensors. Its results get a
 fingerprint made from its arguments alone, on every rank. So each may do either or not, as it likes, and one that missed
 an effect after all would disagree with the owner. Owners compare the true fingerprints among themselves.
@@ -11,7 +11,8 @@ import operator
 import random
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -22,7 +23,6 @@ from oarlock._torch import training
 from oarlock._torch.tree import map_tensors, replace_tensors, tensors_in
 from oarlock.comm.pairing import trail
 from oarlock.comm.pairing.signature import Fingerprinted
-from oarlock.errors import UnsupportedError
 from oarlock.tensor import views
 from oarlock.tensor.dispatch.fingerprints import fingerprint_of
 from oarlock.tensor.dist_tensor import DistTensor, wrap
@@ -30,7 +30,7 @@ from oarlock.tensor.local import shard_of, spec_or_none
 from oarlock.tensor.replica_check import compare, digest_of
 from oarlock.tensor.spec import Spec
 from oarlock.tensor.stages import placeholders
-from oarlock.tensor.stages.flow import current
+from oarlock.tensor.stages.flow import changed_ways, current
 from oarlock.tensor.stages.placeholders import Form
 
 _VALUES = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
@@ -46,8 +46,29 @@ class _Outline(NamedTuple):
     parts: list[tuple[Spec, Form]]
 
 
-_calls: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list["_Call"]]] = weakref.WeakKeyDictionary()
-"""For each model: what it was made of, and what has been learned of its modules."""
+class State(Protocol):
+    """All that some modules can reach in Python."""
+
+    def mark(self) -> None: ...
+
+    def change(self) -> str | None:
+        """The name of something that has changed since `mark`."""
+
+
+StateOf = Callable[[Sequence[nn.Module]], State]
+
+
+class _Known(NamedTuple):
+    """What has been learned of a model."""
+
+    parts: list[Any]
+    """What it was made of."""
+    calls: list["_Call"]
+    states: dict[int, State]
+    """Those of the modules on each of this rank's stages."""
+
+
+_known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
 
 
 class Skipper:
@@ -58,20 +79,26 @@ class Skipper:
         self._replaced: dict[nn.Module, Any] = {}
         self._fingerprints: dict[tuple[int, ...], list[int]] = {}
 
-    def take(self, model: nn.Module, blocks_of: Callable[[nn.Module], Sequence[str]]) -> None:
+    def take(self, model: nn.Module, blocks_of: Callable[[nn.Module], Sequence[str]], state_of: StateOf) -> None:
         if model in self._models or training.has_global_hooks():
             return
         self._models.add(model)
         modules = list(model.modules())[1:]
         weights = [p for module in modules for p in _torch.modules.tensor_tables(module)[0].values()]
         parts = [*modules, *(vars(m).get("forward") for m in modules), *weights, *map(spec_or_none, weights)]
-        if model not in _calls or not _are_same(_calls[model][0], parts):
-            _calls[model] = parts, list(_calls_of(model, blocks_of(model)))
-        for call in _calls[model][1]:
+        if model not in _known or not _are_same(_known[model].parts, parts):
+            calls = list(_calls_of(model, blocks_of(model), state_of))
+            own = {call.stage.index for call in calls if call.stage.is_here}
+            states = {i: state_of([call.modules[0] for call in calls if call.stage.index == i]) for i in own}
+            _known[model] = _Known(parts, calls, states)
+        for call in _known[model].calls:
             if (module := call.modules[0]) not in self._replaced:
                 self._replaced[module], vars(module)["forward"] = vars(module).get("forward"), call.entry
                 call.noted = self._fingerprints.setdefault(call.stage.ranks, []) if call.stage.is_here else []
                 call.unfit.clear()
+
+    def states_on(self, stage: int) -> list[State]:
+        return [_known[model].states[stage] for model in self._models if stage in _known[model].states]
 
     def release(self, has_failed: bool) -> None:
         for module, own in self._replaced.items():
@@ -79,26 +106,26 @@ class Skipper:
             vars(module).update({} if own is None else {"forward": own})
         self._replaced.clear()
         for model in self._models if has_failed else ():
-            _calls.pop(model, None)
+            _known.pop(model, None)
 
     def compare(self) -> None:
         for ranks in sorted(ranks for ranks in self._fingerprints if len(ranks) > 1):
             compare(ranks, "forward_backward", trail.note("a stage", 0, sorted(self._fingerprints[ranks])))
 
 
-def _calls_of(model: nn.Module, blocks: Sequence[str]) -> Iterator["_Call"]:
+def _calls_of(model: nn.Module, blocks: Sequence[str], state_of: StateOf) -> Iterator["_Call"]:
     """The blocks, and their parts too, since a block that is given a KV cache has to run."""
     for name in blocks:
         block = model.get_submodule(name)
         for module in (block, *(part for part in block.children() if type(part) is not nn.Linear)):
             stages = {p._spec.stage if type(p) is DistTensor else None for p in module.parameters()}
             if len(stages) == 1 and (stage := stages.pop()):
-                yield _Call(module, f"{name}'s {type(module).__name__}", stage)
+                yield _Call(module, f"{name}'s {type(module).__name__}", stage, state_of([module]))
 
 
 class _Call:
-    def __init__(self, module: nn.Module, name: str, stage: Any) -> None:
-        self.forward, self.name, self.stage = module.forward, name, stage
+    def __init__(self, module: nn.Module, name: str, stage: Any, state: State) -> None:
+        self.forward, self.name, self.stage, self.state = module.forward, name, stage, state
         self.entry = functools.update_wrapper(lambda *args, **kwargs: self.run(args, kwargs), self.forward, updated=())
         self.modules, self.parameters = list(module.modules()), list[Any](module.parameters())
         self.outlines: dict[Hashable, _Outline | None] = {}
@@ -112,12 +139,15 @@ class _Call:
         tensors: list[Any] = []
         values: list[Any] = [*kwargs]
         flow = current.flow
-        is_usual = flow.is_scheduled and not flow.is_plain and _torch.autograd.backward_id() < 0
+        is_usual = flow.is_scheduled and not flow.plain_module and _torch.autograd.backward_id() < 0
         if not (is_usual and self._sort(args, tensors, values) and self._sort(kwargs.values(), tensors, values)):
+            return self.forward(*args, **kwargs)
+        is_hooked = _has_hooks(self.modules[1:])
+        if is_hooked and flow.pauses:  # only true fingerprints show that a hook read another microbatch's state
             return self.forward(*args, **kwargs)
         written = hash(tuple(map(_WRITTEN, self.parameters)))
         made = fingerprint_of(self.name, [*tensors, *values, written, torch.is_grad_enabled()], self.stage.whole.ranks)
-        if self.stage.is_here and (len(self.stage.ranks) > 1 or _torch.autograd.saving_hooks()):
+        if is_hooked or (self.stage.is_here and (len(self.stage.ranks) > 1 or _torch.autograd.saving_hooks())):
             result = self.forward(*args, **kwargs)
         else:
             result = self._run_by_outline(args, kwargs, tensors, values)
@@ -165,8 +195,6 @@ class _Call:
         return [value for table in tables for value in table.values()]
 
     def _run_by_outline(self, args: tuple, kwargs: dict[str, Any], tensors: list[Any], values: list[Any]) -> Any:
-        if not all(map(_has_no_hooks, self.modules[1:])):
-            return self.forward(*args, **kwargs)
         operands = [*tensors, *self.parameters]
         conditions = placeholders.conditions(operands, self.parameters[0].device)
         key = *values, *map(_described, tensors), conditions
@@ -190,25 +218,23 @@ class _Call:
         """The weights stay as they are, and `mixing` unwraps them for each call."""
         flow, generators = current.flow, _torch.devices.generators_in_use()
         before = [generator.get_state() for generator in generators]
-        flow.is_plain = True
+        flow.plain_module = self.name
         try:
             with Fingerprinted(0):
                 local_args, local_kwargs = map_tensors(shard_of, (args, kwargs))
                 results = [shard_of(tensor) for tensor in tensors_in([self.forward(*local_args, **local_kwargs)])]
         finally:
-            flow.is_plain = False
+            flow.plain_module = None
         drew = not all(torch.equal(each.get_state(), state) for each, state in zip(generators, before, strict=True))
         forms = [(spec.shape, spec.dtype, bool(form.sources)) for spec, form in outline.parts]
         if drew or forms != [(t.shape, t.dtype, t.requires_grad) for t in results]:
-            raise UnsupportedError(
-                f"forward_backward: {self.name} drew random numbers or returned another shape, unlike in earlier calls "
-                "with such arguments. Let what it does depend on its arguments and its own attributes alone."
-            )
+            raise changed_ways(self.name, "drew random numbers or returned another shape")
         return [spec.conformed(local) for local, (spec, _) in zip(results, outline.parts, strict=True)]
 
     def _study(self, args: tuple, kwargs: dict[str, Any], tensors: list[Any], key: Hashable) -> Any:
         flow, attributes, operands = current.flow, self._attributes(), [*tensors, *self.parameters]
         before, first_node = self._state(tensors), _torch.autograd.next_priority()
+        self.state.mark()
         outer, flow.born = flow.born, []
         try:
             result = self.forward(*args, **kwargs)
@@ -217,7 +243,7 @@ class _Call:
             if outer is not None:
                 outer += born
         self.outlines[key] = None
-        if before == self._state(tensors) and _are_same(attributes, self._attributes()):
+        if not self.state.change() and before == self._state(tensors) and _are_same(attributes, self._attributes()):
             self.outlines[key] = self._outline(result, operands, [each() for each in born], first_node, attributes)
         if self.outlines[key] is None:
             self.unfit.add(key)
@@ -265,8 +291,9 @@ def _are_same(one: list[Any], other: list[Any]) -> bool:
     return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
-def _has_no_hooks(module: nn.Module) -> bool:
-    return all(type(hook).__module__.startswith("oarlock.") for hook in _torch.modules.forward_hooks(module))
+def _has_hooks(modules: list[nn.Module]) -> bool:
+    tables = filter(None, chain.from_iterable(map(_torch.modules.hook_tables, modules)))
+    return not all(type(hook).__module__.startswith("oarlock.") for table in tables for hook in table.values())
 
 
 def _sources(result: Tensor, operands: list[Tensor], first_node: int) -> tuple[int, ...] | None:

@@ -12,8 +12,7 @@ from oarlock._torch.tree import map_tensors
 from oarlock.tensor.dispatch.dispatcher import dispatch
 from oarlock.tensor.dispatch.op import Handler, Op
 from oarlock.tensor.dist_tensor import DistTensor
-from oarlock.tensor.local import shard_of
-from oarlock.tensor.stages.flow import current
+from oarlock.tensor.stages.flow import changed_ways, current
 
 
 class _Product(torch.autograd.Function):
@@ -81,9 +80,17 @@ def on_plain_tensors(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     """A call with some DistTensors among its operands, on a stage of one rank."""
     func, slot = _SPLIT.get(op.func) or (None, 0)
     if func and current.flow.defers_weights and not kwargs and torch.is_grad_enabled() and _can_wait(args[slot]):
-        return func(*map(shard_of, args))
-    args, kwargs = map_tensors(shard_of, (args, kwargs))
+        return func(*map(_held, args))
+    args, kwargs = map_tensors(_held, (args, kwargs))
     return op.func(*args, **kwargs)
+
+
+def _held(value: Any) -> Any:
+    if type(value) is not DistTensor:
+        return value
+    if (spec := value._spec).coordinate is None or (spec.stage is None and not spec.layout.is_whole):
+        raise changed_ways(str(current.flow.plain_module), "used a tensor that other stages hold")
+    return value._local
 
 
 def _can_wait(weight: Any) -> bool:
