@@ -132,8 +132,8 @@ def test_text_that_has_been_through_other_tools(tmp_path):
 
 
 def test_settings_must_be_given_and_fit(tmp_path):
-    write_parts(tmp_path, {1: LONG})
-    with pytest.raises(PaddleFileError, match=r"Give optimizer, accessor .* RowwiseAdagrad \(\w+\) with dim=3"):
+    write_parts(tmp_path, {1: LONG, 2: SHORT})
+    with pytest.raises(PaddleFileError, match=r"Give optimizer, accessor .* fits RowwiseAdagrad \S+ with dim=3.$"):
         load_table(tmp_path, 3)
     for dim, kind in [(5, sparse.RowwiseAdagrad), (3, sparse.Adagrad), (3, sparse.SGD)]:
         with pytest.raises(PaddleFileError, match="part-000-00000, line 1: 10 numbers follow the id"):
@@ -171,6 +171,8 @@ def test_a_bad_line_is_named_and_the_older_table_stays(tmp_path, line, cause):
         (lambda parts: parts[1].unlink(), "lacks the part of shard 1"),
         (lambda parts: [part.unlink() for part in parts[2:]], "has 2 parts, but its ids were split into 4"),
         (lambda parts: parts[3].write_bytes(parts[3].read_bytes()[:-9]), "part-001-00003.gz cannot be read"),
+        (lambda parts: parts[3].write_bytes(b""), "00003.gz cannot be read from line 1: it is empty"),
+        (lambda parts: [part.write_bytes(gzip.compress(b"")) for part in parts], "holds no rows"),
         (lambda parts: parts[3].write_bytes(parts[0].read_bytes()), "00003.gz, lines 1 to .* a second time"),
         (lambda parts: parts[3].with_name("part-003-00003").touch(), "are one shard, of two saves"),
         (lambda parts: parts[3].rename(f"{parts[3]}.tmp"), "gz.tmp is not named as"),

@@ -1,5 +1,6 @@
 """Turn what Paddle's parameter servers saved into a sparse table, with its optimizer's state and its counters."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from oarlock.sparse.storage import import_export
 
 # What a line begins with, after its id. Then come embed_w and its state, and if it is admitted, embedx_w and its state.
 _COUNTERS = ("slot", "unseen_days", "delta_score", "show", "click")
+_SAMPLED_BLOCKS = 16
 _SGD_COLUMNS = {"Param", "LearningRate"}
 _ADAM_COLUMNS = {*_SGD_COLUMNS, "Moment1", "Moment2", "Beta1Pow", "Beta2Pow"}
 
@@ -42,21 +44,22 @@ _RULES: dict[type, _Rule] = {
 }
 
 
-def _what_fits(count: int) -> str:
+def _what_fits(counts: set[int]) -> str:
     fits = []
     for kind, rule in _RULES.items():
         short, least = rule.numbers(1)
-        embedx, rest = divmod(count - least, 1 + rule.each)
-        if count == short or (embedx >= 0 and not rest):
-            fits.append(f"{kind.__name__} ({rule.name}) with {'any dim' if count == short else f'dim={embedx + 1}'}")
-    return f"{count} numbers follow the id, which fits {' or '.join(fits) or 'no table that can be imported'}"
+        dim = 1 + max(max(counts) - least, 0) // (1 + rule.each)
+        if counts <= set(rule.numbers(dim)):
+            fits.append(f"{kind.__name__} ({rule.name}) with {'any dim' if counts == {short} else f'dim={dim}'}")
+    seen = shown(" or ".join(map(str, sorted(counts))))
+    return f"{seen} numbers follow the id, which fits {' or '.join(fits) or 'no table that can be imported'}"
 
 
 def _not_given(save: Save, missing: list[str]) -> PaddleFileError:
     if save.metas:
         found = f" Its columns are {shown(dict(save.metas[0].columns))}."
-    elif lines := next(server_saves.read(save), None):
-        found = f" In {lines.file.name}, line {lines.numbers[0]}, {_what_fits(lines.values.shape[1])}."
+    elif counts := {lines.values.shape[1] for lines in itertools.islice(server_saves.read(save), _SAMPLED_BLOCKS)}:
+        found = f" In its first lines {_what_fits(counts)}."
     else:
         found = ""
     return PaddleFileError(
@@ -76,7 +79,7 @@ def _rows_of_part(lines: Lines, spec: Spec) -> np.ndarray:
     if count not in (short, long):
         raise lines.error(
             0,
-            f"{_what_fits(count)}. {type(spec.optimizer).__name__} with dim={spec.dim} has {short} or {long}. dim is"
+            f"{_what_fits({count})}. {type(spec.optimizer).__name__} with dim={spec.dim} has {short} or {long}. dim is"
             " embedx_dim + 1, and embed and embedx must have the same rule",
         )
     embed, embedx = ([name for name in spec.layout.columns if name.startswith(part)] for part in ("embed_", "embedx_"))
@@ -154,6 +157,8 @@ def _blocks(saves: Sequence[Save], table: Table) -> Iterator[import_export.Block
                     f"{lines.file}, lines {lines.numbers[0]} to {lines.numbers[-1]}: an id comes a second time. Parts"
                     " of two saves may be mixed. Give a base and its deltas as a list of folders."
                 )
+    if not count:
+        raise PaddleFileError(f"{saves[0].path} holds no rows: its parts are all empty.")
 
 
 def load_table(

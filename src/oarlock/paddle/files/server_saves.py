@@ -21,6 +21,7 @@ MAX_LINE = 8 << 20
 _PART = re.compile(r"part-(?:.+-)?(\d{5,})(?:\.gz)?|.+\.block(\d+)\.txt(?:\.gz)?")
 _DENSE_PART = re.compile(r"part-\d{3}(\.gz)?")
 _TABLE_ID = re.compile("[0-9]{3}")
+_GZIP = b"\x1f\x8b"
 _MAX_META = 1 << 16
 _ENOUGH_TO_TELL = 32
 
@@ -161,8 +162,10 @@ def _lines(file: Path, has_commas: bool) -> Iterator[Lines]:
     first = 1
     try:
         with file.open("rb") as raw:
-            is_gzip = raw.read(2) == b"\x1f\x8b"
-        with (gzip.open if is_gzip else open)(file, "rt", encoding="utf-8-sig", errors="replace") as text:
+            start = raw.read(2)
+        if not start and file.suffix == ".gz":  # a shard without rows still has gzip's header
+            raise EOFError("it is empty")
+        with (gzip.open if start == _GZIP else open)(file, "rt", encoding="utf-8-sig", errors="replace") as text:
             while block := text.read(BLOCK_CHARACTERS) + text.readline(MAX_LINE):
                 *lines, rest = (block.replace(",", " ") if has_commas else block).split("\n")
                 yield from _by_length(file, first, lines)

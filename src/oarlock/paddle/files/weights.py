@@ -44,7 +44,7 @@ def read_own_files(
     program: Path, variables: Sequence[Variable], needed: set[str], skip_data: bool = False
 ) -> dict[str, torch.Tensor]:
     """Only the variables that are `needed` must have a file."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for variable in variables:
         if file := _own_file(program, variable.name):
             tensors |= read_parameters(file, [variable], skip_data)

@@ -112,7 +112,8 @@ def _joined(ops: list[Op], variables: Mapping[str, Variable]) -> list[Op]:
     writes = Counter(name for op in walk(ops) for name in op.writes)
     writes.update(name for name, variable in variables.items() if variable.is_data or variable.persistable)
     writers = {name: place for place, op in enumerate(ops) for name in op.writes}
-    left, result = dict(enumerate(ops)), []
+    left = dict(enumerate(ops))
+    result: list[Op] = []
 
     def move_ahead(names: list[str]) -> bool:
         places = set()
