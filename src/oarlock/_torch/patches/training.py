@@ -153,8 +153,13 @@ def also_unscale(more: Callable[[Any], Any]) -> None:
         with more(optimizer) as grads:
             found = unscale(self, optimizer, inv_scale, found_inf, allow_fp16)
         if grads:
-            flag = found.setdefault(torch.device("cpu"), torch.zeros((), dtype=torch.float32, device="cpu"))
+            flag = torch.zeros((), dtype=torch.float32, device="cpu")
             torch._amp_foreach_non_finite_check_and_unscale_(grads, flag, inv_scale.cpu())
+            # The devices' flags are summed for a fused optimizer, which skips its step only on a sum of exactly 1.
+            if not found:
+                found[flag.device] = flag
+            elif flag.item():
+                next(iter(found.values())).fill_(1)
         return found
 
     setattr(torch.amp.GradScaler, "_unscale_grads_", _unscale_grads_)  # noqa: B010
