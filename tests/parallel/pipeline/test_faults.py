@@ -278,7 +278,7 @@ def test_a_shard_s_gradient_that_is_not_complete_cannot_be_read():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("reader", ["Function", "activation's hook", "weight's hook"])
+@pytest.mark.parametrize("reader", ["Function", "activation's hook", "weight's hook", "module's hook", "pre-hook"])
 def test_backward_that_reads_what_a_later_microbatch_set(reader):
     state = {}
 
@@ -295,5 +295,11 @@ def test_backward_that_reads_what_a_later_microbatch_set(reader):
     if reader == "weight's hook":
         ol.forward_backward(loss_fn, [1.0, 2.0])  # a hook that only looks may share state with forward
         model[0].up.bias.register_hook(lambda grad: grad * state["rate"])
+    elif reader == "module's hook":
+        model[0].down.register_full_backward_hook(lambda module, inputs, outputs: state.get("rate") and None)
+        ol.forward_backward(loss_fn, [1.0, 2.0])
+        model[0].down.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * state["rate"],))
+    elif reader == "pre-hook":
+        model[0].down.register_full_backward_pre_hook(lambda module, outputs: (outputs[0] * state["rate"],))
     ol.forward_backward(loss_fn, [2.0, 2.0])
     assert_refused("later microbatch's forward has changed", loss_fn, [2.0, 3.0])

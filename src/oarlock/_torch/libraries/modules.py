@@ -49,6 +49,13 @@ hook_tables = operator.attrgetter("_forward_pre_hooks", "_forward_hooks", "_back
 """Those that a call of the module goes through."""
 
 
+def backward_hooks_behind(hook: Callable[..., Any]) -> list[Any]:
+    """The program's hooks, if this is the one by which a module's call reaches them from a node. Else itself."""
+    cells = [cell.cell_contents for cell in getattr(hook, "__closure__", None) or ()]
+    found = [cell for cell in cells if isinstance(cell, torch.utils.hooks.BackwardHook)]
+    return [*found[0].user_hooks, *found[0].user_pre_hooks] if found else [hook]
+
+
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 

@@ -245,7 +245,7 @@ class Microbatch(Flow):
         self._hooks.add(hook)
 
     def hook_returned(self) -> None:
-        self._hooks.refuse_change("a tensor's hook")
+        self._hooks.refuse_change("a gradient hook")
 
     def entering(self, entrance: Any, training: bool) -> None:
         shared = self.shared

@@ -188,8 +188,18 @@ def _unwrapped(grads: Sequence[Any] | None, specs: Specs) -> Any:
 def _translated_hook(register: Callable[..., Any]) -> Callable[..., Any]:
     def register_hook(node: Any, hook: Callable[..., Any]) -> Any:
         ins, outs = node.oarlock_edges, node.oarlock_outputs
-        run = _on_all_stages()(hook)
-        return register(node, lambda given, got: _unwrapped(run(_wrapped(given, ins), _received(got, outs)), ins))
+        for own in _torch.modules.backward_hooks_behind(hook):
+            current.flow.hooking(own)
+
+        def translated(given: Sequence[Any], got: Sequence[Any]) -> Any:
+            given, got = _wrapped(given, ins), _received(got, outs)
+            with _on_all_stages():
+                grads = hook(given, got)
+            if grads is not None and not {*map(id, grads)} <= {*map(id, (*given, *got))}:
+                current.flow.hook_returned()
+            return _unwrapped(grads, ins)
+
+        return register(node, translated)
 
     return register_hook
 

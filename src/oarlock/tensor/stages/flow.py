@@ -56,7 +56,7 @@ class Flow:
         """An activation of a stage has been given a hook."""
 
     def hook_returned(self) -> None:
-        """A tensor's hook has replaced its gradient."""
+        """A hook has replaced a gradient."""
 
     def moving(self, move: Any, tracked: bool) -> None:
         """Before a value moves."""
