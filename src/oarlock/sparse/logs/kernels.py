@@ -30,14 +30,16 @@ _SPACES = tuple(int.from_bytes(space.encode()) for space in SPACES)
 _FNV_START, _FNV_PRIME = 0xCBF29CE484222325 - (1 << 64), 0x100000001B3
 
 
-@intrinsic
-def _bytes_of(_: Any, array: Any) -> Any:
+def _pointer(_: Any, array: Any) -> Any:
     """A pointer, valid while the array lives. Passing an array counts references, which outweighs a hash."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.make_array(array)(context, builder, args[0]).data
 
     return types.CPointer(types.uint8)(array), build
+
+
+_bytes_of: Any = intrinsic(_pointer)
 
 
 @register_jitable

@@ -91,9 +91,10 @@ class _Shuffled:
         return [rows]
 
 
-def _stream(pieces: list[Any], start: int, stop: int, room: int, key: tuple[int, ...] | None) -> Iterator[Span]:
+def _stream(pieces: list[Span], start: int, stop: int, room: int, key: tuple[int, ...] | None) -> Iterator[Span]:
     # Two streams may read one piece, each at its own pace.
-    spans = (Span(Cursor(at.part, at.piece), first, last) for at, first, last in between(pieces, start, stop))  # type: ignore[attr-defined]
+    own: Iterator[Any] = between(pieces, start, stop)
+    spans = (Span(Cursor(at.part, at.piece), first, last) for at, first, last in own)
     if key is None:
         return spans
     buffers = enumerate(_cut(spans, itertools.repeat(room)))
@@ -116,9 +117,9 @@ def batches(parts: Sequence[Part], order: Order, epoch: int, skip: int) -> Itera
     for index in range(count):
         each, last = (len(range(*bounds(total, index, count))) for total in (order.batch_size, rest))
         length, key = full * each + last, (order.seed, epoch, index) if order.shuffle else None
-        spans = _stream(pieces, start, start + length, max(order.buffer_rows // count, 1), key)
+        stream = _stream(pieces, start, start + length, max(order.buffer_rows // count, 1), key)
         sizes = itertools.chain(itertools.repeat(each, max(full - skip, 0)), [last] if rest and skip <= full else [])
-        streams.append(_cut(between(spans, skip * each, length), sizes))
+        streams.append(_cut(between(stream, skip * each, length), sizes))
         start += length
     for groups in zip(*streams, strict=True):
         yield [span for group in groups for span in group]

@@ -175,7 +175,7 @@ class _Block:
         labels, dense = self.written_labels(), np.empty((len(schema.dense_names()), len(self.batch)), np.float32)
         problems: Problems = {}
 
-        def note(is_bad: np.ndarray, name: str, wanted: str) -> None:
+        def note(is_bad: Any, name: str, wanted: str) -> None:
             for i in np.flatnonzero(is_bad).tolist():
                 # A row that is skipped needs no words.
                 cell = None if part.skips else self.batch[part.stored[name]][i].as_py()
