@@ -263,7 +263,7 @@ class Table(Source):
 
         Args:
             path: A folder, made if it is missing.
-            incremental: If the folder holds this table's last save, add only the changes since.
+            incremental: Write only the changes since an earlier save or load. Another folder's files are hard-linked.
 
         Raises:
             TableFileError: The folder cannot be written. An earlier save is still whole.

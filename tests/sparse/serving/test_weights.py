@@ -254,6 +254,13 @@ def test_a_table_on_disk():
         assert_serves(weights["table"], table, torch.arange(70_000))
 
 
+def test_a_copy_of_a_table_on_disk_keeps_its_budget():
+    table = filled(10, folder="rows", memory=1 << 24)
+    other = copy.deepcopy(table)
+    assert other.backend._shard.budget == table.backend._shard.budget is not None
+    assert_serves(other, table)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "problem"),
     [
