@@ -24,7 +24,7 @@ class Job(Pool):
         self._trainers, self._unused = [f"t{n}" for n in range(trainers)], [f"s{n}" for n in range(servers)]
 
     def fresh(self, count=1):
-        """Servers that no test has had."""
+        """Servers that no test has had, each of which may be killed."""
         return [self._unused.pop() for _ in range(count)]
 
     def train(self, function, names, trainers=None, **options):
@@ -39,6 +39,16 @@ class Job(Pool):
             return self.run(work, timeout=120)
         finally:
             self._pipes = everyone
+
+
+def kills(count):
+    """Marks a test that takes so many fresh servers from the `job` fixture."""
+
+    def mark(test):
+        test.victims = count
+        return test
+
+    return mark
 
 
 def die():

@@ -13,6 +13,7 @@ import oarlock as ol
 from oarlock import sparse
 from oarlock.sparse.ps.cluster import _finish
 from tests.pool import Pool
+from tests.sparse.ps import test_join
 from tests.sparse.recipes import LR, RECIPES, Net, follow
 
 
@@ -118,6 +119,9 @@ def test_two_trainers_and_a_server_of_one_job():
             got = train(model, DistributedDataParallel(model), lambda x: x.chunk(2)[ol.rank()])
             torch.testing.assert_close(got, train(Model(None)))
             recipes_over_trainers(servers)
+            for recipe, divide in ((test_join.clipped, True), (test_join.accumulated, False)):
+                got, want = (test_join.train(net, recipe, divide) for net in (Net(servers=servers), Net(dense=True)))
+                torch.testing.assert_close(got, want)
             with pytest.raises(ol.UnsupportedError, match="its own copy of this table"):
                 train(alone := Model(None), DistributedDataParallel(alone))
             _finish(os.getpid())

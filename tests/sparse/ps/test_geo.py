@@ -6,19 +6,12 @@ import torch
 import oarlock as ol
 from oarlock import sparse
 from tests.sparse.common import pushes
-from tests.sparse.ps.jobs import Job, is_gone, kill, meeting
+from tests.sparse.ps.jobs import is_gone, kill, kills, meeting
 
 IDS, DIM, LR, PERIOD = torch.arange(12), 3, 0.25, 3
 
 
-@pytest.fixture(scope="module")
-def job():
-    with Job(2, 2) as job:
-        job.servers = job.fresh(2)
-        yield job
-
-
-@pytest.mark.parametrize("make", [sparse.SGD])
+@pytest.mark.parametrize("make", [sparse.SGD, sparse.Adagrad, sparse.RowwiseAdagrad])
 def test_one_trainer_is_one_process(job, tmp_path, make):
     def work(servers, rank, folder=tmp_path / "geo"):
         table, seen = sparse.Table(5, make(lr=0.1), servers=servers), []
@@ -40,7 +33,7 @@ def test_one_trainer_is_one_process(job, tmp_path, make):
                 table.load_state_dict(state)
         return seen, table.export(), table.steps
 
-    (got,) = job.train(work, job.servers, trainers=1, geo_steps=PERIOD)
+    (got,) = job.train(work, job.spared, trainers=1, geo_steps=PERIOD)
     torch.testing.assert_close(got, work(None, 0, tmp_path / "alone"))
 
 
@@ -95,7 +88,7 @@ def assert_follows_the_rule(results):
 
 
 def test_two_trainers_follow_paddles_rule(job):
-    assert_follows_the_rule(job.train(take_turns, job.servers, geo_steps=PERIOD))
+    assert_follows_the_rule(job.train(take_turns, job.spared, geo_steps=PERIOD))
 
 
 def test_no_difference_is_lost_to_a_close_or_to_a_trainer_that_waits(job, tmp_path):
@@ -111,7 +104,7 @@ def test_no_difference_is_lost_to_a_close_or_to_a_trainer_that_waits(job, tmp_pa
         meet()
         return rank or table.export()["weight"].flatten().tolist()
 
-    assert job.train(work, job.servers, geo_steps=100) == [[16] * 12 + [0], 1]
+    assert job.train(work, job.spared, geo_steps=100) == [[16] * 12 + [0], 1]
 
 
 def test_what_geo_mode_cannot_do_is_refused(job):
@@ -129,13 +122,15 @@ def test_what_geo_mode_cannot_do_is_refused(job):
             torch.nn.utils.clip_grad_norm_(rows.parameters(), 1)
         optimizer.step()
 
-    job.train(work, job.servers, geo_steps=2)
+    job.train(work, job.spared, geo_steps=2)
 
 
+@pytest.mark.slow
+@kills(1)
 def test_the_rule_holds_when_a_server_with_a_replica_dies(job):
     def work(servers, rank):
         results = take_turns(servers, rank, fault=lambda: kill(servers.names[0]).join())
         assert is_gone(servers.names[0])
         return results
 
-    assert_follows_the_rule(job.train(work, job.servers, geo_steps=PERIOD, replicas=2))
+    assert_follows_the_rule(job.train(work, job.fresh() + job.spared[:1], geo_steps=PERIOD, replicas=2))

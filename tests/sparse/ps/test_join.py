@@ -108,6 +108,7 @@ def all_cases(servers):
         assert model.rows.table.steps == 6
 
 
+@pytest.mark.slow
 def test_uneven_shares_train_a_table_as_a_dense_embedding():
     def work():
         all_cases(sparse.start_servers(0))

@@ -13,18 +13,11 @@ from oarlock.sparse.engine.local_table import LocalTable
 from oarlock.sparse.storage import import_export
 from tests.pool import freeze
 from tests.sparse.common import pushes
-from tests.sparse.ps.jobs import Job, die, is_gone, kill, meeting
+from tests.sparse.ps.jobs import die, is_gone, kill, kills, meeting
 
 ACCESSOR = sparse.CtrAccessor(embedx_threshold=2, delete_threshold=0.3, max_rows=35)
 EXACT = {"rtol": 0, "atol": 0}
 IDS = torch.arange(64)
-
-
-@pytest.fixture(scope="module")
-def job():
-    with Job(2, 4) as job:
-        job.spared = job.fresh()
-        yield job
 
 
 def day(servers, rank, folder):
@@ -77,12 +70,14 @@ def assert_survives(job, names, folder, want, trap=None, after=None):
     torch.testing.assert_close(list(seen), want, **EXACT)
 
 
+@kills(1)
 def test_a_server_dies_in_the_middle_of_a_save(job, tmp_path):
-    names = job.fresh() + job.spared
+    names = job.fresh() + job.spared[:1]
     want = job.train(lambda servers, rank: day(servers, rank, tmp_path / "want"), names)
     assert_survives(job, names, tmp_path, want, trap=("read_snapshot", 3, True))
 
 
+@kills(1)
 def test_asynchronous_replicas_do_not_drift_and_lose_no_push(job):
     def work(servers, rank):
         meet, generator = meeting(servers), torch.Generator().manual_seed(rank)
@@ -105,7 +100,7 @@ def test_asynchronous_replicas_do_not_drift_and_lose_no_push(job):
         torch.testing.assert_close(adam.export(), before, **EXACT)
         return counts.pull(IDS).unique().tolist(), counts.steps, is_gone(servers.names[0])
 
-    assert job.train(work, job.fresh() + job.spared, replicas=2, synchronous=False) == [([80], 80, True)] * 2
+    assert job.train(work, job.fresh() + job.spared[:1], replicas=2, synchronous=False) == [([80], 80, True)] * 2
 
 
 def fail_once():
@@ -118,6 +113,8 @@ def fail_once():
     LocalTable.push = full_disk
 
 
+@pytest.mark.slow
+@kills(2)
 def test_a_server_that_cannot_make_a_change_is_given_up_and_the_last_copy_is_an_error(job):
     def work(servers, rank):
         table = sparse.Table(1, sparse.SGD(1), initial_range=0, servers=servers)
@@ -133,7 +130,7 @@ def test_a_server_that_cannot_make_a_change_is_given_up_and_the_last_copy_is_an_
         with pytest.raises(sparse.ServerError, match=f"server '{servers.names[1]}' has died"):
             table.push(IDS, -torch.ones(64, 1))
 
-    job.train(work, job.fresh() + job.spared, replicas=2)
+    job.train(work, job.fresh(2), replicas=2)
 
 
 @pytest.mark.parametrize(("count", "replicas"), [(1, 2), (0, 2), (2, 3), (2, 0), (2, 1.5), (2, True)])
@@ -154,24 +151,61 @@ TRAPS = [
 ]
 
 
-@pytest.mark.slow
-def test_servers_killed_at_chosen_and_random_moments(tmp_path):
-    rounds = 3
-    with Job(2, 2 + len(TRAPS) + rounds) as job:
-        spared = job.fresh(2)
-        job.train(lambda servers, rank: day(servers, rank, tmp_path / "warm"), spared)
+@pytest.fixture(scope="module")
+def faultless(job, tmp_path_factory):
+    """What a day shows without replicas or faults, and how long it takes."""
+    for folder in (tmp_path_factory.mktemp("day") for _ in range(2)):
         start = time.monotonic()
-        want = job.train(lambda servers, rank: day(servers, rank, tmp_path / "want"), spared)
-        seconds, generator = time.monotonic() - start, random.Random(0)
-        for n, trap in enumerate(TRAPS):
-            assert_survives(job, job.fresh() + spared[: 1 + n % 2], tmp_path / f"trap{n}", want, trap=trap)
-        for n in range(rounds):
-            after = generator.uniform(0, 2 * seconds)
-            assert_survives(job, job.fresh() + spared[: 1 + n % 2], tmp_path / f"random{n}", want, after=after)
+        seen = job.train(lambda servers, rank, folder=folder: day(servers, rank, folder), job.spared)
+    return seen, time.monotonic() - start
 
 
 @pytest.mark.slow
-def test_three_replicas_outlive_a_frozen_server_and_a_dead_one(tmp_path):
+@kills(1)
+@pytest.mark.parametrize("trap", TRAPS, ids=lambda trap: "-".join(map(str, trap)))
+def test_a_server_dies_in_each_kind_of_call(job, faultless, tmp_path, trap):
+    assert_survives(job, job.fresh() + job.spared[: 1 + trap[1] % 2], tmp_path, faultless[0], trap=trap)
+
+
+@pytest.mark.slow
+@kills(1)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_server_is_killed_at_a_random_moment(job, faultless, tmp_path, seed):
+    want, seconds = faultless
+    after = random.Random(seed).uniform(0, 2 * seconds)
+    assert_survives(job, job.fresh() + job.spared[: 1 + seed % 2], tmp_path, want, after=after)
+
+
+@pytest.mark.slow
+@kills(1)
+@pytest.mark.parametrize("seed", range(2))
+def test_saves_stay_consistent_while_another_trainer_pushes_and_a_server_is_killed(job, tmp_path, seed):
+    def work(servers, rank):
+        import_export.BLOCK_BYTES, meet = 100, meeting(servers)
+        table = sparse.Table(1, sparse.SGD(1), initial_range=0, servers=servers)
+        table.push(IDS, -torch.ones(64, 1))
+        for step in range(200 if rank else 6):
+            if rank:
+                table.push(IDS, -torch.ones(64, 1))
+                if step == 20:
+                    timer = kill(servers.names[0], random.Random(seed).uniform(0, 0.1))
+            else:
+                table.save(tmp_path, incremental=True)
+                saved = sparse.Table.load(tmp_path)
+                assert len(saved) == 64 and saved.pull(IDS).unique().tolist() == [saved.steps]
+        if rank:
+            timer.join()
+        table.flush()
+        meet()
+        return table.pull(IDS).unique().tolist(), table.steps, is_gone(servers.names[0])
+
+    names = job.fresh() + job.spared[: 1 + seed % 2]
+    assert job.train(work, names, replicas=2, synchronous=False) == [([202], 202, True)] * 2
+
+
+@pytest.mark.slow
+@kills(2)
+def test_three_replicas_outlive_a_frozen_server_and_a_dead_one(job):
     def work(servers, rank):
         table, meet = sparse.Table(1, sparse.SGD(1), initial_range=0, servers=servers), meeting(servers)
         pid = rpc.rpc_sync(servers.names[1], os.getpid)
@@ -189,7 +223,10 @@ def test_three_replicas_outlive_a_frozen_server_and_a_dead_one(tmp_path):
                 kill(servers.names[0])
         return is_gone(servers.names[1])
 
-    with Job(2, 3) as job:
-        names = job.fresh(3)
-        job.train(lambda servers, rank: day(servers, rank, tmp_path), names, replicas=3)  # loads the kernels
-        assert job.train(work, names, replicas=3, synchronous=False, timeout=1.5) == [True, True]
+    def load_kernels(servers, rank):
+        table = sparse.Table(1, servers=servers)
+        table.push(IDS, table.pull(IDS))
+
+    names = job.fresh(2) + job.spared[:1]
+    job.train(load_kernels, names)
+    assert job.train(work, names, replicas=3, synchronous=False, timeout=1.5) == [True, True]

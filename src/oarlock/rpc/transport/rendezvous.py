@@ -24,7 +24,7 @@ from oarlock.rpc.errors import RpcError, RpcTimeoutError, RpcValueError
 from oarlock.rpc.transport.pool import log
 
 # Rises when messages change. They name functions by module, so moving one changes them.
-PROTOCOL = 4
+PROTOCOL = 5
 # The same in every protocol, so that workers of different versions meet and can report the mismatch.
 _PEERS_KEY = "cards"
 

@@ -88,6 +88,9 @@ class RemoteBackend(Backend):
                 requests.append(Request(self._ring, chain[n:] + chain[:n], server.open_table, args, self._timeout))
         for request in requests:
             request.wait()
+        # A replica that only this trainer has lost would lack the table, which its head takes for a closed one.
+        for name in set(servers.names) - set(ring.alive(servers.names)):
+            self._ring.expel(name)
 
     @property
     def is_running(self) -> bool:

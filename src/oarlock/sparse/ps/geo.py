@@ -20,14 +20,14 @@ from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import LocalTable, SnapshotInfo
 from oarlock.sparse.errors import ServerError
 from oarlock.sparse.ps.client import RemoteBackend, share_of
-from oarlock.sparse.ps.geo_shard import IdSet, read_rows, write_rows
+from oarlock.sparse.ps.geo_shard import IdSet
 from oarlock.sparse.ps.requests import lost_error
 
 if TYPE_CHECKING:
     from oarlock.sparse.ps.cluster import Servers
 
 # Every column of their rows is a sum, so differences of it add up. Adam's moments are not.
-_OPTIMIZERS = ("SGD",)
+_OPTIMIZERS = ("SGD", "Adagrad", "RowwiseAdagrad")
 _BLOCK_BYTES = 16 << 20
 
 # The tables whose servers lack something. A table that is dropped meanwhile is kept for that.
@@ -43,7 +43,7 @@ def _check(spec: dict[str, Any]) -> None:
     if (name := spec["optimizer"]["name"]) not in _OPTIMIZERS:
         raise UnsupportedError(
             f"A table in geo mode cannot train with {name}: trainers' differences of its state do not add up. Give it"
-            f" {' or '.join(f'sparse.{name}' for name in _OPTIMIZERS)}, or use synchronous=False in place of geo_steps."
+            f" one of {', '.join(_OPTIMIZERS)}, or use synchronous=False in place of geo_steps."
         )
 
 
@@ -101,11 +101,11 @@ class GeoBackend(RemoteBackend):
 
     def _exchange(self, ids: np.ndarray, share: float) -> None:
         super().flush()  # the answer to an exchange that was interrupted
-        old = read_rows(self._old, ids)
-        differences = (read_rows(self._rows, ids) - old) * np.float32(share)
+        old = self._old.read_rows(ids)
+        differences = (self._rows.read_rows(ids) - old) * np.float32(share)
         made = self._made.ids()
         args = self._me, Update(ids, differences), Update(made, np.empty((len(made), 0), np.float32)), self._pushes
-        write_rows(self._old, Update(ids, old + differences))
+        self._old.write_rows(Update(ids, old + differences))
         self._pushed.clear()
         self._made.clear()
         self._pushes = 0
@@ -114,8 +114,8 @@ class GeoBackend(RemoteBackend):
     def _finish_oldest(self) -> list[Any]:
         outcomes = super()._finish_oldest()
         for ids, rows, _ in (outcome for outcome in outcomes if isinstance(outcome, Update)):
-            write_rows(self._rows, Update(ids, rows + (read_rows(self._rows, ids) - read_rows(self._old, ids))))
-            write_rows(self._old, Update(ids, rows))
+            self._rows.write_rows(Update(ids, rows + (self._rows.read_rows(ids) - self._old.read_rows(ids))))
+            self._old.write_rows(Update(ids, rows))
         return outcomes
 
     def flush(self) -> None:

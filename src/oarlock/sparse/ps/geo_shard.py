@@ -9,14 +9,6 @@ from oarlock.sparse.engine.batch import Keys, Update
 from oarlock.sparse.engine.local_table import LocalTable
 
 
-def read_rows(table: LocalTable, ids: np.ndarray) -> np.ndarray:
-    return table.pull(ids, True, False)
-
-
-def write_rows(table: LocalTable, update: Update) -> None:
-    table.assign(update)
-
-
 class IdSet:
     """A set that ids are added to by the batch."""
 
@@ -54,12 +46,12 @@ class GeoShard:
         """Returns the rows that have changed since this trainer's last exchange, by its own differences too."""
         shard, spec = self._shard, self._shard.spec
         shard.pull(made.ids, True, False)
-        write_rows(shard, differences._replace(values=read_rows(shard, differences.ids) + differences.values))
+        shard.write_rows(differences._replace(values=shard.read_rows(differences.ids) + differences.values))
         self._note(differences.ids)
         for _ in range(pushes):  # so that the table counts them
             shard.push(Update(made.ids[:0], np.empty((0, spec.dim), np.float32)), spec.optimizer.settings())
         ids = self._news[trainer].ids()
-        changed = Update(ids, read_rows(shard, ids))
+        changed = Update(ids, shard.read_rows(ids))
         self._news[trainer].clear()
         return changed
 

@@ -214,9 +214,10 @@ class ServerTable:
         if not create or self.config.ring.replicas == 1 or self.shard.spec.accessor:
             return self.shard.pull(ids, create, counted)
         with self._changed:
-            # Replicas make the rows, and gather none.
-            made = self.chain.commit("pull", (ids, True, False, _NO_PLACES))
-            rows = made if isinstance(made, Exception) else self.shard.pull(ids, True, counted)
+            before, rows = self.shard.status(), self._make("pull", (ids, True, counted))
+            if self.shard.status() == before and not isinstance(rows, Exception):
+                return rows
+            self.chain.commit("pull", (ids, True, False, _NO_PLACES))  # replicas make the rows, and gather none
         self.chain.wait()
         return _unwrap(rows)
 
