@@ -258,7 +258,7 @@ def test_a_copy_of_a_table_on_disk_keeps_its_budget():
     table = filled(10, folder="rows", memory=1 << 24)
     other = copy.deepcopy(table)
     assert other.backend._shard.budget == table.backend._shard.budget is not None
-    assert_serves(other, table)
+    assert_serves(other.eval(), table)
 
 
 @pytest.mark.parametrize(
