@@ -1,7 +1,7 @@
-"""Time sparse tables against nn.Embedding and FBGEMM, measure their memory and growth, and time the log reader.
+"""Time sparse tables against nn.Embedding and FBGEMM, and measure their memory and pauses as they grow.
 
-`python benchmarks/sparse_tables.py [steps] [growth] [reader]` runs the parts named, or all. Everything has one thread,
-and peers take turns, so that a busy moment hits all of them. FBGEMM is left out if it is not installed.
+`python benchmarks/sparse_tables.py [growth] [steps]` runs the parts named, or both. Everything has one thread, and
+peers take turns, so that a busy moment hits all of them. FBGEMM is left out if it is not installed.
 """
 
 import multiprocessing
@@ -9,7 +9,6 @@ import os
 import socket
 import statistics
 import sys
-import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -22,7 +21,6 @@ from oarlock import rpc, sparse
 SLOTS, BATCH, DIM, IDS_A_SLOT = 26, 4096, 16, 100_000
 EXPONENTS = (1.05, 1.2)
 BATCHES, ROUNDS, LR = 12, 5, 0.05
-LOG_ROWS = 200_000
 
 
 def zipf_batches(exponent, size, count=BATCHES):
@@ -41,10 +39,14 @@ def as_ids(numbers, size):
 # Each contender is a function that prepares a batch, which is not timed, and one that takes a step.
 
 
-def ours(optimizer, servers=None, size=IDS_A_SLOT):
-    embedding = sparse.Embedding(sparse.Table(DIM, optimizer(lr=LR), servers=servers))
-    grad = torch.randn(BATCH, SLOTS, DIM)
-    return lambda numbers: as_ids(numbers, size), lambda ids: embedding(ids).backward(grad), embedding.table
+def ours(optimizer, size=IDS_A_SLOT, **options):
+    embedding = sparse.Embedding(sparse.Table(DIM, optimizer(lr=LR), **options))
+    grad, clicks = torch.randn(BATCH, SLOTS, DIM), (torch.rand(BATCH) < 0.25).float()
+    return (
+        lambda numbers: as_ids(numbers, size),
+        lambda ids: embedding(ids, clicks=clicks).backward(grad),
+        embedding.table,
+    )
 
 
 def torch_embedding():
@@ -99,7 +101,9 @@ def steps():
     rpc.init_rpc("trainer", 0, 2, endpoint)
     contenders = {
         "oarlock, Adagrad": ours(sparse.Adagrad),
-        "oarlock, Adagrad, one server": ours(sparse.Adagrad, ["server"]),
+        "oarlock, Adagrad, one server": ours(sparse.Adagrad, servers=["server"]),
+        "oarlock, Adagrad, accessor": ours(sparse.Adagrad, accessor=sparse.CtrAccessor()),
+        "oarlock, Adagrad, all admitted": ours(sparse.Adagrad, accessor=sparse.CtrAccessor(embedx_threshold=0)),
         "oarlock, row-wise": ours(sparse.RowwiseAdagrad),
         "nn.Embedding, Adagrad": torch_embedding(),
     }
@@ -129,60 +133,33 @@ def growth():
     contenders, batches, payload = {}, {}, 2 * 4 * DIM
     print(f"\nAdagrad rows of {payload} bytes")
     prepare, step, _ = ours(sparse.Adagrad)
-    step(prepare(zipf_batches(EXPONENTS[0], 100, 1)[0]))  # loading the kernels takes memory too
+    for numbers in zipf_batches(EXPONENTS[0], IDS_A_SLOT, 2):
+        step(prepare(numbers))  # loading the kernels takes time and memory too
+    grad = torch.randn(BATCH, SLOTS, DIM)
     for rows in (1_000_000, 10_000_000):
         size, name = rows // SLOTS, f"{rows:,} rows"
         contenders[name], batches[name] = ours(sparse.Adagrad, size=size), zipf_batches(EXPONENTS[0], size)
-        table, before, start = contenders[name][2], resident(), time.perf_counter()
+        table, before, pushes = contenders[name][2], resident(), []
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         for numbers in torch.arange(size).split(BATCH):
-            table.pull(as_ids(numbers[:, None], size))
-        taken, now, peak = time.perf_counter() - start, resident() - before, resident("VmHWM") - before
-        print(f"  {name:16} made in {taken:.1f} s, {now / len(table):.0f} bytes a row, at peak {peak / len(table):.0f}")
+            ids, start = as_ids(numbers[:, None], size), time.perf_counter()
+            table.push(ids, grad[: len(ids)])
+            pushes.append(1e3 * (time.perf_counter() - start))
+        now, peak = ((resident(field) - before) / len(table) for field in ("VmRSS", "VmHWM"))
+        median, worst = statistics.median(pushes), max(pushes)
+        print(f"  {name:16} {now:.0f} bytes a row, at peak {peak:.0f}")
+        print(
+            f"  {name:16} a push of new ids {median:.1f} ms, at worst {worst:.1f} ms {worst / median:5.2f}x the median"
+        )
     times = milliseconds(contenders, batches)
     for name, taken in times.items():
         print(f"  {name:16} {taken:6.2f} ms a step {taken / min(times.values()):5.2f}x")
-
-
-def write_criteo(path):
-    generator = np.random.default_rng(0)
-    counts = generator.zipf(1.5, (LOG_ROWS // 10, 13)).clip(max=10**6) - 2
-    codes = generator.zipf(1.1, (LOG_ROWS // 10, 26)) * 2654435761 % 2**32
-    cells = np.concatenate([counts.astype(str), np.char.mod("%08x", codes)], axis=1)
-    cells[generator.random(cells.shape) < 0.15] = ""
-    path.write_text("".join(f"{number % 4 == 0:d}\t" + "\t".join(row) + "\n" for number, row in enumerate(cells)) * 10)
-
-
-def read_with_pandas(path):
-    import pandas as pd
-
-    types = dict.fromkeys(range(14), np.float32) | dict.fromkeys(range(14, 40), object)
-    frame = pd.read_csv(path, sep="\t", header=None, dtype=types)
-    return len(np.stack([pd.util.hash_array(frame[column].to_numpy()) for column in range(14, 40)], axis=1))
-
-
-def reader():
-    readers = {
-        "oarlock": lambda path: sum(len(batch.labels) for batch in sparse.ClickLog(path).batches(BATCH)),
-        "pandas.read_csv, hash_array": read_with_pandas,
-    }
-    times = {name: [] for name in readers}
-    with tempfile.TemporaryDirectory() as folder:
-        write_criteo(path := Path(folder, "criteo.txt"))
-        print(f"\nReading {LOG_ROWS:,} rows in Criteo's layout, {path.stat().st_size / 1e6:.0f} MB")
-        for _ in range(3):
-            for name, read in readers.items():
-                start = time.perf_counter()
-                assert read(path) == LOG_ROWS
-                times[name].append(time.perf_counter() - start)
-    for name, taken in times.items():
-        print(f"  {name:30} {LOG_ROWS / min(taken):9,.0f} rows/s {min(taken) / min(times['oarlock']):6.2f}x the time")
 
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    for part in (growth, steps, reader):
+    for part in (growth, steps):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part()

@@ -13,6 +13,7 @@ import torch
 from oarlock import sparse
 from oarlock.sparse.engine.batch import Update
 from oarlock.sparse.engine.budget import Budget
+from oarlock.sparse.engine.disk import runs
 from oarlock.sparse.engine.local_table import LocalTable
 from tests.sparse.common import assert_same, vocabulary
 
@@ -221,7 +222,7 @@ def test_memory_and_files_stay_bounded(tmp_path):
             each.push(update.part(slice(len(update.ids))), {})
         assert shard._store._bytes(with_gaps=True) <= MEMORY
         before = len(os.listdir("/dev/fd")) if step == 10 else before
-    files = {run.file for runs in shard._store._cold.parts for run in runs}
+    files = {run.file for part in shard._store._cold.parts for run in part}
     assert sum(os.fstat(file.descriptor).st_size for file in files) < 4 * 12_000 * (4 * spec.width + 12)
     assert len(os.listdir("/dev/fd")) <= before and state_of(shard) == state_of(plain)
 
@@ -229,8 +230,8 @@ def test_memory_and_files_stay_bounded(tmp_path):
 def test_rows_that_are_not_admitted_are_small_on_disk_too(tmp_path):
     shard = LocalTable(spec_of(True).to_json(), Budget(str(tmp_path), MEMORY))
     shard.push(Update(IDS, np.ones((3000, DIM), F), np.tile(F([1, 0, 0]), (3000, 1))), {})
-    runs = [run for runs in shard._store._cold.parts for run in runs]
-    assert 0 < sum(os.fstat(run.file.descriptor).st_size for run in runs) <= 3000 * (4 * 8 + 12)
+    written = [run for part in shard._store._cold.parts for run in part]
+    assert 0 < sum(os.fstat(run.file.descriptor).st_size for run in written) <= 3000 * (4 * 8 + 12)
 
 
 @pytest.mark.parametrize("counted", [False, True])
@@ -319,3 +320,19 @@ def test_a_bad_budget_is_refused_at_once(tmp_path, folder, memory, message):
     (tmp_path / "file").touch()
     with pytest.raises((sparse.TableError, sparse.TableFileError), match=message):
         sparse.Table(DIM, folder=tmp_path / folder if isinstance(folder, str) else folder, memory=memory)
+
+
+def test_a_batch_larger_than_the_budget_is_read_by_several_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "_cores", lambda: 2)
+    table, plain = sparse.Table(2, folder=tmp_path, memory=MEMORY), sparse.Table(2)
+    ids, grads = vocabulary(20_000), torch.randn(20_000, 2, generator=torch.Generator().manual_seed(0))
+    for each in (table, plain) * 2:
+        each.backend._shard._store.vacate()
+        each.push(ids, grads)
+    table.backend._shard._store._cold._is_slow = True
+    assert torch.equal(table.pull(ids.flip(0)), plain.pull(ids.flip(0)))
+
+    for run in table.backend._shard._store._cold.parts[1]:
+        os.ftruncate(run.file.descriptor, 0)
+    with pytest.raises(sparse.TableFileError, match=f"Could not read the table's cold rows in {tmp_path}"):
+        table.pull(ids)

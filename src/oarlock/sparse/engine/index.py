@@ -15,7 +15,17 @@ from numba.extending import register_jitable
 
 from oarlock.sparse.engine.jit import kernel
 from oarlock.sparse.engine.memory import pages, release
-from oarlock.sparse.engine.simd import below, first_equal, ints_at, longs_at, mix, prefetch, top
+from oarlock.sparse.engine.simd import (
+    below,
+    first_equal,
+    hashes_within,
+    ints_at,
+    longs_at,
+    lowest_bit,
+    mix,
+    prefetch,
+    top,
+)
 
 MISSING = -1
 HASHES = 1 << 32  # ranges are of the top 32 bits of a hash
@@ -107,18 +117,15 @@ def _replace(where: Any, ids: Any, values: Any) -> None:
 
 @kernel("i8(i4[:, ::1], i8, i8, i8, UniTuple(i8, 4), i8[::1], i4[::1])")
 def _list(array: Any, salt: int, first: int, buckets: int, wanted: Any, ids: Any, values: Any) -> int:
-    start, stop, mask, part = wanted
     found = 0
     for number in range(first, first + buckets):
         bucket = np.int64(array.ctypes.data) + 64 * (number if number < len(array) else number - len(array))
-        count = ints_at(bucket)[_COUNTS] & (_PASSED - 1)
-        for position in range(_SLOTS):
-            key = longs_at(bucket)[position]
-            hashed = mix(key, salt)
-            ids[np.uint64(found)], values[np.uint64(found)] = key, ints_at(bucket)[_VALUES + position]
-            found += (
-                (position < count) & (start <= top(hashed, 32)) & (top(hashed, 32) < stop) & (hashed & mask == part)
-            )
+        prefetch(bucket, 1024)
+        bits = hashes_within(bucket, salt, wanted) & (1 << (ints_at(bucket)[_COUNTS] & (_PASSED - 1))) - 1
+        while bits:
+            position = lowest_bit(bits, 0)
+            ids[found], values[found] = longs_at(bucket)[position], ints_at(bucket)[_VALUES + position]
+            found, bits = found + 1, bits & (bits - 1)
     return found
 
 
@@ -212,7 +219,7 @@ class Index:
             self._old = self._array
 
     def _pieces(self, array: np.ndarray, start: int, stop: int, parts: int, part: int) -> Iterator[tuple[Any, int]]:
-        for low, high in ranges(((stop - start) * len(array) >> 32) // _BUCKETS_AT_ONCE + 1, start, stop):
+        for low, high in ranges(((stop - start) * len(array) >> 32) // (parts * _BUCKETS_AT_ONCE) + 1, start, stop):
             first = low * len(array) >> 32
             buckets = _reach(array, first, (high - 1) * len(array) >> 32)
             ids, values = np.empty(_SLOTS * buckets, np.int64), np.empty(_SLOTS * buckets, np.int32)

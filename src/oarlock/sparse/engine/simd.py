@@ -82,13 +82,38 @@ def fence(builder: Any, *_: Any) -> Any:
     return _WORD(0)
 
 
-@_on_words
-def mix(builder: Any, value: Any, salt: Any) -> Any:
-    """SplitMix64's finaliser of the sum: a permutation of the 64-bit integers."""
+def _mix(builder: Any, value: Any, salt: Any) -> Any:
     value = builder.add(value, salt)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        value = builder.mul(builder.xor(value, builder.lshr(value, _WORD(shift))), _WORD(factor))
-    return builder.xor(value, builder.lshr(value, _WORD(31)))
+        value = builder.mul(builder.xor(value, builder.lshr(value, value.type(shift))), value.type(factor))
+    return builder.xor(value, builder.lshr(value, value.type(31)))
+
+
+mix = _on_words(_mix)
+"""SplitMix64's finaliser of the sum: a permutation of the 64-bit integers."""
+
+
+@intrinsic
+def hashes_within(typing: Any, address: Any, salt: Any, wanted: Any) -> Any:
+    """A bit for each of eight words whose hash has its top half in `range(start, stop)`, and `part` under `mask`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.VectorType(_WORD, 8)
+        start, stop, mask, part = (_splat(builder, x, 8) for x in cgutils.unpack_tuple(builder, arguments[2]))
+        words = builder.load(builder.inttoptr(arguments[0], kind.as_pointer()), align=8)
+        hashed = _mix(builder, words, _splat(builder, arguments[1], 8))
+        is_in_range = builder.icmp_unsigned(
+            "<", builder.sub(builder.lshr(hashed, kind(32)), start), builder.sub(stop, start)
+        )
+        is_within = builder.and_(is_in_range, builder.icmp_unsigned("==", builder.and_(hashed, mask), part))
+        return builder.zext(builder.bitcast(is_within, ir.IntType(8)), _WORD)
+
+    return types.int64(types.int64, types.int64, types.UniTuple(types.int64, 4)), generate
+
+
+@_on_words
+def lowest_bit(builder: Any, value: Any, _: Any) -> Any:
+    return builder.cttz(value, ir.IntType(1)(0))
 
 
 @_on_words

@@ -34,9 +34,9 @@ class Cache(Store):
         self._limit = self._memory - self._memory // 16  # the rest is for blocks on their way to and from the disk
         self.block_rows = max(min(self._memory // 128, 1 << 20), 1 << 16) // layout.blank.nbytes + 1
         parts = 1 << min(max((self._memory >> 22).bit_length(), 1), 4)
-        self._cold = Runs(self._folder, layout, self.index.salt, parts, self._memory // 4, self.block_rows)
+        self._cold = Runs(self._folder, layout, self.index, parts, self._memory // 4, self.block_rows)
         self._aside: weakref.ref[Scratch] | None = None  # it goes with the last snapshot that needs it
-        self._hand = 0
+        self._hand = self._lacked = 0
         Scratch(self._folder)  # a folder that cannot be written fails now, and not hours later
 
     def _bytes(self, with_gaps: bool = False) -> int:
@@ -83,19 +83,24 @@ class Cache(Store):
 
     def _find(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
         self._recent = None
-        self._trim(self._limit - min(len(ids) * self.wide.row_bytes, self._limit // 4))
+        # Room for as many rows as the last batch lacked. If more come, `settle` sees to it.
+        self._trim(self._limit - min(min(len(ids), self._lacked) * self.wide.row_bytes, self._limit // 4))
         places, missing = self.index.find(ids)
         self.retag(places, added=USED)
-        if missing and self.count > self.index.count:
-            absent = np.flatnonzero(places == MISSING)
-            for which, rows in self._cold.fetch(ids[absent]):
-                own = np.empty(len(which), np.int32)
-                for pool in self.pools:
-                    if (is_own := rows.tags & NARROW == pool.flag).any():
-                        own[is_own] = pool.flip(self._claim(pool, rows.ids[is_own]))
-                self.set(own, rows.tags & ~(DIRTY | USED), rows.values)
-                places[absent[which]], missing = own, missing - len(which)
+        self._lacked, absent = missing, np.flatnonzero(places == MISSING)
+        for start in range(0, len(absent) if self.count > self.index.count else 0, 4 * self.block_rows):
+            asked = absent[start : start + 4 * self.block_rows]
+            for which, rows in self._cold.fetch(ids[asked]):
+                places[asked[which]], missing = self._bring_in(rows), missing - len(which)
         return places, missing
+
+    def _bring_in(self, rows: Rows) -> np.ndarray:
+        places = np.empty(len(rows.ids), np.int32)
+        for pool in self.pools[: 1 + self.has_narrow]:
+            own = np.flatnonzero(rows.tags & NARROW == pool.flag) if self.has_narrow else slice(None)
+            places[own] = pool.flip(self._claim(pool, rows.ids[own]))
+            self.set(places[own], rows.tags[own] & ~(DIRTY | USED), rows.values[own])
+        return places
 
     def _is_cold(self, rows: Rows) -> np.ndarray:
         """A row that is in memory too may be stale on disk."""
@@ -141,7 +146,7 @@ class Cache(Store):
             file = Scratch(self._folder)
             self._aside = weakref.ref(file)
         words, start, count = self._cold.encode(rows), file.size, len(rows.ids)
-        file.append(words)
+        file.append([words])
         size = len(words)
 
         def get_back() -> Rows:

@@ -17,7 +17,7 @@ from oarlock.sparse.engine.store import NARROW, copy_floats
 
 HEADER = 3
 _FORM = "UniTuple(i8, 3)"
-_AHEAD = 8
+_AHEAD = 3
 _pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
 
 
@@ -106,45 +106,42 @@ def merge(words: Any, bounds: Any, form: Any, start: int, stop: int, out: Any) -
     return count, at
 
 
-@kernel("void(i8[:, :, ::1], i8, i8[::1], i8[:, ::1])")
-def locate(runs: Any, salt: int, ids: Any, spans: Any) -> None:
-    """Find the next bucket that may hold each id, as a span: runs tried, file, first word and words; or 0 words.
+@register_jitable(forceinline=True)
+def _line(run: Any, hashed: int) -> int:
+    return run[1] + 16 * (below(hashed, run[2]) >> run[3])
+
+
+@kernel(f"b1(i8[:, :, ::1], i8[::1], {_FORM}, i4[::1], b1[::1], i4[::1], i8[:, ::1])")
+def fetch(runs: Any, ids: Any, form: Any, bucket: Any, is_found: Any, out: Any, plan: Any) -> bool:
+    """Copy the newest record of each id that has one to `out`. Returns whether every read succeeded.
 
     `runs` has for each partition, newest first: the file, the address of the directory or 0, its buckets and shift.
+    Given a `plan`, nothing is read, and that gets the file, offset and bytes of each id's first read.
     """
-    for ahead in range(len(ids) + _AHEAD):
-        if ahead < len(ids):
-            hashed = mix(ids[ahead], salt)
-            part = hashed & (len(runs) - 1)
-            for level in range(spans[ahead, 0], runs.shape[1]):
-                prefetch(runs[part, level, 1], 16 * (below(hashed, runs[part, level, 2]) >> runs[part, level, 3]))
-        i = ahead - _AHEAD
-        if i >= 0:
-            hashed = mix(ids[i], salt)
-            part, bits, spans[i, 3] = hashed & (len(runs) - 1), _filter_bits(hashed), 0
-            for level in range(spans[i, 0], runs.shape[1]):
-                directory = runs[part, level, 1]
-                if not directory:
-                    break
-                line = longs_at(directory + 16 * (below(hashed, runs[part, level, 2]) >> runs[part, level, 3]))
-                if line[1] & bits == bits:
-                    spans[i, 0], spans[i, 1] = level + 1, runs[part, level, 0]
-                    spans[i, 2], spans[i, 3] = line[0], line[2] - line[0]
-                    break
-
-
-@kernel(f"i8(i8[::1], i8[:, ::1], {_FORM}, i4[::1], b1[::1], i4[::1])")
-def fetch(ids: Any, spans: Any, form: Any, bucket: Any, is_found: Any, out: Any) -> int:
-    """Read each id's span into `bucket`, and copy its record to `out`. Returns its words, or -1 if a read failed."""
     first, at = np.int64(bucket.ctypes.data), 0
     for i in range(len(ids)):
-        record, size = first, 4 * spans[i, 3]
-        if _pread(np.int32(spans[i, 1]), first, size, 4 * spans[i, 2]) != size:
-            return -1
-        while record < first + size and _id(record) != ids[i]:
-            record += 4 * _words(record, form)
-        is_found[i] = record < first + size
-        if is_found[i]:
-            copy_floats(_words(record, form), (np.int64(out.ctypes.data) + 4 * at, record), ())
-            at += _words(record, form)
-    return at
+        hashed = mix(ids[min(i + _AHEAD, len(ids) - 1)], form[0])
+        for level in range(runs.shape[1]):
+            prefetch(_line(runs[hashed & (len(runs) - 1), level], hashed), 0)
+        hashed, is_found[i] = mix(ids[i], form[0]), False
+        bits = _filter_bits(hashed)
+        for level in range(runs.shape[1]):
+            run = runs[hashed & (len(runs) - 1), level]
+            if not run[1]:
+                break
+            line = longs_at(_line(run, hashed))
+            if line[1] & bits != bits:
+                continue
+            record, size = first, 4 * (line[2] - line[0])
+            if len(plan):
+                plan[i, 0], plan[i, 1], plan[i, 2] = run[0], 4 * line[0], size
+                break
+            if _pread(np.int32(run[0]), first, size, 4 * line[0]) != size:
+                return False
+            while record < first + size and _id(record) != ids[i]:
+                record += 4 * _words(record, form)
+            if record < first + size:
+                copy_floats(_words(record, form), (np.int64(out.ctypes.data) + 4 * at, record), ())
+                at, is_found[i] = at + _words(record, form), True
+                break
+    return True

@@ -4,23 +4,53 @@ A write appends a sorted run, and a newer run hides an older one's rows. Nothing
 only once it is whole, so a failed write loses nothing.
 """
 
+import functools
 import os
-import time
+import resource
+import threading
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from oarlock.sparse.engine.disk import records
 from oarlock.sparse.engine.disk.scratch import Scratch, failure
-from oarlock.sparse.engine.index import ranges
+from oarlock.sparse.engine.index import Index, ranges
 from oarlock.sparse.engine.memory import pages
 from oarlock.sparse.engine.spec import Layout
 from oarlock.sparse.engine.store import Rows
 
-_BUCKET_RECORDS, _MOST_RUNS = 5, 16
-# A partition is rewritten when its file has grown to this many times its oldest run.
-_GROWTH = 2.5
-_SLOW_READ = 8e-6  # seconds: a read that took this long went to the device
+# Records in a bucket. The oldest run is asked last, so its filter seldom saves a read.
+_BUCKET, _OLDEST_BUCKET = 5, 10
+_MOST_RUNS = 16
+# A partition is rewritten when it has grown to so many times its oldest run. Each has its own, so they take turns.
+_LEAST_GROWTH, _MOST_GROWTH = 1.75, 2.5
+_MOST_READERS, _LEAST_SHARE = 8, 1024
+_NO_PLAN = np.empty((0, 3), np.int64)
+
+
+def _cores() -> int:
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST_READERS)
+
+
+def _at_once(calls: list[Callable[[], bool]]) -> list[bool]:
+    """Run calls on threads that end with them, so that a fork or an exit never meets one. One that raises is False."""
+    results, threads = [False] * len(calls), []
+
+    def run(number: int) -> None:
+        results[number] = calls[number]()
+
+    try:
+        for number in range(1, len(calls)):
+            try:
+                (thread := threading.Thread(target=run, args=(number,))).start()
+                threads.append(thread)
+            except RuntimeError:  # Python is exiting, or the system has no thread to give
+                run(number)
+        run(0)
+    finally:
+        for thread in threads:
+            thread.join()
+    return results
 
 
 def _new_directory(buckets: int) -> np.ndarray:
@@ -35,6 +65,7 @@ class Run:
         self.file, self.count, self.version = file, 0, version  # no row of it has changed in a later version
         self.buckets, self.shift, self.directory = buckets, 0, _new_directory(buckets)
         self.directory[0, 0] = file.size
+        self.longest = 0  # no bucket has more words
 
     @property
     def size(self) -> int:
@@ -50,15 +81,16 @@ class Run:
         old, new = self.directory, _new_directory(len(self.directory) // 2)
         new[:-1], new[-1] = old[:-1:2], old[-1]
         new[: len(old[1::2]), 1] |= old[1::2, 1]
-        self.directory, self.shift = new, self.shift + 1
+        self.directory, self.shift, self.longest = new, self.shift + 1, int(np.diff(new[:, 0]).max())
 
 
 class Runs:
     """`room` is the bytes that directories may take, and `block_rows` the rows that are copied at once."""
 
-    def __init__(self, folder: str, layout: Layout, salt: int, parts: int, room: int, block_rows: int) -> None:
+    def __init__(self, folder: str, layout: Layout, index: Index, parts: int, room: int, block_rows: int) -> None:
         self._folder, self._layout, self._room, self._block_rows = folder, layout, room, block_rows
-        self._form = salt, records.HEADER + len(layout.blank), records.HEADER + len(layout.narrow)
+        self._index = index
+        self._form = index.salt, records.HEADER + len(layout.blank), records.HEADER + len(layout.narrow)
         self._is_slow = False
         self._adopt([[] for _ in range(parts)])
 
@@ -70,6 +102,7 @@ class Runs:
         for lines, part in zip(table, parts, strict=True):
             for line, run in zip(lines, reversed(part), strict=False):
                 line[:] = run.file.descriptor, run.directory.ctypes.data, run.buckets, run.shift
+        self._longest = max((run.longest for run in runs), default=0)
         # The table holds addresses, so what they point to must live as long as it does.
         self.parts, self.nbytes, self._table = parts, nbytes, (table, [run.directory for run in runs])
 
@@ -90,17 +123,19 @@ class Runs:
 
     def _write(self, file: Scratch | None, blocks: Iterable[np.ndarray], most: int, version: int) -> list[Run]:
         """A run of at most so many records, or none if there are none."""
+        bucket = _OLDEST_BUCKET if file is None else _BUCKET
         file = Scratch(self._folder) if file is None or file.is_inherited else file
-        run = Run(file, version, min(most // _BUCKET_RECORDS, self._room // 16 // len(self.parts)) + 1)
-        try:
+        run = Run(file, version, min(most // bucket, self._room // 16 // len(self.parts)) + 1)
+
+        def described() -> Iterator[np.ndarray]:
             for words in blocks:
-                file.append(words)
                 run.count += records.describe(words, self._form, run.buckets, run.directory)
-        except BaseException:
-            file.cut(int(run.directory[0, 0]))
-            raise
+                yield words
+
+        file.append(described())
+        run.longest = int(run.directory[1:, 0].max())
         np.cumsum(run.directory[:, 0], out=run.directory[:, 0])
-        while len(run.directory) > 2 and run.count < 0.7 * _BUCKET_RECORDS * (len(run.directory) - 1):
+        while len(run.directory) > 2 and run.count < 0.7 * bucket * (len(run.directory) - 1):
             run.coarsen()
         return [run] if run.count else []
 
@@ -120,7 +155,8 @@ class Runs:
 
     def _tidy(self, part: int) -> None:
         runs = self.parts[part]
-        if len(runs) > 1 and max(runs[-1].file.size, sum(run.size for run in runs)) > _GROWTH * runs[0].size:
+        growth = _LEAST_GROWTH + (_MOST_GROWTH - _LEAST_GROWTH) * part / len(self.parts)
+        if len(runs) > 1 and sum(file.size for file in {run.file for run in runs}) > growth * runs[0].size:
             first, file = 0, None
         elif len(runs) >= _MOST_RUNS:
             sizes, file = [run.size for run in runs], runs[-1].file
@@ -136,32 +172,33 @@ class Runs:
         runs = self.parts[part]
         self._with(part, runs + self._write(runs[-1].file if runs else None, map(self.encode, blocks), count, version))
 
-    def fetch(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, Rows]]:
+    def fetch(self, ids: np.ndarray) -> list[tuple[np.ndarray, Rows]]:
         """Blocks of the rows of those ids that are here, with their positions among the ids."""
-        which, spans = np.arange(len(ids)), np.zeros((len(ids), 4), np.int64)
-        while True:
-            records.locate(self._table[0], self._form[0], ids, spans)
-            if not (maybe := spans[:, 3] > 0).any():
-                return
-            if not maybe.all():
-                which, ids, spans = which[maybe], ids[maybe], spans[maybe]
-            is_found = np.empty(len(ids), np.bool_)
-            for start in range(0, len(ids), self._block_rows):
-                block = slice(start, start + self._block_rows)
-                rows = self._read(ids[block], spans[block], is_found[block])
-                yield which[block][is_found[block]], rows
-            which, ids, spans = which[~is_found], ids[~is_found], spans[~is_found]
-
-    def _read(self, ids: np.ndarray, spans: np.ndarray, is_found: np.ndarray) -> Rows:
-        if self._is_slow and hasattr(os, "posix_fadvise"):  # a device serves many reads at once
-            for _, descriptor, first, size in spans.tolist():
-                os.posix_fadvise(descriptor, 4 * first, 4 * size, os.POSIX_FADV_WILLNEED)
-        bucket, words = np.empty(spans[:, 3].max(), np.int32), np.empty(len(ids) * self._form[1], np.int32)
-        began = time.perf_counter()
-        if records.fetch(ids, spans, self._form, bucket, is_found, words) < 0:
+        # A read is a system call and a chain of cache misses, which only other threads can overlap. Each thread takes
+        # its own partitions, since those that share a file contend for it.
+        readers = max(min(_cores(), len(self.parts), len(ids) // _LEAST_SHARE), 1)
+        reader = (
+            (self._index.hashes(ids) & np.uint64(len(self.parts) - 1)).astype(np.uint8) * readers // len(self.parts)
+        )
+        shares = [np.flatnonzero(reader == number) for number in range(readers)]
+        calls = []
+        for share in shares:
+            is_found, words = np.empty(len(share), np.bool_), np.empty(len(share) * self._form[1], np.int32)
+            calls.append((self._table[0], ids[share], self._form, np.empty(self._longest, np.int32), is_found, words))
+        sectors = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        for call in calls if self._is_slow and hasattr(os, "posix_fadvise") else ():
+            # A device serves many reads at once, if it hears of them.
+            records.fetch(*call, plan := np.zeros((len(call[1]), 3), np.int64))
+            for descriptor, offset, size in plan[plan[:, 2] > 0].tolist():
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        if not all(_at_once([functools.partial(records.fetch, *call, _NO_PLAN) for call in calls])):
             raise failure(self._folder, "read", "the system reported an error")
-        self._is_slow = time.perf_counter() - began > _SLOW_READ * len(ids)
-        return self.decode(words, np.count_nonzero(is_found))
+        # A page is eight sectors, so this is when about one read in thirty was not in the system's cache.
+        self._is_slow = 4 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - sectors) > len(ids)
+        return [
+            (share[is_found], self.decode(words, np.count_nonzero(is_found)))
+            for share, (*_, is_found, words) in zip(shares, calls, strict=True)
+        ]
 
     def read(self, start: int, stop: int, after: int) -> Iterator[Rows]:
         """The rows in a range of hashes, but perhaps not those whose versions are at most `after`."""
