@@ -67,9 +67,9 @@ def test_a_resumed_run_ends_as_if_never_stopped(tmp_path, form, version):
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_are_streamed(tmp_path, form):
     def model():
-        return nn.Sequential(sparse.Embedding(sparse.Table(32)), nn.Linear(32, 1))
+        return nn.Sequential(sparse.Embedding(sparse.Table(128)), nn.Linear(128, 1))
 
-    import_export.BLOCK_BYTES = 1 << 18
+    import_export.BLOCK_BYTES = 1 << 20
     first, second = model(), model()
     for size in (10, 30000):  # the first time imports and compiles
         first(torch.arange(size))

@@ -221,7 +221,7 @@ def test_any_damaged_file_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda index: index.update(version=2), "format version 2"),
+        (lambda index: index.update(version=3), "format version 3"),
         (lambda index: index.update(rows=3), "not 3"),
         (lambda index: index.update(saves=[]), "damaged"),
         (lambda index: index["settings"].update(dim=4), "does not hold rows of this table"),
@@ -238,6 +238,19 @@ def test_an_index_that_does_not_fit_is_refused(tmp_path, change, message):
     (tmp_path / files.INDEX).write_text(json.dumps(index))
     with pytest.raises(sparse.TableFileError, match=message):
         sparse.Table.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "version"), [(sparse.Adagrad(), 1), (sparse.Adagrad(weight_decay=0.1), 2), (sparse.Ftrl(), 2)]
+)
+def test_only_new_settings_need_the_new_version(tmp_path, optimizer, version):
+    trained(optimizer).save(tmp_path)
+    index = files.read_index(tmp_path)
+    assert index["version"] == version
+    assert (version == 1) == (
+        index["settings"]["optimizer"].keys() == {"name", "lr", "lr_decay", "initial_accumulator_value", "eps"}
+    )
+    assert sparse.Table.load(tmp_path).optimizer.settings() == optimizer.settings()
 
 
 def test_a_models_state_holds_its_tables():

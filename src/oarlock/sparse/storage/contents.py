@@ -62,7 +62,7 @@ def require_count(contents: Contents, count: int, source: str) -> None:
 
 
 def header_of(contents: Contents) -> bytes:
-    return json.dumps({"version": files.VERSION, "steps": contents.steps, "settings": contents.spec.to_json()}).encode()
+    return json.dumps({"steps": contents.steps, **files.versioned(contents.spec.to_json())}).encode()
 
 
 def read_header(settings: Any) -> tuple[Spec, int]:
@@ -72,7 +72,7 @@ def read_header(settings: Any) -> tuple[Spec, int]:
         version, steps, fields = header["version"], int(header["steps"]), header["settings"]
     except (AttributeError, LookupError, TypeError, ValueError):
         raise TableError("The table's state is damaged: its entries are not those that state_dict() made.") from None
-    if version != files.VERSION:
+    if version not in (1, files.VERSION):
         raise TableError(f"The table's state has version {version!r}, and this oarlock reads {files.VERSION}.")
     return read_spec(fields, "The table's state"), steps
 

@@ -19,7 +19,8 @@ import safetensors.numpy
 from oarlock._util.files import DRAFT_PREFIX, creating, locked, most_private, sync_folder, write_atomically
 from oarlock.sparse.errors import TableFileError
 
-FORMAT, VERSION = "oarlock.sparse.Table", 1
+FORMAT, VERSION = "oarlock.sparse.Table", 2
+"""The newest. Version 2 adds optimizers' settings, and a table without those is written as version 1."""
 INDEX, PREFIX = "table.json", "rows"
 _PART = re.compile(PREFIX + r"-[0-9a-f]{16}-\d{5,}\.safetensors")
 _LARGEST_INDEX = 128 << 20
@@ -61,7 +62,7 @@ def read_index(folder: Path) -> Index:
         raise damaged from None
     if not isinstance(index, dict) or index.get("format") != FORMAT:
         raise damaged
-    if index.get("version") != VERSION:
+    if index.get("version") not in (1, VERSION):
         raise TableFileError(
             f"{path} has format version {index.get('version')!r}, and this oarlock reads {VERSION}. Upgrade oarlock."
         )
@@ -125,8 +126,15 @@ def permissions_in(folder: Path) -> Path:
     return most_private(path for path in folder.iterdir() if _PART.fullmatch(path.name)) or folder / INDEX
 
 
+def versioned(settings: dict[str, Any]) -> dict[str, Any]:
+    """The fields `version` and `settings`, in the oldest format that can hold them."""
+    optimizer = {key: value for key, value in settings["optimizer"].items() if key != "weight_decay" or value}
+    is_new = optimizer["name"] == "Ftrl" or "weight_decay" in optimizer
+    return {"version": VERSION if is_new else 1, "settings": {**settings, "optimizer": optimizer}}
+
+
 def write_index(folder: Path, index: Index) -> None:
-    index = {"format": FORMAT, "version": VERSION, **index}
+    index = {"format": FORMAT, **index, **versioned(index["settings"])}
     text = json.dumps({**index, "sha256": _digest(index)}, indent=1).encode()
     if len(text) > _LARGEST_INDEX:
         raise TableFileError(f"{folder / INDEX} would exceed {_LARGEST_INDEX:,} bytes. Use ol.save_state_dict.")
