@@ -15,6 +15,7 @@ from oarlock.sparse import SGD, Adagrad, Adam, CtrAccessor, RowwiseAdagrad, Tabl
 from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.optimizers import Optimizer
 from oarlock.sparse.storage import import_export
+from oarlock.sparse.table import register
 
 # What a line begins with, after its id. Then come embed_w and its state, and if it is admitted, embedx_w and its state.
 _COUNTERS = ("slot", "unseen_days", "delta_score", "show", "click")
@@ -228,7 +229,6 @@ def load_table(
     except BaseException:
         table.close()
         raise
-    # Only now, so that an import that fails leaves the id to the table that has it.
     table.table_id = name
-    table._register()
+    register(table)
     return table

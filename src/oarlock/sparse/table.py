@@ -41,6 +41,12 @@ _by_handle: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDiction
 _serials = itertools.count()
 
 
+def register(table: "Table") -> None:
+    """Have its `table_id` find it. A load does this last, so that one that fails leaves the id to its holder."""
+    if table.table_id is not None:
+        _by_id[table.table_id] = table
+
+
 def find_table(table_id: int) -> "Table":
     table = _by_id.get(table_id, _by_handle.get(table_id))
     if table is None:
@@ -100,7 +106,7 @@ class Table(Source):
         super().__init__()
         spec = Spec.checked(dim, Adagrad(lr=0.05) if optimizer is None else optimizer, accessor, seed, initial_range)
         self._open(spec, table_id, servers, Budget.checked(folder, memory))
-        self._register()
+        register(self)
 
     def _open(self, spec: Spec, table_id: int | None, servers: Any, budget: Budget | None) -> None:
         self.spec, self.serial, self.lock = spec, next(_serials), threading.RLock()
@@ -119,10 +125,6 @@ class Table(Source):
             self.proxy = nn.Parameter(torch.empty(0, spec.dim, device="cpu"))
         self.stepper = Stepper(self, servers is None, self._backend.trainers, self._backend.is_first)
         _by_handle[self.handle] = self
-
-    def _register(self) -> None:
-        if self.table_id is not None:
-            _by_id[self.table_id] = self
 
     @property
     def dim(self) -> int:
@@ -297,7 +299,7 @@ class Table(Source):
             table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers, budget)
             import_export.stage(table.backend, contents, str(path))
         import_export.commit(table.backend, contents)
-        table._register()
+        register(table)
         return table
 
     def close(self) -> None:
