@@ -136,7 +136,7 @@ class Keys(NamedTuple):
     def counts(self, shows: Any, clicks: Any, slots: Any = 0) -> np.ndarray:
         """Shows, clicks and slot of each distinct id, from one number for all occurrences or one for each."""
         counts = np.zeros((len(self.distinct), 3), np.float32)
-        given = [np.require(values, np.float32, "CW").reshape(-1) for values in (shows, clicks, slots)]
+        given = [np.require(values, np.float32, ["C", "W"]).reshape(-1) for values in (shows, clicks, slots)]
         if any(len(values) not in (1, len(self.inverse)) for values in given):
             raise TableError(f"Give one show, click and slot for all {len(self.inverse)} ids, or one for each.")
         # The highest slot, since the first or the last would depend on how trainers split the batch.

@@ -233,10 +233,11 @@ class LocalTable:
             nonlocal kept, last
             coldness = self._coldness(ids, rows)
             kept.append(coldness[_is_as_cold(coldness, last)] if last else coldness)
-            if sum(map(len, kept)) > 2 * count:
+            if sum(map(len, kept)) > 1.5 * count:
                 kept = [coldest(np.concatenate(kept), count)]
                 last = kept[0][-1].item()
 
+        self._store.vacate(6 * count * COLDNESS.itemsize)
         self._store.scan(look)
         return self._store.count, coldest(np.concatenate(kept), count)
 

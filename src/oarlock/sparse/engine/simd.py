@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 _WORD, _HALF_WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _LANES = 8
+_intrinsic: Any = intrinsic  # its callers leave out the first parameter
 
 
 def _declare(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -53,7 +54,7 @@ def _pointer_to(kind: Any) -> Any:
 floats_at, ints_at, longs_at = map(_pointer_to, (types.float32, types.int32, types.int64))
 
 
-@intrinsic
+@_intrinsic
 def stream_line(typing: Any, target: Any, source: Any, first: Any) -> Any:
     """Copy 16 floats, the first from an address of its own, to an aligned address without passing through the cache."""
 
@@ -93,7 +94,7 @@ mix = _on_words(_mix)
 """SplitMix64's finaliser of the sum: a permutation of the 64-bit integers."""
 
 
-@intrinsic
+@_intrinsic
 def hashes_within(typing: Any, address: Any, salt: Any, wanted: Any) -> Any:
     """A bit for each of eight words whose hash has its top half in `range(start, stop)`, and `part` under `mask`."""
 

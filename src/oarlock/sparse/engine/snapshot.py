@@ -80,7 +80,7 @@ class Snapshot:
             raise TableFileError(self._failure)
         try:
             while not self._copied and self._cursor < HASHES:
-                self._copied.extend((lambda rows=rows: rows) for rows in self._advance())  # type: ignore[misc]
+                self._copied.extend((lambda rows=rows: rows) for rows in self._advance())
             rows = self._copied.popleft()() if self._copied else None
         except TableFileError as error:
             self._failure = str(error)

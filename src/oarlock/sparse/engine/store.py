@@ -5,6 +5,7 @@ A row that the accessor has not admitted is narrow: it keeps only `Layout.narrow
 last changed, above three flags.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -102,7 +103,7 @@ def _fill(data: Any, tags: Any, rows: Any, blank: Any, tag: int) -> None:
 def _by_pool(places: Any, which: Any, rows: Any) -> int:
     wide, narrow = 0, len(places) - 1
     for i in range(len(places)):
-        is_narrow = np.int64(places[i]) >> 63  # a mask, since the kind cannot be predicted
+        is_narrow: Any = np.int64(places[i]) >> 63  # a mask, since the kind cannot be predicted
         at = np.uint64(wide + ((narrow - wide) & is_narrow))
         which[at], rows[at] = i, (places[i] ^ is_narrow) + is_narrow
         wide, narrow = wide + 1 + is_narrow, narrow + is_narrow
@@ -332,5 +333,5 @@ class Store:
         """Keep copies of rows for later, and return what gets them back."""
         return lambda: rows
 
-    def vacate(self) -> None:
-        """Another store is about to need the memory."""
+    def vacate(self, nbytes: float = math.inf) -> None:
+        """Something else is about to need so much of the memory."""

@@ -5,6 +5,7 @@ as without a budget. The clock algorithm picks the rows that leave, a partition 
 """
 
 import contextlib
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -58,13 +59,13 @@ class Cache(Store):
                     which = order[start : start + self.block_rows]
                     yield self.get(ids[which], places[which])
 
-        if count := sum(np.count_nonzero(is_dirty) for *_, is_dirty in leaving):
+        if count := sum(int(is_dirty.sum()) for *_, is_dirty in leaving):
             self._cold.add(self._hand, blocks(), count, self.version)
         for ids, places, _ in leaving:
             self._drop(ids, places)
         self._hand = (self._hand + 1) % len(self._cold.parts)
 
-    def _trim(self, limit: int) -> None:
+    def _trim(self, limit: float) -> None:
         while self._bytes() > limit and self.index.count:
             self._evict()
             self.index.fit()
@@ -76,9 +77,9 @@ class Cache(Store):
         with contextlib.suppress(TableFileError):
             self._trim(self._memory)
 
-    def vacate(self) -> None:
+    def vacate(self, nbytes: float = math.inf) -> None:
         with contextlib.suppress(TableFileError):
-            self._trim(0)
+            self._trim(self._memory - nbytes)
         self._compact()
 
     def _find(self, ids: np.ndarray) -> tuple[np.ndarray, int]:

@@ -18,16 +18,16 @@ from oarlock.sparse.engine.store import NARROW, copy_floats
 HEADER = 3
 _FORM = "UniTuple(i8, 3)"
 _AHEAD = 3
-_pread = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
+_pread: Any = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
 
 
 @register_jitable(forceinline=True)
-def _id(record: int) -> int:
-    return np.int64(ints_at(record)[0]) << 32 | np.int64(ints_at(record)[1]) & 0xFFFFFFFF  # type: ignore[return-value]
+def _id(record: Any) -> Any:
+    return np.int64(ints_at(record)[0]) << 32 | np.int64(ints_at(record)[1]) & 0xFFFFFFFF
 
 
 @register_jitable(forceinline=True)
-def _words(record: int, form: Any) -> int:
+def _words(record: Any, form: Any) -> int:
     return form[2] if ints_at(record)[2] & NARROW else form[1]
 
 

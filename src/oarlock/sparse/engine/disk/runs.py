@@ -196,7 +196,7 @@ class Runs:
         # A page is eight sectors, so this is when about one read in thirty was not in the system's cache.
         self._is_slow = 4 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - sectors) > len(ids)
         return [
-            (share[is_found], self.decode(words, np.count_nonzero(is_found)))
+            (share[is_found], self.decode(words, int(is_found.sum())))
             for share, (*_, is_found, words) in zip(shares, calls, strict=True)
         ]
 
