@@ -108,6 +108,12 @@ def _watch(ring: Ring) -> None:
             _on_loss(ring, link)
 
 
+def _what_follows() -> str:
+    if "TORCHELASTIC_RUN_ID" in os.environ and "OARLOCK_RUN_FOLDER" not in os.environ:
+        return "Its replicas take over, but torchrun stops a job whose rank has died. Start it with `oarlock run`."
+    return "The job goes on with its replicas."
+
+
 def _on_loss(ring: Ring, link: Link) -> None:
     with contextlib.suppress(rpc.RpcError):  # RPC has just ended
         agent, is_stopped = state.agent(), link.is_stopped()
@@ -117,7 +123,7 @@ def _on_loss(ring: Ring, link: Link) -> None:
             return
         if agent.me.name == ring.trainers[0] and link not in _announced and ring.can_spare(()):
             _announced.add(link)
-            settings.say(f"The server {link.peer.name!r} is lost: {link.lost}. The job goes on with its replicas.")
+            settings.say(f"The server {link.peer.name!r} is lost: {link.lost}. {_what_follows()}")
         for hook in after_loss:
             agent.pool.submit(NESTED, hook)
 
