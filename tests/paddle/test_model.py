@@ -264,6 +264,26 @@ def test_state_that_the_program_writes_is_kept(tmp_path):
         model.frozen()
 
 
+@pytest.mark.parametrize("window", [0, 1, 2])
+def test_auc_counts_the_pairs_of_its_window(tmp_path, window):
+    counts = torch.zeros((window + 1) * 9 + 1 if window else (1, 9), dtype=torch.int64)
+    inputs = {"Predict": "x", "Label": "label", "StatPos": "pos", "StatNeg": "neg"}
+    ops = [
+        op("auc", inputs, {"AUC": "y", "StatPosOut": "pos", "StatNegOut": "neg"}, num_thresholds=8, slide_steps=window)
+    ]
+    feeds = {"x": [(-1, 2)], "label": [(-1, 1), torch.int64]}
+    model = ol.paddle.load(save(tmp_path / "m", ops, feeds, ["y"], {"pos": counts, "neg": counts}))
+    scores, labels = seeded(0, 4, 30, 2).sigmoid(), seeded(1, 4, 30, 1).round().clamp(-1, 1).long()
+    for step in range(4):
+        seen = slice(max(step + 1 - window, 0) if window else 0, step + 1)
+        bins, kinds = (scores[seen, :, 1] * 8).floor().double(), labels[seen, :, 0]
+        pairs = bins[kinds == 1][:, None] - bins[kinds == 0]
+        assert_close(model(scores[step], labels[step]), [(pairs.sign().mean() + 1) / 2])
+    for wrong in (-1e-3, 1.001, torch.nan):
+        with pytest.raises(ol.OarlockError, match="takes probabilities"):
+            model(torch.full((1, 2), wrong), labels[0, :1])
+
+
 def test_a_file_from_before_0d_tensors(tmp_path):
     ops = [unary("reduce_sum", "x", "total", reduce_all=True), unary("concat", ["total", "total"], "y")]
     prefix = save(tmp_path / "m", ops, {"x": [(-1, 4)]}, ["y"], variables=[var("total", (1,))], version=2002000)

@@ -1,5 +1,6 @@
 """Put a program and its weights together."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -42,6 +43,13 @@ def _initial_values(path: Path, main: Translation) -> dict[str, Tensor]:
     return {name: tensor(scope[name], run.device) for name in startup.rewritten}
 
 
+def _as_declared(value: Tensor, shape: Sequence[int] | None) -> Tensor:
+    """Paddle's metrics start their sums as zeros of another shape, and the first step cuts them to the declared one."""
+    if shape is None or min(shape, default=0) < 0 or math.prod(shape) > value.numel() or value.any():
+        return value
+    return value.new_zeros(shape)
+
+
 def _state(translation: Translation, given: Mapping[str, Any] | None) -> dict[str, Tensor]:
     program, file = translation.description.path, parameter_file(translation.description.path)
     source: object
@@ -66,6 +74,8 @@ def _state(translation: Translation, given: Mapping[str, Any] | None) -> dict[st
         value = values.get(variable.name)
         if value is None and variable.name in translation.read:
             raise PaddleFileError(f"{source} has no value for {variable}, which {program} needs.")
+        if value is not None and variable.name in translation.rewritten:
+            values[variable.name] = value = _as_declared(value, variable.shape)
         if value is not None and not fits(variable, value.dtype, value.shape):
             raise PaddleFileError(f"{source} gives {value.dtype}{list(value.shape)} for {variable} of {program}.")
     return {

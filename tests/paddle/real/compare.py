@@ -26,7 +26,8 @@ def test_every_weight_gets_a_finite_gradient(folder):
 @cases("train")
 def test_training_follows_paddles(folder):
     arrays = np.load(folder / "io.npz")
-    model = ol.paddle.load(folder, state=group(arrays, "init"))
+    assert ol.paddle.load(folder).step(**feeds(arrays, 0))[0].isfinite()  # from its startup program
+    model = ol.paddle.load(folder, state=group(arrays, "init"), fetch=arrays["fetch"].tolist())
     for step in range(4):
         check(model.step(**feeds(arrays, step)), arrays, step)
     want = {name: torch.from_numpy(value) for name, value in group(arrays, "final").items()}

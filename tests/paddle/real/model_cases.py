@@ -174,9 +174,19 @@ OPTIMIZERS = {
 }
 
 
-def training_loss(mat, ids, label, sparse):
+def loss_and_metrics(mat, ids, label):
+    """As PaddleRec's static models report them. A label of -1 is left out of the AUC."""
+    click = F.sigmoid(nn.Linear(6, 1)(mat + nn.Embedding(40, 6)(ids).mean(1)))
+    both, clicked = paddle.concat([1 - click, click], 1), (label % 2).astype("float32")
+    total, recent, _ = paddle.static.auc(both, label % 2, num_thresholds=2**12, slide_steps=2)
+    coarse = paddle.static.auc(click, label - 1, num_thresholds=3, slide_steps=0)[:2]
+    sums = paddle.static.ctr_metric_bundle(click, clicked)
+    return [F.log_loss(click, clicked).mean(), total, recent, *coarse, *sums]
+
+
+def training_loss(mat, ids, label, sparse=False):
     hidden = nn.BatchNorm1D(6)(nn.Linear(6, 6, bias_attr=False)(mat))
     vectors = nn.Embedding(40, 6, padding_idx=1, sparse=sparse)(ids).sum(1)
     stopped = F.tanh(hidden)
     stopped.stop_gradient = True
-    return F.cross_entropy(nn.Linear(12, 6)(paddle.concat([hidden * stopped, vectors], 1)), label)
+    return [F.cross_entropy(nn.Linear(12, 6)(paddle.concat([hidden * stopped, vectors], 1)), label)]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from model_cases import MODELS, OPTIMIZERS, training_loss
+from model_cases import MODELS, OPTIMIZERS, loss_and_metrics, training_loss
 from operator_cases import CASES, INPUTS
 from server_cases import SERVERS, record_servers
 
@@ -78,12 +78,12 @@ def record_model(build, specs, folder, random):
     return arrays
 
 
-def record_training(make_optimizer, sparse, folder, random):
+def record_training(make_optimizer, build, folder, random):
     names = ["mat", "ids", "label"]
     main, startup, executor = paddle.static.Program(), paddle.static.Program(), paddle.static.Executor("cpu")
     with paddle.static.program_guard(main, startup):
-        loss = training_loss(*placeholders(names), sparse)
-        make_optimizer().minimize(loss)
+        outputs = build(*placeholders(names))
+        make_optimizer().minimize(outputs[0])
     (folder / "main.pdmodel").write_bytes(main.desc.serialize_to_string())
     (folder / "startup.pdmodel").write_bytes(startup.desc.serialize_to_string())
     executor.run(startup)
@@ -94,21 +94,24 @@ def record_training(make_optimizer, sparse, folder, random):
             f"{label}:{name}": np.array(paddle.static.global_scope().find_var(name).get_tensor()) for name in stored
         }
 
-    arrays = state("init")
+    arrays = state("init") | {"fetch": [output.name for output in outputs]}
     for step in range(4):
         feeds = {name: sample(random, INPUTS[name], 5) for name in names}
         feeds["ids"] += 2 * step
         arrays |= {f"in{step}:{name}": value for name, value in feeds.items()}
-        (arrays[f"out{step}:0"],) = executor.run(main, feeds, [loss])
+        arrays |= {f"out{step}:{index}": value for index, value in enumerate(executor.run(main, feeds, outputs))}
     return arrays | state("final")
 
 
 def main(root, *chosen):
     jobs = {f"op_{name}": functools.partial(record_operators, case) for name, case in CASES.items()}
     if paddle.__version__ < "3":
-        jobs |= {f"train_{name}": functools.partial(record_training, make, False) for name, make in OPTIMIZERS.items()}
+        for name, make in OPTIMIZERS.items():
+            jobs[f"train_{name}"] = functools.partial(record_training, make, training_loss)
         for name in ("adagrad", "momentum"):
-            jobs[f"train_sparse_{name}"] = functools.partial(record_training, OPTIMIZERS[name], True)
+            build = functools.partial(training_loss, sparse=True)
+            jobs[f"train_sparse_{name}"] = functools.partial(record_training, OPTIMIZERS[name], build)
+        jobs["train_metrics"] = functools.partial(record_training, OPTIMIZERS["momentum"], loss_and_metrics)
         jobs |= {f"servers_{case.__name__}": functools.partial(record_servers, case) for case in SERVERS}
     jobs |= {f"model_{name}": functools.partial(record_model, *case) for name, case in MODELS.items()}
     failed = []

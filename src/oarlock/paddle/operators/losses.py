@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.paddle.description import FeedError
 from oarlock.paddle.interpreter.values import Known
 from oarlock.paddle.table import op
 
@@ -112,3 +113,34 @@ def label_smooth(label: Tensor, prior: Tensor | None = None, *, epsilon: float =
 def accuracy(scores: Tensor, indices: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Known]:
     hits = (indices == label.reshape(-1, 1)).any(1)
     return hits.float().mean(), hits.sum(dtype=torch.int32), Known((hits.shape[0],), torch.int32, scalar=True)
+
+
+def _window(counts: Tensor, new: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """The histogram of the last `steps` batches, or with 0 of all, and `counts` after this batch.
+
+    A window's `counts` are a histogram for each of its batches, then their sum, then how many batches there have been.
+    """
+    if not steps:
+        return counts.flatten() + new, counts + new
+    recent, seen = counts[:-1].reshape(steps + 1, len(new))[:-1], counts[-1:]
+    recent = recent.index_copy(0, seen % steps, new[None])
+    total = recent.sum(0)
+    return total, torch.cat([recent.flatten(), total, seen + 1])
+
+
+# Paddle computes the ROC's area whichever curve is named.
+@op("auc(Predict, Label, StatPos, StatNeg) -> AUC, StatPosOut, StatNegOut", pir=None, ignores="curve")
+def auc(
+    scores: Tensor, label: Tensor, clicks: Tensor, misses: Tensor, *, num_thresholds: int = 4095, slide_steps: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
+    scores, label = scores.detach()[:, -1], label.flatten()
+    # A bin that does not exist is refused without a wait for the device.
+    bins = torch.where((scores >= 0) & (scores <= 1), (scores * num_thresholds).long(), num_thresholds + 1)
+    try:
+        new = [clicks.new_zeros(num_thresholds + 1).index_add(0, bins, x.long()) for x in (label > 0, label == 0)]
+    except IndexError:
+        raise FeedError("auc takes probabilities, and a prediction is NaN or outside 0 to 1.") from None
+    (positive, clicks), (negative, misses) = _window(clicks, new[0], slide_steps), _window(misses, new[1], slide_steps)
+    positive, negative = positive.double(), negative.double()
+    pairs = (positive * (negative.cumsum(0) - negative / 2)).sum()
+    return pairs / (positive.sum() * negative.sum()).clamp(min=1), clicks, misses

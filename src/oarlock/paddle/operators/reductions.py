@@ -106,6 +106,11 @@ def squared_l2_norm(x: Tensor) -> Tensor:
     return (x.coalesce().values() if x.is_sparse else x).square().sum().reshape(1)
 
 
+@op("l1_norm", pir=None)
+def l1_norm(x: Tensor) -> Tensor:
+    return x.abs().sum()
+
+
 @op("clip_by_norm")
 def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     return x * (max_norm / squared_l2_norm(x)[0].sqrt().clamp(min=max_norm))
