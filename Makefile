@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 # The tests start hundreds of processes, and without bytecode each would compile oarlock and its test again.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo docs test test-tensors test-others test-gloo test-standin test-gpu bench-gpu test-released lint test-slow conformance bench test-paddle paddle-environments
+.PHONY: demo docs test test-tensors test-others test-gloo test-standin test-gpu bench-gpu test-released lint test-slow conformance bench test-torchrec test-paddle paddle-environments
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -93,7 +93,8 @@ conformance: .venv/installed-test
 	$(BIN)/python -m tests.conformance
 
 BENCHMARKS ?= dispatch training lengths decoding fingerprints planning planning_clusters zero pipeline context experts collectives collectives_hosts backend \
-	static_step compiled rpc_calls rpc_hosts sparse_tables paddle_models convert_speed checkpoints pretrained trainer
+	static_step compiled rpc_calls rpc_hosts sparse_tables sparse_disk sparse_servers sparse_saving serving click_logs \
+	paddle_models convert_speed checkpoints pretrained trainer
 
 .venv-paconvert/installed:
 	$(PYTHON) -m venv $(@D)
@@ -106,14 +107,22 @@ bench: .venv/installed-bench .venv-paconvert/installed
 
 -include versions.mk
 
+# Without their dependencies, among which is the GPU build of FBGEMM.
+build/torchrec: | .venv/installed-test
+	$(BIN)/pip install --quiet --no-deps --target $@ torchrec==1.9.2 fbgemm-gpu-cpu==1.8.0 tensordict pyre-extensions \
+		typing-inspect iopath portalocker pyvers
+
+test-torchrec: build/torchrec
+	PYTHONPATH=$(abspath $<) $(BIN)/pytest -q tests/sparse/serving/test_torchrec.py
+
 PADDLES := 2.6.2 3.3.1
 PADDLE_REFERENCES ?= build/paddle-references
 PADDLE_CASES := $(wildcard tests/paddle/real/*_cases.py) tests/paddle/real/record.py
 
-# Paddle 2 was built against NumPy 1.
+# Paddle 2 was built against NumPy 1, and its fleet needs protobuf 6 or older.
 .venv-paddle-%/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet setuptools paddlepaddle==$* $(if $(filter 2.%,$*),"numpy<2")
+	$(@D)/bin/pip install --quiet setuptools paddlepaddle==$* $(if $(filter 2.%,$*),"numpy<2" "protobuf<7")
 	touch $@
 
 paddle-environments: $(PADDLES:%=.venv-paddle-%/installed)
@@ -124,4 +133,4 @@ $(PADDLE_REFERENCES)/%/recorded: $(PADDLE_CASES) | paddle-environments
 	touch $@
 
 test-paddle: .venv/installed-test $(PADDLES:%=$(PADDLE_REFERENCES)/%/recorded)
-	PADDLE_REFERENCES=$(PADDLE_REFERENCES) $(BIN)/pytest -q tests/paddle/real/compare.py tests/convert/real_paddle.py
+	PADDLE_REFERENCES=$(PADDLE_REFERENCES) $(BIN)/pytest -q tests/paddle/real/compare.py tests/paddle/real/compare_servers.py tests/convert/real_paddle.py

@@ -97,10 +97,15 @@ nav:
       - Train a click model:
           - sparse.md
           - click-logs.md
+          - parameter-servers.md
+          - saving-tables.md
+          - serving.md
       - Bring existing code:
           - convert.md
           - torch-distributed.md
           - paddle.md
+          - from-paddle-servers.md
+          - torchrec.md
   - Reference:
       - Python:
           - reference/models.md

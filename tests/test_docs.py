@@ -12,7 +12,7 @@ import oarlock as ol
 
 ROOT = Path(__file__).parents[1]
 GUIDES = "tutorial coming-from models zero data hugging-face lightning checkpoints gpus tensors planning"
-GUIDES += " pipelines long-sequences experts"
+GUIDES += " pipelines long-sequences experts click-logs saving-tables serving"
 PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES.split())]
 # A Python block, and its output: the next block, if that is text and no heading comes between.
 BLOCK = re.compile(
