@@ -14,7 +14,7 @@ from oarlock.errors import OarlockError
 
 HELP = (
     "Show what PATH holds: a checkpoint, safetensors files, a Program, a sparse table, "
-    "or a Paddle model (its prefix, file or folder)."
+    "a file of export_weights, or a Paddle model (its prefix, file or folder)."
 )
 
 
@@ -69,6 +69,19 @@ def _table(path: Path) -> Iterator[str]:
     return (f"{name}: {value}" for name, value in describe(path).items())
 
 
+def _is_export(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(16) == b"oarlock.weights\n"
+
+
+def _export(path: Path) -> Iterator[str]:
+    from oarlock.sparse.serving.layers import Export
+
+    return Export(path).describe()
+
+
 def _is_weights(path: Path) -> bool:
     patterns = ("*.safetensors", "*.safetensors.index.json")
     if not path.is_dir():
@@ -106,6 +119,7 @@ def _paddle(path: Path) -> Iterator[str]:
 
 # The first that matches is used. Paddle comes last: a prefix is no file, so its reader judges whatever is left.
 KINDS: list[tuple[Callable[[Path], bool], Callable[[Path], Iterable[str]]]] = [
+    (_is_export, _export),
     (_is_checkpoint, _checkpoint),
     (_is_table, _table),
     (_is_program, _program),

@@ -264,8 +264,8 @@ ops:
     provider: oarlock.sparse.operators
 
   - op: read_rows
-    doc: What an exported `sparse.Embedding` calls. It reads the table that `handle` names, and makes no row.
-    args: (Tensor ids, int width, int handle, int[] padding)
+    doc: What an exported `sparse.Embedding` calls. It reads the table that `binding` names, and makes no row.
+    args: (Tensor ids, Tensor binding, int width, int[] padding)
     returns: (Tensor out)
     effects: [reads_table]
     infer: {out: {like: ids, append: width, dtype: float32, lod: ids}}
@@ -273,7 +273,7 @@ ops:
 
   - op: read_bags
     doc: What an exported `sparse.EmbeddingBag` calls. Each slot has flat ids and the start of each bag; `weights` has all slots' in a row.
-    args: (Tensor[] ids, Tensor[] starts, Tensor? weights, int width, int handle, int[] padding, bool mean)
+    args: (Tensor[] ids, Tensor[] starts, Tensor? weights, Tensor binding, int width, int[] padding, bool mean)
     returns: (Tensor[] out)
     effects: [reads_table]
     infer: {out: {like: starts, append: width, dtype: float32}}

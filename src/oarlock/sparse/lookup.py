@@ -221,7 +221,7 @@ def pooled(
     table = options.table
     if _torch.dispatch.is_exporting():
         weights = None if weights is None else _to(weights, ids[0].device)
-        parts = registry.operators["read_bags"](ids, starts, weights, table.dim, table.handle, options.paddings, mean)
+        parts = registry.operators["read_bags"](ids, starts, weights, table.binding, table.dim, options.paddings, mean)
         return [_to(part, device) for part in parts]
     flat, bounds = joined(ids), _bounds(ids, starts)
     if not is_traced():

@@ -16,9 +16,10 @@ from oarlock.sparse import dense, lookup, pending, replicas
 from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced, jagged_like
 from oarlock.sparse.engine.spec import as_int64
 from oarlock.sparse.errors import TableError
-from oarlock.sparse.reading.source import Source, plain
+from oarlock.sparse.process.names import by_handle, find_table
+from oarlock.sparse.reading.source import Binding, Source, plain
 from oarlock.sparse.serving.weights import find_served
-from oarlock.sparse.table import Table, find_by_handle, find_table
+from oarlock.sparse.table import Table
 
 _WITH_SLOTS = ("DownpourCtrAccessor", "DownpourCtrDymfAccessor")
 # As in Paddle, gradients are scaled only for an accessor class that it knows.
@@ -205,20 +206,22 @@ def _push_rows(
         lookup.LookupOptions(table, None, create, scale, share).push(keys, clicks, out_grad)
 
 
-def _source(handle: int, width: int) -> Source:
-    table: Source | None = find_served(handle)
-    if table is None and (table := find_by_handle(handle)) is None:
+def _source(binding: Tensor) -> Source:
+    if (wanted := Binding.read(binding)) is None:
+        raise TableError("This lookup's `binding` names no table. Give a table's own, unchanged.")
+    table: Source | None = find_served(wanted.handle)
+    if table is None and (table := by_handle.get(wanted.handle)) is None:
         raise TableError(
-            f"This program looks up a table of dimension {width} that is not open in this process. Write it with"
-            " sparse.export_weights(model, path), in the process that exports the program, and call"
-            " sparse.open_weights(path) here. Weights of another model, or of another run, do not fit."
+            f"This program looks up a table of dimension {wanted.dim} that is not open in this process. Write it with"
+            " sparse.export_weights(model, path), and call weights = sparse.open_weights(path) here. If another run of"
+            " the trainer wrote them, call weights.load_into(program) too."
         )
     return table
 
 
 @registry.implements("read_rows")
-def _read_rows(ids: Tensor, width: int, handle: int, padding: Sequence[int]) -> Tensor:
-    rows = _source(handle, width).look_up(as_ids(ids), next(iter(padding), None), False)[1]
+def _read_rows(ids: Tensor, binding: Tensor, width: int, padding: Sequence[int]) -> Tensor:
+    rows = _source(binding).look_up(as_ids(ids), next(iter(padding), None), False)[1]
     return rows.view(*ids.shape, width).detach()
 
 
@@ -227,12 +230,12 @@ def _read_bags(
     ids: Sequence[Tensor],
     starts: Sequence[Tensor],
     weights: Tensor | None,
+    binding: Tensor,
     width: int,
-    handle: int,
     padding: Sequence[int],
     mean: bool,
 ) -> list[Tensor]:
-    options = lookup.LookupOptions(_source(handle, width), next(iter(padding), None), only_reads=True)
+    options = lookup.LookupOptions(_source(binding), next(iter(padding), None), only_reads=True)
     ids, starts = [as_ids(slot) for slot in ids], [as_ids(own) for own in starts]
     if weights is not None and len(weights) != (count := sum(map(len, ids))):
         raise TableError(f"per_sample_weights has {len(weights)} numbers, and there are {count} ids.")

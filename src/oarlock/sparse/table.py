@@ -1,12 +1,9 @@
 """`Table`: validates input, and behaves alike whether its rows are in this process or on parameter servers."""
 
-import contextlib
 import functools
 import itertools
 import os
-import secrets
 import threading
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +17,6 @@ from oarlock.errors import UnsupportedError
 from oarlock.ops import registry
 from oarlock.sparse import pending
 from oarlock.sparse.accessor import CtrAccessor
-from oarlock.sparse.engine import jit
 from oarlock.sparse.engine.batch import Keys, Update, as_ids, as_matrix, expand_to_ids, is_traced
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import coldest
@@ -28,37 +24,18 @@ from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.gradient import Stepper
 from oarlock.sparse.optimizers import Adagrad, Optimizer
+from oarlock.sparse.process import forking, names
+from oarlock.sparse.process.names import find_table, register  # noqa: F401
 from oarlock.sparse.reading.prefetch import FirstValues
-from oarlock.sparse.reading.source import Source, first_values, plain
+from oarlock.sparse.reading.source import Binding, Source, first_values, plain
 from oarlock.sparse.storage import import_export
 from oarlock.sparse.storage.backend import Backend, LocalBackend
 
 # Eviction rebuilds the index, so it frees more than it must.
 _KEPT_AFTER_EVICTION = 0.9
 
-_by_id: dict[int, "Table"] = {}
-_by_handle: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
 _serials = itertools.count()
-
-
-def register(table: "Table") -> None:
-    """Have its `table_id` find it. A load does this last, so that one that fails leaves the id to its holder."""
-    if table.table_id is not None:
-        _by_id[table.table_id] = table
-
-
-def find_table(table_id: int) -> "Table":
-    table = _by_id.get(table_id, _by_handle.get(table_id))
-    if table is None:
-        raise TableError(
-            f"There is no table with table_id={table_id}; there are {sorted(_by_id)}."
-            f" Make it first: sparse.Table(dim, table_id={table_id if table_id >= 0 else '...'})."
-        )
-    return table
-
-
-def find_by_handle(handle: int) -> "Table | None":
-    return _by_handle.get(handle)
+forking.guard_tables()
 
 
 def _check_not_traced(call: str) -> None:
@@ -111,7 +88,7 @@ class Table(Source):
     def _open(self, spec: Spec, table_id: int | None, servers: Any, budget: Budget | None) -> None:
         self.spec, self.serial, self.lock = spec, next(_serials), threading.RLock()
         self.table_id = None if table_id is None else check_integer("Table: table_id", table_id, 0, 2**63 - 1)
-        self.handle = -1 - secrets.randbits(62)
+        self._bind(Binding.new(spec.dim))
         self._backend: Backend | None = None
         self._budget, self._is_inherited = budget, False
         if servers is None:
@@ -124,7 +101,7 @@ class Table(Source):
         with torch.inference_mode(False):
             self.proxy = nn.Parameter(torch.empty(0, spec.dim, device="cpu"))
         self.stepper = Stepper(self, servers is None, self._backend.trainers, self._backend.is_first)
-        _by_handle[self.handle] = self
+        names.by_handle[self.handle] = self
 
     @property
     def dim(self) -> int:
@@ -306,8 +283,7 @@ class Table(Source):
         """Give up the rows and the `table_id`. Servers free them once every trainer has."""
         self.prefetcher.close()
         backend, self._backend, self.stepper.due = self._backend, None, None
-        if self.table_id is not None and _by_id.get(self.table_id) is self:
-            del _by_id[self.table_id]
+        names.release_id(self)
         if backend and not self._is_inherited:
             backend.close()
 
@@ -341,12 +317,21 @@ class Table(Source):
     @property
     def name(self) -> int:
         """What `find_table` knows this table by."""
-        return self.table_id if self.table_id is not None and _by_id.get(self.table_id) is self else self.handle
+        return names.name_of(self)
 
     @property
     def is_collective(self) -> bool:
         """Whether a push waits for other trainers."""
         return self.stepper.trainers > 1 and self.backend.is_synchronous
+
+    def local_locks(self) -> list[Any]:
+        """What a thread holds while it changes rows in this process."""
+        return [self.lock, backend.lock] if isinstance(backend := self._backend, LocalBackend) else []
+
+    def note_fork(self) -> None:
+        """Call this in the child, which shares its parent's connections and must not use them."""
+        if not self.stepper.is_local:
+            self.lock, self._is_inherited = threading.RLock(), True
 
     def forget_prefetches(self) -> None:
         """Call this when every row has been replaced."""
@@ -433,29 +418,3 @@ class Table(Source):
             self.stepper.attach()
             self._note_home()
         self.train(state["training"]).requires_grad_(state.get("requires_grad", True))
-
-
-class _Fork(threading.local):
-    """A child has only the thread that forked, so no other may be changing a table, or hold its locks, just then."""
-
-    def before(self) -> None:
-        self.tables, self.locks = sorted(_by_handle.values(), key=lambda table: table.serial), contextlib.ExitStack()
-        for table in self.tables:
-            if isinstance(backend := table._backend, LocalBackend):
-                self.locks.enter_context(table.lock)
-                self.locks.enter_context(backend.lock)
-        self.locks.enter_context(jit.compiling)
-
-    def in_parent(self) -> None:
-        self.tables = []
-        self.locks.close()
-
-    def in_child(self) -> None:
-        for table in self.tables:
-            if not table.stepper.is_local:
-                table.lock, table._is_inherited = threading.RLock(), True
-        self.in_parent()
-
-
-_fork = _Fork()
-os.register_at_fork(before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child)

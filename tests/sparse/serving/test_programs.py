@@ -1,5 +1,6 @@
 """`torch.export` of whole models, against the model in eval mode."""
 
+import io
 import subprocess
 import sys
 
@@ -83,6 +84,45 @@ def test_a_program_of_a_training_model_makes_no_rows_and_takes_no_step(strict):
     assert torch.equal(got, model.eval()(*batch(9, ids=1000)))
 
 
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_program_outlives_the_trainer_that_exported_it(model, strict, tmp_path):
+    torch.export.save(exported(model, strict=strict), file := io.BytesIO())
+    first, second = (torch.export.load(io.BytesIO(file.getvalue())).module() for _ in range(2))
+    sparse.export_weights(model, tmp_path / "monday")
+    (restarted := Model()).load_state_dict(model.state_dict())
+    sparse.export_weights(train(restarted, [8]), tmp_path / "tuesday")
+    inputs = batch(9, ids=60)
+    with sparse.open_weights(tmp_path / "monday"), sparse.open_weights(tmp_path / "tuesday") as new:
+        new.load_into(second)
+        assert torch.equal(first(*inputs), model(*inputs))
+        assert torch.equal(second(*inputs), restarted(*inputs)) and not torch.equal(first(*inputs), second(*inputs))
+        sparse.export_weights(train(restarted, [9]), tmp_path / "delta", base=tmp_path / "tuesday")
+        new.update(tmp_path / "delta")
+        new.load_into(second)
+        wanted = restarted(*inputs)
+        restarted.users.table.close()
+        assert torch.equal(second(*inputs), wanted)
+
+
+def test_a_program_takes_no_weights_of_another_shape(model, program, tmp_path):
+    others = {
+        r"'users.table' is \[4\] in the model, and \[5\]": {"users": sparse.Embedding(sparse.Table(5))},
+        "'users.table' is .* missing in the file": {"users": None, "people": sparse.Embedding(sparse.Table(4))},
+        "one table in the model, and two in the file": {"tags": sparse.EmbeddingBag(sparse.Table(3))},
+    }
+    before = program(*batch(5))
+    for problem, children in others.items():
+        other = Model()
+        for name, child in children.items():
+            setattr(other, name, child)
+        sparse.export_weights(other, tmp_path / "other")
+        with sparse.open_weights(tmp_path / "other") as weights:
+            for target in (program, model):
+                with pytest.raises(sparse.TableError, match=problem if target is program else "does not fit"):
+                    weights.load_into(target)
+    assert torch.equal(program(*batch(5)), before)
+
+
 @pytest.mark.parametrize("offsets", [[1, 2], [0, 4], [0, -1]])
 def test_a_program_refuses_bad_offsets(program, offsets):
     users, recent, *_ = batch(2)
@@ -139,8 +179,40 @@ def test_pulls_and_paddles_operator_are_served_too(tmp_path):
         export(lambda ids: table.push(ids, torch.ones(2, 1, 2)))
     sparse.export_weights({"clicks": table}, tmp_path / "weights")
     table.close()
-    with sparse.open_weights(tmp_path / "weights"):
+    with sparse.open_weights(tmp_path / "weights") as weights:
+        weights.load_into(program)
         assert program(ids).tolist() == [[[10, 20]], [[33, 44]], [[0, 0]]]
+    # The program knows this table by no name, so nothing says that another run's is the same one.
+    sparse.export_weights({"clicks": sparse.Table(2)}, tmp_path / "weights")
+    with sparse.open_weights(tmp_path / "weights") as weights, pytest.raises(sparse.TableError, match="does not fit"):
+        weights.load_into(program)
+
+
+def test_paddles_operator_does_not_read_a_table_that_served_weights_replaced(tmp_path):
+    def build():
+        model = Calls(lambda ids: sparse.pull_sparse_v2([ids], None, 2, 43)[0])
+        model.table = sparse.Table(2, table_id=43)
+        return model
+
+    ids = torch.tensor([5])
+    program = torch.export.export(build(), (ids,)).module()
+    (trained := build()).table.assign([5], [[3.0, 4.0]])
+    sparse.export_weights(trained, tmp_path / "weights")
+    with sparse.open_weights(tmp_path / "weights") as weights:
+        weights.load_into(program)
+        assert program(ids).tolist() == [[3, 4]]
+        weights.load_into(served := build())
+        with pytest.raises(sparse.TableError, match="load_into has replaced the table with table_id=43"):
+            served(ids)
+
+
+@pytest.mark.slow
+def test_a_served_model_can_be_static_or_compiled(model, tmp_path):
+    sparse.export_weights(torch.compile(model, backend="eager"), tmp_path / "weights")
+    with sparse.open_weights(tmp_path / "weights") as weights:
+        weights.load_into(compiled := torch.compile(served := Model(), backend="eager"))
+        for each in (served, ol.to_static(served), compiled):
+            torch.testing.assert_close(each(*batch(9, ids=60)), model(*batch(9, ids=60)))
 
 
 @pytest.mark.slow

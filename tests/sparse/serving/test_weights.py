@@ -2,8 +2,10 @@
 
 import copy
 import errno
+import multiprocessing
 import os
 import pickle
+import signal
 import threading
 import tracemalloc
 
@@ -11,8 +13,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from typer.testing import CliRunner
 
 from oarlock import sparse
+from oarlock.cli import app
 from oarlock.sparse.optimizers import OPTIMIZERS
 from oarlock.sparse.serving import container, index
 from oarlock.sparse.storage import import_export
@@ -128,6 +132,8 @@ def test_a_model_takes_the_tables_and_dense_weights_and_makes_no_rows():
         for wrong in (nn.Sequential(Model()), Model().head):
             with pytest.raises(sparse.TableError, match="does not fit weights"):
                 weights.load_into(wrong)
+        with pytest.raises(sparse.TableError, match="meta device"):
+            weights.load_into(Model().to("meta"))
         weights.load_into(served := Model())
         got = copy.deepcopy(served).train()(*batch(9, ids=60))
         got.sum().backward()
@@ -189,6 +195,54 @@ def test_a_failed_export_leaves_the_file_and_its_base_usable(monkeypatch):
         assert len(weights["table"].backend.layers) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(("owner", "call"), [(index.Sorter, "add"), (container.Writer, "finish"), (os, "replace")])
+def test_a_kill_during_an_export_leaves_the_earlier_file(owner, call):
+    def export_and_die():
+        setattr(owner, call, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        sparse.export_weights(table, "weights")
+
+    table = trained()
+    sparse.export_weights(table, "weights")
+    before = table.pull(IDS, create=False)
+    table.push(IDS, torch.ones(100, 5))
+    (child := multiprocessing.get_context("fork").Process(target=export_and_die, daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == -signal.SIGKILL and len(os.listdir()) == 2
+    with sparse.open_weights("weights") as weights:
+        assert torch.equal(weights["table"].pull(IDS), before)
+        sparse.export_weights(table, "weights")
+        weights.update("weights")
+        assert_serves(weights["table"], table)
+    assert os.listdir() == ["weights"]
+
+
+@pytest.mark.parametrize("spacing", [1, 1 << 48, pow(int(index._SPREAD), -1, 2**64)])
+def test_ids_of_any_pattern_are_found(spacing):
+    """The last has keys that all lie together, so that every guess is wrong."""
+    ids = torch.from_numpy((np.arange(-3000, 3000).view(np.uint64) * np.uint64(spacing)).view(np.int64))
+    table, ends = sparse.Table(1, initial_range=0), torch.tensor([-(2**63), 2**63 - 1])
+    table.assign(ids[5:-5:3], torch.arange(len(ids))[5:-5:3, None].float())
+    sparse.export_weights(table, "weights")
+    with sparse.open_weights("weights") as weights:
+        assert_serves(weights["table"], table, torch.cat([ids, ends]))
+
+
+def test_inspect_describes_and_checks_an_export(tmp_path):
+    model = train(Model())
+    sparse.export_weights(model, "whole", dtype=torch.float16)
+    model.users.table.push([1, 10**9], torch.ones(2, 4))
+    sparse.export_weights(model, "delta", base="whole")
+    whole, delta = (CliRunner().invoke(app, ["inspect", name]).output for name in ("whole", "delta"))
+    assert f"'recent.table', 'tags.table': {len(model.tags.table)} rows of float16[3]\n" in whole
+    assert "Base: none" in whole and "Dense: 4 tensors, 96 numbers" in whole
+    assert "Base: 'whole'" in delta and "float32[4], of which 2 changed; 0 evicted" in delta
+    good = (tmp_path / "whole").read_bytes()
+    (tmp_path / "whole").write_bytes(good[:70] + bytes([good[70] ^ 1]) + good[71:])
+    result = CliRunner().invoke(app, ["inspect", "whole"])
+    assert result.exit_code == 1 and "whole is damaged" in result.output
+
+
 def test_damage_is_an_error_or_harmless_but_never_a_wrong_row(tmp_path):
     table, ids = filled(6000, dim=3), torch.arange(-5, 6005)
     sparse.export_weights(table, "good")
@@ -212,6 +266,8 @@ def test_damage_is_an_error_or_harmless_but_never_a_wrong_row(tmp_path):
     for path in ("absent", "."):
         with pytest.raises(sparse.TableFileError, match=f"Cannot read {path}"):
             sparse.open_weights(path)
+    with pytest.raises(sparse.TableFileError, match="it is a folder"):
+        sparse.export_weights(table, ".")
 
 
 def test_an_open_file_may_be_replaced_but_not_overwritten(tmp_path):

@@ -5,7 +5,6 @@ rows that a step changes meanwhile are pulled again.
 """
 
 import collections
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -70,17 +69,19 @@ class _Batch:
         """Pull the rows of these ids, or all. After an error there are none, so the lookup meets it by itself."""
         fetched, self._fetched = self._fetched, None
         padding, device = self._request
-        with self._stream or contextlib.nullcontext():
-            if fetched is None or changed is None:
-                keys = fetched.keys if fetched else Keys.of(self._host_ids(), padding, self.backend.shards)
-                rows = self.backend.pull(keys, False, False, False)
-                if self._first:
-                    self.maybe_missing = keys.distinct[rows[:, 0] == self._first(keys.distinct)[:, 0]]
-                fetched = Fetched.of(keys, rows, device)
-            elif len(stale := np.flatnonzero(_are_among(fetched.keys.distinct, changed))):
-                rows = _pull(self.backend, fetched.keys.distinct[stale], create=False)
-                fetched.rows.index_copy_(0, upload(stale, device), upload(rows, device))
-            self._rows_copied = self._stream and self._stream.record_event()
+        if self._stream:
+            # For good: leaving a `with` would make a context on the first GPU, and threads cannot share one's state.
+            torch.accelerator.set_stream(self._stream)
+        if fetched is None or changed is None:
+            keys = fetched.keys if fetched else Keys.of(self._host_ids(), padding, self.backend.shards)
+            rows = self.backend.pull(keys, False, False, False)
+            if self._first:
+                self.maybe_missing = keys.distinct[rows[:, 0] == self._first(keys.distinct)[:, 0]]
+            fetched = Fetched.of(keys, rows, device)
+        elif len(stale := np.flatnonzero(_are_among(fetched.keys.distinct, changed))):
+            rows = _pull(self.backend, fetched.keys.distinct[stale], create=False)
+            fetched.rows.index_copy_(0, upload(stale, device), upload(rows, device))
+        self._rows_copied = self._stream and self._stream.record_event()
         self._fetched = fetched
 
     def result(self) -> Fetched | None:

@@ -1,8 +1,9 @@
 """What a lookup needs of a table, whether that trains or is served from a file."""
 
 import os
+import secrets
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from oarlock.sparse.errors import TableTypeError
 from oarlock.sparse.reading.fetched import Fetched
 from oarlock.sparse.reading.prefetch import FirstValues, Prefetcher
 from oarlock.sparse.storage.backend import Backend
+
+_BINDING_MARK = int.from_bytes(b"oarlock.", "little")
 
 
 def plain(value: Any) -> Any:
@@ -31,20 +34,44 @@ def first_values(ids: np.ndarray, width: int, seed: int, bound: float) -> np.nda
     return rows
 
 
+class Binding(NamedTuple):
+    """Which table a lookup reads. `handle` is random, and exported weights record it too."""
+
+    handle: int
+    dim: int
+
+    @staticmethod
+    def new(dim: int) -> "Binding":
+        return Binding(-1 - secrets.randbits(62), dim)
+
+    def tensor(self) -> Tensor:
+        """`torch.export` keeps a module's tensor under its path in the model, where it can be replaced later."""
+        with torch.inference_mode(False):
+            return torch.tensor([_BINDING_MARK, *self], device="cpu")
+
+    @staticmethod
+    def read(value: Any) -> "Binding | None":
+        if not isinstance(value, Tensor) or value.dtype != torch.int64 or value.shape != (3,) or value.is_meta:
+            return None
+        mark, *fields = value.tolist()
+        return Binding(*fields) if mark == _BINDING_MARK else None
+
+
 class Source(nn.Module):
     """Rows by id.
 
-    `handle` is random, and names the table in exported programs and exported weights. `proxy` is an empty tensor that
-    moves with the module, and requires a gradient if the table trains.
+    `proxy` is an empty tensor that moves with the module, and requires a gradient if the table trains.
     """
 
-    handle: int
     proxy: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.prefetcher, self._home = Prefetcher(), torch.device("cpu")
         _sources.add(self)
+
+    def _bind(self, binding: Binding) -> None:
+        self.handle, self.binding = binding.handle, binding.tensor()
 
     @property
     def dim(self) -> int:
@@ -78,6 +105,8 @@ class Source(nn.Module):
     def prefetch(self, ids: Any, padding_id: int | None = None) -> None:
         """Start the pull, and the copy to the device, for a later lookup. Its result stays the same.
 
+        On asynchronous servers it may lack what other trainers push meanwhile.
+
         Args:
             ids, padding_id: Those that the lookup will have.
         """
@@ -110,7 +139,7 @@ class Source(nn.Module):
 
     def read_traced(self, ids: Tensor, padding: int | None) -> Tensor:
         """A lookup that makes no row and has no gradient, as an operator."""
-        return registry.operators["read_rows"](ids, self.dim, self.handle, [] if padding is None else [padding])
+        return registry.operators["read_rows"](ids, self.binding, self.dim, [] if padding is None else [padding])
 
 
 _sources: "weakref.WeakSet[Source]" = weakref.WeakSet()

@@ -88,6 +88,9 @@ class Reader:
         self._is_checked = np.zeros(pages, np.bool_)
         self._written = self._stamp()
 
+    def check_all(self) -> None:
+        self.check(np.arange(len(self._sums)))
+
     def damaged(self, how: str) -> TableFileError:
         return TableFileError(f"{self.path} is damaged: {how}. Copy or export it again.")
 
@@ -107,8 +110,8 @@ class Reader:
         return Array(self, offset, np.frombuffer(self._map, dtype, size, offset).reshape(shape))
 
     def check(self, pages: np.ndarray) -> None:
-        if len(new := pages[~self._is_checked[pages]]):
-            for page in np.unique(new).tolist():
+        if not (is_checked := self._is_checked.take(pages)).all():
+            for page in np.unique(pages[~is_checked]).tolist():
                 if xxhash.xxh3_64_intdigest(self._map[page * PAGE : (page + 1) * PAGE], self.id) != self._sums[page]:
                     raise self.damaged(f"the checksum of the page at byte {page * PAGE:,} is wrong")
                 self._is_checked[page] = True
@@ -118,12 +121,15 @@ class Array:
     def __init__(self, reader: Reader, offset: int, unchecked: np.ndarray) -> None:
         self._reader, self._offset, self.unchecked = reader, offset, unchecked
 
-    def take(self, places: np.ndarray) -> np.ndarray:
-        """A copy of these rows."""
+    def check(self, places: np.ndarray) -> None:
         size = self.unchecked.strides[0]
         starts = self._offset + places * size
         for within in (*range(0, size - 1, PAGE), size - 1):
             self._reader.check((starts + within) // PAGE)
+
+    def take(self, places: np.ndarray) -> np.ndarray:
+        """A copy of these rows."""
+        self.check(places)
         return self.unchecked.take(places, axis=0)
 
     def whole(self) -> np.ndarray:

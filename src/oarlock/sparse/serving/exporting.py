@@ -11,31 +11,16 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from oarlock._util.files import locked, remove_drafts, replacing
 from oarlock.errors import UnsupportedError
-from oarlock.sparse.errors import TableError, TableFileError, TableTypeError
-from oarlock.sparse.reading.source import Source
+from oarlock.sparse.errors import TableError, TableFileError
 from oarlock.sparse.serving import index
 from oarlock.sparse.serving.container import Writer
 from oarlock.sparse.serving.layers import DTYPES, Export
+from oarlock.sparse.serving.parts import parts_of
 from oarlock.sparse.storage import import_export
 from oarlock.sparse.table import Table
-
-
-def parts_of(model: Any) -> tuple[dict[str, Source], dict[str, Tensor]]:
-    """The tables, and the dense parameters and buffers, under every name that they have."""
-    if isinstance(model, Source):
-        return {"table": model}, {}
-    if isinstance(model, Mapping) and all(isinstance(k, str) and isinstance(v, Source) for k, v in model.items()):
-        return dict(model), {}
-    if not isinstance(model, nn.Module):
-        raise TableTypeError(f"Give a model, a table, or a dict of tables by name; got a {type(model).__name__}.")
-    model = model.module if isinstance(model, DistributedDataParallel) else model
-    tables = {name: m for name, m in model.named_modules(remove_duplicate=False) if isinstance(m, Source)}
-    tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
-    return tables, {name: tensor for name, tensor in tensors if tensor.numel()}
 
 
 def export_weights(
@@ -71,6 +56,8 @@ def export_weights(
     path, kind = Path(path), str(dtype).removeprefix("torch.")
     if kind not in DTYPES:
         raise TableError(f"export_weights: dtype is {dtype!r}. Give torch.float32 or torch.float16.")
+    if path.is_dir():
+        raise TableFileError(f"Cannot export weights to {path}: it is a folder. Give the name of a file.")
     named, dense = parts_of(model)
     tables = {name: table for name, table in named.items() if isinstance(table, Table)}
     if not tables or len(tables) < len(named):

@@ -1,18 +1,19 @@
 """An open export, and a table's rows as a stack of them: the newest file that names an id decides."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from oarlock.sparse.engine.batch import Keys, take
 from oarlock.sparse.engine.spec import MAX_DIM, as_int64, check_integer
 from oarlock.sparse.reading.source import first_values
 from oarlock.sparse.serving import index
-from oarlock.sparse.serving.container import Reader
+from oarlock.sparse.serving.container import VERSION, Reader
 from oarlock.sparse.storage.backend import Backend
 
 DTYPES = {"float32": "<f4", "float16": "<f2"}
@@ -49,6 +50,20 @@ class Export:
         self._reader.check_unchanged()
         return safetensors.torch.load(self._dense.whole().tobytes())
 
+    def describe(self) -> Iterator[str]:
+        """Facts for people, after checking every page."""
+        self._reader.check_all()
+        yield f"Exported weights: format version {VERSION}, {self.path.stat().st_size:,} bytes, checksums correct"
+        yield f"Base: {self.base[1]!r}" if self.base else "Base: none"
+        yield "Tables:"
+        for handle, layer in self.layers.items():
+            names, rows = [repr(name) for name, own in self.handles.items() if own == handle], layer.rows.unchecked
+            changes = f", of which {len(rows):,} changed; {len(layer.index.unchecked) - len(rows):,} evicted"
+            size = f"{layer.count:,} rows of {rows.dtype}[{layer.dim}]"
+            yield f"  {', '.join(names)}: {size}{'' if layer.is_whole else changes}"
+        dense = self.dense()
+        yield f"Dense: {len(dense):,} tensors, {sum(tensor.numel() for tensor in dense.values()):,} numbers"
+
 
 class Stack(Backend):
     """It never changes, so a lookup needs no lock. `layers` has the newest first."""
@@ -58,15 +73,22 @@ class Stack(Backend):
 
     def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
         ids, newest = keys.distinct, self.layers[0]
-        rows = np.zeros((len(ids), newest.dim), np.float32)
-        sought, has_row = np.arange(len(ids)), np.zeros(len(ids), np.bool_)
+        sought, wanted = np.arange(len(ids)), index.keys_of(ids)
+        owners, parts = [], []  # for each source of rows, which ids it has, and their rows
         for layer in self.layers:
             layer.reader.check_unchanged()
-            places = index.find(layer.index, ids[sought])
-            found = sought[places >= 0]
-            rows[found], has_row[found] = layer.rows.take(places[places >= 0]), True
-            if not len(sought := sought[places == index.ABSENT]):
+            places = index.find(layer.index, wanted)
+            hits, rest = np.flatnonzero(places >= 0), np.flatnonzero(places == index.ABSENT)
+            owners.append(sought.take(hits))
+            # NumPy widens float16 one number at a time.
+            parts.append(torch.from_numpy(layer.rows.take(places.take(hits))).float().numpy())
+            sought, wanted = sought.take(rest), wanted.take(rest)
+            if not len(sought):
                 break
-        if newest.missing and not has_row.all():
-            rows[~has_row] = first_values(ids[~has_row], newest.dim, *newest.missing)
-        return take(rows, keys.inverse, newest.dim) if expand else rows
+        known, numbers = np.concatenate(owners), np.full(len(ids), -1, np.int32)
+        numbers[known] = np.arange(len(known), dtype=np.int32)
+        if newest.missing and len(unknown := np.flatnonzero(numbers < 0)):
+            numbers[unknown] = np.arange(len(known), len(ids), dtype=np.int32)
+            parts.append(first_values(ids[unknown], newest.dim, *newest.missing))
+        rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return take(rows, keys.inverse, newest.dim, numbers) if expand else take(rows, numbers, newest.dim)

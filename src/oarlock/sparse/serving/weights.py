@@ -1,6 +1,7 @@
 """Open exported weights as read-only tables, which modules and exported programs look up."""
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 
 from oarlock.sparse.engine.batch import as_ids, is_traced
 from oarlock.sparse.errors import TableError, TableFileError
-from oarlock.sparse.reading.source import Source, plain
-from oarlock.sparse.serving.exporting import parts_of
+from oarlock.sparse.process import names
+from oarlock.sparse.reading.source import Binding, Source, plain
 from oarlock.sparse.serving.layers import Export, Stack
+from oarlock.sparse.serving.parts import bindings_of, parts_of, unwrapped
+from oarlock.sparse.table import Table
 
 
 class _Version(NamedTuple):
@@ -35,7 +38,8 @@ def _stacked(version: _Version | None, paths: Sequence[str | os.PathLike]) -> _V
         if version and export.handles != version.newest.handles:
             raise TableFileError(
                 f"{export.path} holds other tables than {version.newest.path}: it comes from another model, or from a"
-                " trainer that has started again. Open it with open_weights, beside a model or program of its own."
+                " trainer that has started again. Open it with open_weights, and call load_into on a second copy of"
+                " the model or program."
             )
         stacks = {
             handle: Stack([layer] if layer.is_whole or not version else [layer, *version.stacks[handle].layers])
@@ -46,7 +50,33 @@ def _stacked(version: _Version | None, paths: Sequence[str | os.PathLike]) -> _V
     return version
 
 
-_open: list["Weights"] = []
+def _check_fit(
+    export: Export, saved: dict[str, Tensor], bindings: dict[str, Binding], dense: dict[str, Tensor], is_program: bool
+) -> None:
+    if empty := [name for name, tensor in dense.items() if tensor.is_meta]:
+        raise TableError(f"load_into: {empty[0]!r} is on the meta device. Call model.to_empty(device=...) first.")
+    dims = {name: export.layers[handle].dim for name, handle in export.handles.items()}
+    # A program lacks the tables that it never looks up, and may know one of this very export by no name.
+    found = {k: [v.dim] for k, v in bindings.items() if k in dims or not (is_program and v.handle in export.layers)}
+    wanted = {name: [dim] for name, dim in dims.items() if name in found or not is_program}
+    found |= {name: list(tensor.shape) for name, tensor in dense.items()}
+    wanted |= {name: list(tensor.shape) for name, tensor in saved.items()}
+    problems = [
+        f"{name!r} is {found.get(name, 'missing')} in the model, and {wanted.get(name, 'missing')} in the file"
+        for name in sorted(found | wanted)
+        if found.get(name) != wanted.get(name)
+    ]
+    firsts: dict[int, str] = {}
+    for name in sorted(bindings.keys() & dims.keys()):
+        if export.handles[first := firsts.setdefault(bindings[name].handle, name)] != export.handles[name]:
+            problems.append(f"{first!r} and {name!r} are one table in the model, and two in the file")
+    if problems:
+        raise TableError(
+            f"The model does not fit {export.path}: {problems[0]}. Build the model as it was when it was exported."
+        )
+
+
+_open: dict[int, "Weights"] = {}  # by `id`, since a mapping has no hash
 _pinned: ContextVar[tuple[tuple["Weights", _Version], ...]] = ContextVar("pinned", default=())
 
 
@@ -58,7 +88,8 @@ class ServedTable(Source):
 
     def __init__(self, weights: "Weights", handle: int, dim: int) -> None:
         super().__init__()
-        self._weights, self.handle = weights, handle
+        self._weights = weights
+        self._bind(Binding(handle, dim))
         self.register_buffer("proxy", torch.empty(0, dim, device="cpu"), persistent=False)
 
     @property
@@ -95,7 +126,7 @@ class Weights(Mapping[str, ServedTable]):
         self._updating = threading.Lock()
         self.by_handle = {h: ServedTable(self, h, layer.dim) for h, layer in version.newest.layers.items()}
         self._tables = {name: self.by_handle[handle] for name, handle in version.newest.handles.items()}
-        _open.append(self)
+        _open[id(self)] = self
 
     def __getitem__(self, name: str) -> ServedTable:
         if name not in self._tables:
@@ -145,7 +176,9 @@ class Weights(Mapping[str, ServedTable]):
             _pinned.reset(token)
 
     def load_into(self, model: nn.Module) -> None:
-        """Put the served tables in place of the model's own, and copy the newest file's dense weights into it.
+        """Make a model or program look up these tables, and copy the newest file's dense weights into it.
+
+        Tables are matched by their names in the model, so the weights may come from any run of the trainer.
 
         Args:
             model: One like the exported model, or the `module()` of its exported program. No thread may be running it.
@@ -153,32 +186,31 @@ class Weights(Mapping[str, ServedTable]):
         Raises:
             TableError: The model has other names or shapes. It is unchanged.
         """
-        newest = self.version().newest
-        (tables, dense), saved = parts_of(model), newest.dense()
-        if isinstance(model, Source | Mapping):
-            raise TableError("load_into takes a model that holds tables. For a table itself, use weights[name].")
-        found = {name: [table.dim] for name, table in tables.items()} | {k: list(v.shape) for k, v in dense.items()}
-        # An exported program holds no table: its operators name them.
-        wanted = {name: [self[name].dim] for name in self if tables} | {k: list(v.shape) for k, v in saved.items()}
-        if odd := sorted(name for name in found | wanted if found.get(name) != wanted.get(name)):
+        if isinstance(model, Source) or not isinstance(model, nn.Module):
             raise TableError(
-                f"The model does not fit {newest.path}: {odd[0]!r} is {found.get(odd[0], 'missing')} in the model, and"
-                f" {wanted.get(odd[0], 'missing')} in the file. Build the model as it was when it was exported."
+                f"load_into takes a model that holds tables, or a program's module(); got a {type(model).__name__}."
+                " For a table itself, use weights[name]."
             )
+        model, newest = unwrapped(model), self.version().newest
+        (tables, dense), saved = parts_of(model), newest.dense()
+        _check_fit(newest, saved, bindings := bindings_of(model), dense, is_program=bool(bindings) and not tables)
         with torch.no_grad():
             for name, tensor in dense.items():
                 tensor.copy_(saved[name])
-        for name, table in tables.items():
+        for name in bindings.keys() & self.keys():
+            if (table := tables.get(name)) is None:
+                model.get_submodule(name).binding = self[name].binding
+                continue
             parent, _, child = name.rpartition(".")
-            served = ServedTable(self, self[name].handle, table.dim).to(table.proxy.device)
-            setattr(model.get_submodule(parent), child, served)
+            setattr(model.get_submodule(parent), child, copy.deepcopy(self[name]).to(table.proxy.device))
+            if isinstance(table, Table):
+                names.note_served(table)
 
     def close(self) -> None:
         """Let go of the files. Lookups that have begun still finish."""
         with self._updating:
             self._version = None
-            for place in [place for place, weights in enumerate(_open) if weights is self]:
-                del _open[place]
+            _open.pop(id(self), None)
 
 
 def open_weights(path: str | os.PathLike, *deltas: str | os.PathLike) -> Weights:
@@ -201,11 +233,13 @@ def find_served(handle: int) -> ServedTable | None:
     for weights, _ in _pinned.get():
         if handle in weights.by_handle:
             return weights.by_handle[handle]
-    found = {weights.version().newest.id: weights for weights in list(_open) if handle in weights.by_handle}
+    # Another thread may close any of them meanwhile.
+    versions = [(weights._version, weights) for weights in _open.copy().values() if handle in weights.by_handle]
+    found = {version.newest.id: (version.newest.path, weights) for version, weights in versions if version}
     if len(found) > 1:
-        paths = " and ".join(str(weights.version().newest.path) for weights in found.values())
+        paths = " and ".join(str(path) for path, _ in found.values())
         raise TableError(
             f"{paths} are open, and each holds a table of this program. Close all but one, or call the program inside"
             " `with weights.pinned():`."
         )
-    return next((weights.by_handle[handle] for weights in found.values()), None)
+    return next((weights.by_handle[handle] for _, weights in found.values()), None)
