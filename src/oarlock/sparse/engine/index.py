@@ -68,16 +68,29 @@ def _seek(where: Any, key: int) -> tuple[int, int]:
 
 @kernel(f"i8({_WHERE}, i8[::1], i4[::1])")
 def _find(where: Any, ids: Any, values: Any) -> int:
-    missing = 0
+    """First each id's own bucket, without a branch, and then the few ids that may lie beyond it."""
+    homes, beyond = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
     for i in range(len(ids)):
-        if i + _AHEAD < len(ids):
-            ahead = _home(where, ids[np.uint64(i + _AHEAD)])[0]
-            prefetch(ahead, 0)
-            prefetch(ahead, 64)
-        bucket, position = _seek(where, ids[i])
-        values[i] = ints_at(bucket)[_VALUES + position] if position >= 0 else MISSING
-        missing += position < 0
-    return missing
+        homes[i] = _home(where, ids[i])[0]
+    missing = unsure = np.int64(0)
+    for i in range(len(ids)):
+        if i + 2 * _AHEAD < len(ids):
+            prefetch(homes[np.uint64(i + 2 * _AHEAD)], 0)
+        position, ints = first_equal(homes[i], ids[i]), ints_at(homes[i])
+        is_here = np.int64(position < ints[_COUNTS] & (_PASSED - 1))
+        is_unsure = (1 - is_here) & np.int64(ints[_COUNTS] >= _PASSED)
+        values[i], beyond[np.uint64(unsure)] = ints[_VALUES + (position & -is_here)] | (is_here - 1), i
+        missing, unsure = missing + 1 - is_here, unsure + is_unsure
+        prefetch(homes[i], 64 * is_unsure)
+    for at in range(unsure):
+        ahead = homes[beyond[min(at + _AHEAD // 2, unsure - 1)]]
+        for offset in (0, 64, 128):
+            prefetch(ahead, offset)
+        bucket, position = _seek(where, ids[beyond[at]])
+        if position >= 0:
+            values[beyond[at]] = ints_at(bucket)[_VALUES + position]
+            missing -= 1
+    return int(missing)
 
 
 @kernel(f"void({_WHERE}, i8[::1], i4[::1])")

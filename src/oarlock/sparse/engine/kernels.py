@@ -26,16 +26,16 @@ def deduplicate(ids: Any, pads: bool, padding: int, seen: Any, distinct: Any, in
         if pads and key == padding:
             inverse[i] = -1
             continue
-        found = np.uint64(seen[place])
-        # Whether an id is new cannot be predicted, so only a collision is a branch.
-        while (found != 0) & (distinct[found] != key):
+        # Whether an id is new cannot be predicted. An empty place points to a copy of it, so only a collision branches.
+        distinct[0], found = key, np.uint64(seen[place])
+        while distinct[found] != key:
             place = np.uint64((np.int64(place) + 1) & (size - 1))
             found = np.uint64(seen[place])
         is_new = np.int64(found == 0)
+        distinct[np.uint64(count + 1)] = key
         count += is_new
         number = np.int64(found) | (count & -is_new)
         seen[place] = number
-        distinct[np.uint64(number)] = key
         inverse[i] = number - 1
     return int(count)
 
