@@ -83,7 +83,7 @@ def _find(where: Any, ids: Any, values: Any) -> int:
         missing, unsure = missing + 1 - is_here, unsure + is_unsure
         prefetch(homes[i], 64 * is_unsure)
     for at in range(unsure):
-        ahead = homes[beyond[min(at + _AHEAD // 2, unsure - 1)]]
+        ahead = homes[beyond[min(at + _AHEAD // 2, int(unsure) - 1)]]
         for offset in (0, 64, 128):
             prefetch(ahead, offset)
         bucket, position = _seek(where, ids[beyond[at]])
