@@ -3,7 +3,7 @@
     python examples/train_ctr.py                                    # on data that it makes
     python examples/train_ctr.py clicks.csv                         # CSV, Criteo's layout, PaddleRec's slots or libsvm
     python examples/train_ctr.py logs/ --label buy --slots user item --shuffle    # a folder of Parquet or text
-    python examples/train_ctr.py clicks.csv --trainers 2 --servers 2
+    python examples/train_ctr.py logs/ --shuffle --trainers 2 --servers 2         # each reads only its share
 
 It trains on the first 80% of the rows, and reports AUC and log-loss on the rest.
 """
@@ -79,7 +79,10 @@ def train(model, log, rows, options):
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     steps = options.epochs * math.ceil(rows / options.batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(model.rows.table.optimizer, 1.0, 0.0, steps)
-    batches = log.batches(options.batch_size, stop=rows, shuffle=options.shuffle, epochs=options.epochs)
+    order = {"shuffle": options.shuffle, "streams": options.streams, "epochs": options.epochs}
+    batches = log.batches(options.batch_size, stop=rows, **order)
+    if ol.rank() == 0 and ol.world_size() > 1 and not (options.shuffle or options.streams):
+        print("Every trainer reads all rows. With --shuffle or --streams, each reads its share.", file=sys.stderr)
     for batch in track(batches, "Training", steps, console=Console(stderr=True), disable=ol.rank() > 0):
         # The table averages the trainers' gradients. This makes that the sum over samples, however they are split.
         labels = batch.labels.to(ol.device())
@@ -98,7 +101,7 @@ def evaluate(model, log, start):
     """The labels and logits of the rows from `start`, gathered from every trainer."""
     model.eval()
     results, position = torch.zeros(len(log) - start, 2), 0
-    for batch in log.batches(4096, start):
+    for batch in log.batches(4096, start, streams=ol.world_size()):
         first = position + math.ceil(batch.total * ol.rank() / ol.world_size())
         results[first : first + len(batch.labels)] = torch.stack([batch.labels, model(batch).cpu()], dim=1)
         position += batch.total
@@ -125,7 +128,9 @@ def parse_options():
     parser.add_argument("--label", metavar="COLUMN", help="the column that holds 0 or 1, if it cannot be told")
     parser.add_argument("--slots", nargs="+", metavar="COLUMN", help="columns that hold categories (default: the rest)")
     parser.add_argument("--lists", nargs="+", metavar="COLUMN", help="slots whose cells hold many values, as in a|b")
+    parser.add_argument("--typed", nargs="+", metavar="COLUMN", help="slots whose text is booleans or times")
     parser.add_argument("--shuffle", action="store_true", help="the training rows, anew in each epoch")
+    parser.add_argument("--streams", type=positive, help="runs of the log, which the trainers read side by side")
     parser.add_argument("--names", nargs="+", metavar="NAME", help="the columns' names, for a file without a header")
     parser.add_argument("--decimal", choices=[".", ","], help="the mark before decimals, if it cannot be told")
     parser.add_argument("--dense", nargs="+", metavar="COLUMN", help="columns that hold numbers, not categories")
@@ -138,7 +143,7 @@ def parse_options():
 
 
 def open_log(path, options):
-    passed = ("dense", "slots", "lists", "names", "decimal", "layout", "skip_bad_lines")
+    passed = ("dense", "slots", "lists", "typed", "names", "decimal", "layout", "skip_bad_lines")
     settings = {name: getattr(options, name) for name in passed}
     try:
         return sparse.ClickLog(path, label=options.label, **settings)

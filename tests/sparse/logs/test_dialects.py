@@ -170,6 +170,40 @@ def test_parts_may_differ_in_columns_that_are_not_read(tmp_path):
     assert read(tmp_path, dense=[], slots=["site"])[-1] == (1, [], [ids("site", "a")])
 
 
+@pytest.mark.parametrize("text", ["id click site\n7 501 0 a\n8 502 1 b\n", "id|click|site\n501|0|a\n502|1|b\n"])
+def test_spaces_or_bars_under_a_header_that_names_the_label(tmp_path, text):
+    assert read(write(tmp_path / "a", text)) == read(write(tmp_path / "b", "id,click,site\n501,0,a\n502,1,b\n"))
+
+
+def test_spark_s_escaped_quotes(tmp_path):
+    lines = ["label,a,b", r'1,"the \"best\", they say",x', r'0,"27\"",y', r'1,"C:\",z']
+    cells = [('the "best", they say', "x"), ('27"', "y"), ("C:\\", "z")]
+    got = read(write(tmp_path / "log", "\n".join(lines)))
+    assert [row[2] for row in got] == [[ids("a", a), ids("b", b)] for a, b in cells]
+
+
+def test_the_warning_of_guessed_names_points_at_the_caller(tmp_path):
+    with pytest.warns(UserWarning, match="no header") as caught:
+        sparse.ClickLog(write(tmp_path / "000000_0", "1\x01a\n0\x01b\n"))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_link_within_a_folder_repeats_no_rows(tmp_path):
+    path = write(tmp_path / "logs/day=1/part.csv", CLEAN)
+    (tmp_path / "logs/current").symlink_to(path.parent), (tmp_path / "logs/a.csv").symlink_to(path)
+    assert sparse.ClickLog(tmp_path / "logs").paths == sparse.ClickLog(tmp_path / "logs/*/*.csv").paths == [path]
+    assert sparse.ClickLog([path, path]).paths == [path, path]
+
+
+@pytest.mark.parametrize("given", ["day=1", "*/*.csv", "**/*.csv", "day=1/*"])
+def test_no_folder_or_glob_reads_a_delta_table_s_old_rows(tmp_path, given):
+    path = write(tmp_path / "day=1/part.csv", CLEAN)
+    write(tmp_path / "_delta_log/0.json", "{}")
+    with pytest.raises(sparse.ClickLogError, match="Delta table"):
+        sparse.ClickLog(tmp_path / given)
+    assert sparse.ClickLog([path]).paths == [path]
+
+
 def test_paths_without_data_are_refused(tmp_path):
     write(tmp_path / "empty/_SUCCESS", ""), write(tmp_path / "delta/_delta_log/0.json", "{}")
     messages = {"empty": "holds no file", "*.csv": "matches no file", "absent": "Cannot read", "delta": "Delta table"}

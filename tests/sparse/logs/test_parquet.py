@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import io
 import pickle
 import random
 import subprocess
@@ -12,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import csv
 
 from oarlock import sparse
 from oarlock.sparse.logs import arrow
@@ -133,6 +135,47 @@ def test_a_frame_reads_alike_in_every_format(tmp_path, monkeypatch, seed):
         assert read(tmp_path / name, **schema) == want, name
     log = sparse.ClickLog(tmp_path / "days", label=["click", "buy"])
     assert len(log) == len(want) and rows_of(pickle.loads(pickle.dumps(log)).batches(100)) == want
+
+
+HOURS = pd.to_datetime(["2024-05-01 00:00:00.000", "2024-05-01 12:30:00.120", None, "2024-05-01 00:00:00.000"])
+SPELLINGS = {
+    "pandas": lambda data: data.to_csv(),
+    "pyarrow": lambda data: csv.write_csv(pa.table(data), sink := io.BytesIO()) or sink.getvalue(),
+    "Spark": lambda data: data.assign(new=["true", "false", "", "true"], utc=data.utc.dt.strftime("%FT%T.%fZ")).to_csv(
+        date_format="%FT%T.%f"
+    ),
+    "R": lambda data: data.assign(new=["TRUE", "FALSE", None, "TRUE"]).to_csv(na_rep="NA"),
+}
+
+
+@pytest.mark.parametrize("writer", SPELLINGS)
+def test_typed_slots_have_parquet_s_ids_however_they_are_spelled(tmp_path, writer):
+    columns = {"new": [True, False, None, True], "hour": HOURS, "utc": HOURS.tz_localize("UTC"), "word": "true"}
+    data = pd.DataFrame({"label": [1, 0, 0, 1], **columns})
+    text, typed = write(tmp_path / "a.csv", SPELLINGS[writer](data)), ["new", "hour", "utc"]
+    want = read(save(tmp_path / "b.parquet", data))
+    assert read(text, typed=typed) == want != read(text)
+    assert read(tmp_path) == want * 2  # the Parquet part tells the types
+    assert read(save(tmp_path / "c", pd.read_csv(text, dtype=str).iloc[:, -5:]), typed=typed) == want
+
+
+def test_a_partition_has_the_ids_of_the_column_that_it_was(tmp_path):
+    data = pd.DataFrame({"label": [0, 1], "new": [False, True], "hour": HOURS[:2], "region": ["EU", "NA"]})
+    data.to_parquet(tmp_path / "parts", partition_cols=["new", "hour", "region"])
+    assert read(tmp_path / "parts") == read(save(tmp_path / "whole", data))
+
+
+def test_typed_takes_only_slots_with_one_value(tmp_path):
+    path = save(tmp_path / "log", {"label": [1], "I1": [2], "tags": [[True]]})
+    for name in ("label", "I1", "tags"):
+        with pytest.raises(sparse.ClickLogError, match=f"typed= names '{name}'"):
+            sparse.ClickLog(path, typed=[name])
+
+
+def test_a_part_without_rows_decides_nothing(tmp_path):
+    table = pa.table({"label": [1], "device.type": ["a"], "vector": [[1.0, 2.0]]})
+    save(tmp_path / "part-0.parquet", table[:0]), save(tmp_path / "part-1.parquet", table)
+    assert read(tmp_path, dense=["vector"]) == [(1, [1, 2], [ids("device.type", "a")])]
 
 
 def test_an_index_with_a_name_is_a_column(tmp_path):

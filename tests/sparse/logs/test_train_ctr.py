@@ -70,16 +70,24 @@ def logistic_regression(path):
     return runpy.run_path(EXAMPLE)["auc"](labels, scores), F.binary_cross_entropy_with_logits(scores, labels).item()
 
 
-def test_learns_from_few_criteo_rows_alone_and_on_servers(run, tmp_path):
+def test_learns_from_few_criteo_rows(run, tmp_path):
     write_criteo(path := tmp_path / "criteo.txt", 10_000)
     (auc, logloss, rows), (linear_auc, linear_logloss) = run(path), logistic_regression(path)
     assert rows == 10_000 and auc > linear_auc - 0.015 > 0.6 and logloss < linear_logloss + 0.01
-    command = [sys.executable, EXAMPLE, str(path), "--trainers", "2", "--servers", "2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [[], ["--streams", "4"]])
+def test_learns_the_same_on_servers(run, tmp_path, order):
+    write_criteo(path := tmp_path / "criteo.txt", 5000)
+    command = [sys.executable, EXAMPLE, str(path), *order, "--trainers", "2", "--servers", "2"]
     job = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert job.returncode == 0, job.stderr
-    assert figures(job.stdout) == pytest.approx([auc, logloss, rows], abs=1e-3)
+    assert figures(job.stdout) == pytest.approx(run(path, *order), abs=1e-3)
+    assert ("Every trainer reads all rows" in job.stderr) == (not order)
 
 
+@pytest.mark.slow
 def test_movielens(run, shared):
     auc, _, rows = run(shared / "data/movielens_clicks.csv")
     assert auc >= 0.78 and rows == 100_836

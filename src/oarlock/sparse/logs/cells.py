@@ -1,6 +1,7 @@
 """A column of strings in one buffer, as Arrow keeps them, and what the kernels make of it."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,31 @@ import numpy as np
 
 from oarlock.sparse.logs import kernels
 from oarlock.sparse.logs.rows import Bags
+
+TIME_REWRITES = (
+    (r"(\d)T(\d)", r"\1 \2"),
+    (r"(\.(?:\d{3})*?)(?:000)+($|[Z+-])", r"\1\2"),
+    (r"\.($|[Z+-])", r"\1"),
+    (r" 00:00:00$", ""),
+    (r"(:.*[+-]\d\d)(\d\d)$", r"\1:\2"),
+    (r"Z$", "+00:00"),
+)
+"""To the one text of a time that is hashed, which shows neither its unit nor its writer. Arrow runs these too."""
+_TIME = re.compile(
+    r"((?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(|Z|[+-]\d\d(?::?\d\d)?)", re.ASCII
+).fullmatch
+_WORDS = {"true": "True", "false": "False", **dict.fromkeys(("na", "n/a", "nan", "nat", "null"), "")}
+
+
+def respelled(text: str) -> str:
+    """The text that is hashed for this boolean, time or null where Parquet holds it. Other text stays."""
+    if not (match := _TIME(text := text.strip(" \t"))):
+        return _WORDS.get(text.casefold(), text)
+    seconds, fraction, zone = match.groups("")
+    text = f"{seconds}.{fraction:0<9}{zone}{'00' * (len(zone) == 3)}"
+    for pattern, replacement in TIME_REWRITES:
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 class Cells(NamedTuple):
@@ -24,6 +50,13 @@ class Cells(NamedTuple):
     def ids(self, salt: int) -> np.ndarray:
         kernels.hash_cells(*self, salt, 0, ids := np.empty(len(self.starts), np.int64))
         return ids
+
+    def typed_ids(self, salt: int) -> np.ndarray:
+        """The ids of their `respelled` text."""
+        _, firsts, inverse = np.unique(self.ids(salt), return_index=True, return_inverse=True)
+        spans = zip(self.starts[firsts].tolist(), self.ends[firsts].tolist(), strict=True)
+        texts = [respelled(self.text[start:end].tobytes().decode(errors="replace")) for start, end in spans]
+        return Cells.of(texts).ids(salt)[inverse]
 
     def numbers(self, decimal: str = ".") -> np.ndarray:
         """NaN where one is missing, and infinity for other text."""

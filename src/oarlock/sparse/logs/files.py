@@ -28,21 +28,41 @@ def _holds_data(path: Path) -> bool:
     return not _NO_DATA(path.name) or bool(_IS_PARTITION(path.name) and path.is_dir())
 
 
+def _check_no_table(folder: Path) -> None:
+    """Of a partition, the table is above."""
+    folder = folder.resolve()
+    root = next(step for step in [folder, *folder.parents] if not _IS_PARTITION(step.name))
+    if kind := next((kind for sign, kind in _TABLE_FORMATS.items() if any(root.glob(sign))), None):
+        raise ClickLogError(f"{root} is {kind} table, which also keeps old rows. Give the list of its current files.")
+
+
 def _within(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    if kind := next((kind for sign, kind in _TABLE_FORMATS.items() if any(path.glob(sign))), None):
-        raise ClickLogError(f"{path} is {kind} table, which also keeps old rows. Give the list of its current files.")
+    _check_no_table(path)
     for entry in filter(_holds_data, sorted(path.iterdir(), key=_natural)):
         yield from _within(entry)
 
 
 def _matches(pattern: Path) -> Iterator[Path]:
     fixed = len(list(itertools.takewhile(lambda name: not glob.has_magic(name), pattern.parts)))
-    for path in sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=_natural):
+    paths = sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=_natural)
+    for folder in dict.fromkeys(path.parent for path in paths):
+        _check_no_table(folder)
+    for path in paths:
         if all(_holds_data(step) for step in [path, *path.parents][: len(path.parts) - fixed]):
             yield from _within(path)
+
+
+def _once_each(paths: list[Path]) -> list[Path]:
+    """A link such as `latest` would repeat the rows of the folder that it names."""
+    ways: dict[str, list[Path]] = {}
+    for path in dict.fromkeys(paths):
+        ways.setdefault(os.path.realpath(path), []).append(path)
+    by_links = (sorted(same, key=lambda x: sum(map(Path.is_symlink, [x, *x.parents]))) for same in ways.values())
+    repeats = {path for same in by_links for path in same[1:]}
+    return [path for path in dict.fromkeys(paths) if path not in repeats]
 
 
 def _expand(given: Any) -> list[Path]:
@@ -53,7 +73,7 @@ def _expand(given: Any) -> list[Path]:
     try:
         path = Path(given)
         is_glob = glob.has_magic(str(path)) and not path.exists()
-        found = list(dict.fromkeys(_matches(path) if is_glob else _within(path)))
+        found = _once_each(list(_matches(path) if is_glob else _within(path)))
     except OSError as error:
         raise ClickLogError(f"Cannot read {given}: {error}") from error
     if not found:

@@ -21,7 +21,8 @@ class FolderValues:
                 if name in schema.lists or name in schema.widths:
                     raise ClickLogError(f"{found}, which cannot be a list.")
                 if names is schema.slots:
-                    self._values.append((role, names.index(name), int(cells.ids(salt_of(name))[0])))
+                    ids = cells.typed_ids if name in schema.typed else cells.ids
+                    self._values.append((role, names.index(name), int(ids(salt_of(name))[0])))
                 elif names is schema.labels:
                     if (label := cells.numbers()[0]) not in (-1, 0, 1):
                         raise ClickLogError(f"{found}, not 0 or 1. Leave that folder out.")

@@ -10,7 +10,7 @@ from oarlock.sparse.engine.jit import kernel
 from oarlock.sparse.engine.simd import mix
 
 # What a column holds, and what can be wrong with a line.
-LABEL, NUMBER, STRING, IGNORED, LIST = range(5)
+LABEL, NUMBER, STRING, IGNORED, SPAN = range(5)
 TOO_FEW, TOO_MANY, BAD_LABEL, BAD_NUMBER, BAD_QUOTE, BAD_TOKEN = range(1, 7)
 UNKNOWN = -1
 """For the mark between thousands: either mark may be the decimal one, and so a point before three digits is refused."""
@@ -299,7 +299,7 @@ def parse_columns(
 ) -> None:
     """Each of `columns` is (what it holds, its place in the output, its salt). A problem is (its kind, the column).
 
-    `lists` gets the cells that `hash_lists` takes.
+    `lists` gets each cell of a SPAN column, which is hashed later, as `hash_lists` takes it.
     """
     text, delimiter, decimal, thousands = _bytes_of(buffer), marks[0], marks[1], marks[2]
     for row in range(len(spans)):
@@ -340,7 +340,7 @@ def parse_columns(
                     problem = BAD_NUMBER if points == 1 and thousands == UNKNOWN else 0
                 else:
                     ids[row, place] = _hash(text, start, end, salt, is_quoted, decimal)
-            elif kind == LIST:
+            elif kind == SPAN:
                 lists[row, place, 0], lists[row, place, 1], lists[row, place, 2] = start, end, is_quoted
             elif kind != IGNORED:
                 value = _value(text, start, end, decimal, thousands)

@@ -14,7 +14,8 @@ import numpy as np
 from oarlock.sparse.logs.parts import Cursor, Part, Span
 from oarlock.sparse.logs.rows import Held, Rows, joined
 
-SHUFFLED_STREAMS = 8
+# The usual numbers of trainers divide these, and then no two read the same stream.
+_SHUFFLED_STREAMS = (8, 4, 2, 1)
 
 
 class Order(NamedTuple):
@@ -112,7 +113,7 @@ def batches(parts: Sequence[Part], order: Order, epoch: int, skip: int) -> Itera
     pieces = list(between(whole, order.start, order.stop))
     if order.shuffle:
         pieces = [pieces[i] for i in _permutation(len(pieces), order.seed, epoch)]
-    count = order.streams or max(min(SHUFFLED_STREAMS, len(pieces)), 1)
+    count = order.streams or next(count for count in _SHUFFLED_STREAMS if count <= max(len(pieces), 1))
     (full, rest), start, streams = divmod(size(pieces), order.batch_size), 0, []
     for index in range(count):
         each, last = (len(range(*bounds(total, index, count))) for total in (order.batch_size, rest))

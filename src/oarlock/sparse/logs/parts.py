@@ -58,6 +58,8 @@ class Part:
 
     schema: Schema
     signs: Signs
+    typed_slots: Sequence[str] = ()
+    """Those that it stores as booleans or times."""
 
     def __init__(self, path: Path, skips: bool) -> None:
         self.path, self.skips, self.skipped = path, skips, 0

@@ -55,6 +55,8 @@ class ClickLog:
             of labels gives batches a column for each.
         lists: The slots whose cells hold many values, parted by `|`, or a dict with each one's separator. Parquet's
             lists need no mention.
+        typed: The slots whose text stands for booleans, times or nulls, however spelled, as in `TRUE` or `NA`. They
+            get the ids that Parquet gives those values.
         names: The columns' names, for a file without a header. Ids depend on them, so give a part file its siblings'.
         decimal: "." or ",", the mark before decimals. The other may part thousands. By default it is inferred.
         layout: For text: "columns", "slot:id", "id:slot" or "libsvm". By default it is inferred from the first lines.
@@ -83,6 +85,7 @@ class ClickLog:
         dense: Sequence[int | str] | None = None,
         slots: Sequence[int | str] | None = None,
         lists: Sequence[int | str] | Mapping[int | str, str] | None = None,
+        typed: Sequence[int | str] | None = None,
         names: Sequence[str] | None = None,
         decimal: str | None = None,
         layout: str | None = None,
@@ -97,18 +100,21 @@ class ClickLog:
         if (labels := _columns("label", label)) == []:
             raise ClickLogError("ClickLog: label is an empty list. Name one or more columns.")
         chosen = labels, _columns("dense", dense), _columns("slots", slots), _separators(lists)
-        self._options = Options(*chosen, None if names is None else list(names), decimal, layout, bool(skip_bad_lines))
+        names, typed = None if names is None else list(names), _columns("typed", typed) or ()
+        self._options = Options(*chosen, names, decimal, layout, bool(skip_bad_lines), typed)
         self._has_one_label = isinstance(label, str) or not isinstance(label, Iterable)
         given = path if isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable) else list(path)
         self.paths = files.find(given)
         self.path = self.paths[0] if isinstance(given, list) else Path(given)
         self._is_one_file = not isinstance(given, list) and self.paths == [self.path]
+        self._parts = self._open()  # not through the property, whose frame a warning would name
         schema = self._parts[0].schema
         self.labels, self.dense, self.slots = list(schema.labels), schema.dense_names(), list(schema.slots)
 
-    @functools.cached_property
-    def _parts(self) -> list[Part]:
+    def _open(self) -> list[Part]:
         return open_parts(self.paths, self._options, reads_folders=not self._is_one_file)
+
+    _parts = functools.cached_property(_open)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if layout := state.pop("_layout", None):  # as 0.1 pickled it; the file is opened when it is first read

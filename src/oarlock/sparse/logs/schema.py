@@ -41,10 +41,14 @@ class Options:
     decimal: str | None = None
     layout: str | None = None
     skips: bool = False
+    typed: Sequence[Column] = ()
 
 
 class Schema(NamedTuple):
-    """`widths` has the dense columns that hold vectors, and `lists` the slots whose cells hold many values."""
+    """`widths` has the dense columns that hold vectors, and `lists` the slots whose cells hold many values.
+
+    `typed` has the slots whose text stands for booleans, times and nulls.
+    """
 
     labels: list[str]
     dense: list[str]
@@ -53,6 +57,7 @@ class Schema(NamedTuple):
     lists: Mapping[str, str]
     is_flat: bool
     has_weights: bool = False
+    typed: Sequence[str] = ()
 
     def dense_names(self) -> list[str]:
         """One for each number of a row."""
@@ -118,7 +123,10 @@ def _choose(header: Header, options: Options) -> Schema:
         raise ClickLogError(f"{header.file}: lists= names {listed(strays)}, and only a slot can be split.")
     lists = {name: SEPARATOR for name in slots if name in header.lists} | lists
     widths = {name: header.lists[name]() for name in dense if name in header.lists}
-    return Schema(labels, dense, slots, widths, lists, bool(lists))
+    typed = list(dict.fromkeys(chosen(options.typed, [])))
+    if strays := [name for name in typed if name not in slots or name in lists]:
+        raise ClickLogError(f"{header.file}: typed= names {listed(strays)}, and takes only slots with one value.")
+    return Schema(labels, dense, slots, widths, lists, bool(lists), typed=typed)
 
 
 class Chooser:

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 from oarlock.sparse.errors import ClickLogError
 from oarlock.sparse.logs import files, kernels
 from oarlock.sparse.logs.arrow import values
-from oarlock.sparse.logs.cells import salt_of
+from oarlock.sparse.logs.cells import respelled, salt_of
 from oarlock.sparse.logs.folders import FolderValues
 from oarlock.sparse.logs.parts import SAMPLE_ROWS, Part, Span
-from oarlock.sparse.logs.rows import Bags, Problems, Rows, ranges, starts_of, with_bags
+from oarlock.sparse.logs.rows import Held, Problems, Rows, ranges, starts_of, with_bags
 from oarlock.sparse.logs.schema import Chooser, Header, folded, listed, shown
 
 BLOCK_ROWS = 1 << 14
@@ -42,6 +42,12 @@ def _reading(path: Path, group: int | None = None) -> Iterator[None]:
 def _footer(path: Path, version: tuple[int, int]) -> Any:
     """Each row group opens the file anew, and a footer grows with their number."""
     return pq.read_metadata(path)
+
+
+def has_rows(path: Path) -> bool:
+    with _reading(path):
+        footer = _footer(path.absolute(), files.version(path))
+        return bool(footer.num_rows or any(footer.row_group(i).num_rows for i in range(footer.num_row_groups)))
 
 
 def _columns(schema: Any) -> list[str]:
@@ -72,7 +78,8 @@ class ParquetPart(Part):
         if (given := chooser.options.names) is not None and list(map(folded, given)) != list(map(folded, names)):
             raise ClickLogError(f"{path} has the columns {listed(names)}, and names= is {listed(given)}. Leave it out.")
         own = {folded(name): name for name in names}
-        outside = {name: value for name, value in partitions.items() if folded(name) not in own}
+        # A folder's name spells a value of any type. A null has a name of its own there, so `NA` is a word.
+        outside = {name: respelled(value) or value for name, value in partitions.items() if folded(name) not in own}
 
         def may_be_label(name: str) -> bool:
             if name in outside or not values.has_numbers(kinds[name]):
@@ -94,6 +101,8 @@ class ParquetPart(Part):
                     f"{path}: {shown(name)} holds {kind}, so it cannot be {role}. "
                     "Choose the columns with label=, dense= and slots=."
                 )
+        single = (name for name in schema.slots if name in self.stored and name not in schema.lists)
+        self.typed_slots = [name for name in single if values.is_typed(kinds[self.stored[name]])]
 
     def _read(self, group: int, columns: Sequence[str], size: int) -> Iterator[Any]:
         if files.version(self.path) != self._version:
@@ -198,35 +207,32 @@ class _Block:
         return np.delete(np.arange(len(self.batch)), list(self._numbers[2]))
 
     @functools.cached_property
-    def _columns(self) -> tuple[np.ndarray, np.ndarray, dict[int, values.Hasher], dict[int, tuple[Bags, np.ndarray]]]:
-        (labels, dense, problems), schema, hashers, bags = self._numbers, self._part.schema, {}, {}
-        which = self.kept if self._part.skips and problems else None
+    def _columns(self) -> tuple[np.ndarray, np.ndarray, dict[int, values.Hasher], dict[int, values.Bagger]]:
+        (labels, dense, _), schema, hashers, baggers = self._numbers, self._part.schema, {}, {}
         for place, name, array in self._own(schema.slots):
             if name in schema.lists:
-                bag = values.bags_of(array, schema.lists[name], salt_of(name))
-                if which is not None:
-                    bag = Bags(bag.ids[ranges(starts_of(bag.lengths)[which], bag.lengths[which])], bag.lengths[which])
-                bags[place] = bag, np.concatenate([[0], bag.lengths.cumsum()])
-            elif which is None:
-                hashers[place] = values.hasher(array, salt_of(name))
+                baggers[place] = values.bagger(array, schema.lists[name], salt_of(name))
             else:
-                hashers[place] = values.copier(values.ids_of(array, salt_of(name))[which])
-        if which is not None:
-            labels, dense = labels[which], dense[:, which]
-        return labels.astype(np.float32), np.ascontiguousarray(dense.T), hashers, bags
+                hashers[place] = values.hasher(array, salt_of(name), name in schema.typed)
+        return labels.astype(np.float32), np.ascontiguousarray(dense.T), hashers, baggers
+
+    def _between(self, first: int, last: int) -> Rows:
+        labels, dense, hashers, baggers = self._columns
+        labels, dense = labels[first:last], dense[first:last]
+        ids = np.empty((last - first, len(self._part.schema.slots)), np.int64)
+        for place, fill in hashers.items():
+            fill(first, ids[:, place])
+        self._part.outside.fill(labels[:0], dense[:0], ids)
+        return with_bags(labels, dense, ids, {place: bags(first, last) for place, bags in baggers.items()})
 
     def rows(self, first: int, last: int) -> list[Rows]:
         part, problems = self._part, self._numbers[2]
-        if not part.skips and (bad := [i for i in problems if first <= i < last]):
+        if part.skips and problems:
+            kept = self.kept[first:last]
+            return [Held(self._between(kept[0], kept[-1] + 1)).take(kept - kept[0])]
+        if bad := [i for i in problems if first <= i < last]:
             raise ClickLogError(
                 f"{part.path}, row {self._row + min(bad) + 1}: {problems[min(bad)]}. "
                 "Mend the row, or ask to skip bad lines."
             )
-        labels, dense, hashers, lists = self._columns
-        labels, dense = labels[first:last], dense[first:last]
-        ids = np.empty((last - first, len(part.schema.slots)), np.int64)
-        for place, fill in hashers.items():
-            fill(first, ids[:, place])
-        part.outside.fill(labels[:0], dense[:0], ids)
-        bags = {i: Bags(bag.ids[at[first] : at[last]], bag.lengths[first:last]) for i, (bag, at) in lists.items()}
-        return [with_bags(labels, dense, ids, bags)]
+        return [self._between(first, last)]

@@ -10,24 +10,18 @@ from pyarrow import types
 
 from oarlock.sparse.errors import TableTypeError
 from oarlock.sparse.logs import kernels
-from oarlock.sparse.logs.cells import Cells, empty_id
+from oarlock.sparse.logs.cells import TIME_REWRITES, Cells, empty_id
 from oarlock.sparse.logs.rows import Bags
 
 Hasher = Callable[[int, np.ndarray], None]
 """Fills an array with the ids of the rows from a given one on."""
+Bagger = Callable[[int, int], Bags]
+"""Gives the bags of the rows from one up to another."""
 
 _TEXTS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary")
 _LISTS = ("list", "large_list", "fixed_size_list", "list_view", "large_list_view")
 _NUMBERS = ("integer", "floating", "boolean", "decimal", "null")
 _TIMES = ("date", "time", "timestamp")
-# Arrow's text of a time shows its unit, which an id must not depend on.
-_TIME_REWRITES = (
-    (r"(\.(?:\d{3})*?)(?:000)+($|[Z+-])", r"\1\2"),
-    (r"\.($|[Z+-])", r"\1"),
-    (r" 00:00:00$", ""),
-    (r"([+-]\d\d)(\d\d)$", r"\1:\2"),
-    (r"Z$", "+00:00"),
-)
 
 
 def _plain(kind: Any) -> Any:
@@ -55,6 +49,11 @@ def has_numbers(kind: Any) -> bool:
 
 def has_ids(kind: Any) -> bool:
     return _is(_plain(kind), _TEXTS + _NUMBERS + _TIMES)
+
+
+def is_typed(kind: Any) -> bool:
+    """Whether writers of text spell its values in several ways."""
+    return _is(_plain(kind), ("boolean", *_TIMES))
 
 
 def _decoded(array: Any) -> Any:
@@ -99,7 +98,7 @@ def _cells(array: Any) -> Cells:
         import pyarrow.compute as pc
 
         array = array.cast(pa.large_string())
-        for pattern, replacement in _TIME_REWRITES:
+        for pattern, replacement in TIME_REWRITES:
             array = pc.replace_substring_regex(array, pattern, replacement)
     elif not _is(array.type, _TEXTS):
         array = array.cast(pa.large_string())
@@ -126,8 +125,10 @@ def _float_ids(values: np.ndarray, valid: np.ndarray, salt: int) -> np.ndarray:
     return ids
 
 
-def hasher(array: Any, salt: int) -> Hasher:
+def hasher(array: Any, salt: int, respells: bool = False) -> Hasher:
     """Strings and integers, which are most slots, are hashed only in the rows that are asked for."""
+    if respells and _is(_plain(array.type), _TEXTS):
+        return _copier(_cells(_decoded(array)).typed_ids(salt))
     if types.is_dictionary(array.type) and len(array.dictionary) <= len(array):
         return _looked_up(ids_of(array.dictionary, salt), array.indices, salt)
     kind = (array := _decoded(array)).type
@@ -136,7 +137,7 @@ def hasher(array: Any, salt: int) -> Hasher:
             kernels.hash_integers, _values(array).astype(np.int64, copy=False), _valid(array), salt
         )
     if types.is_floating(kind):
-        return copier(_float_ids(_values(array), _valid(array), salt))
+        return _copier(_float_ids(_values(array), _valid(array), salt))
     if types.is_boolean(kind):
         return _looked_up(Cells.of(["False", "True"]).ids(salt), array, salt)
     return functools.partial(kernels.hash_cells, *_cells(array), salt)
@@ -147,7 +148,7 @@ def _looked_up(known: np.ndarray, indices: Any, salt: int) -> Hasher:
     return lambda first, ids: np.copyto(ids, known.take(places[first : first + len(ids)]))
 
 
-def copier(ready: np.ndarray) -> Hasher:
+def _copier(ready: np.ndarray) -> Hasher:
     return lambda first, ids: np.copyto(ids, ready[first : first + len(ids)])
 
 
@@ -163,14 +164,22 @@ def items(array: Any) -> tuple[Any, np.ndarray]:
     return array.flatten(), _values(lengths).astype(np.int64) * _valid(lengths)
 
 
-def bags_of(array: Any, separator: str, salt: int) -> Bags:
+def bagger(array: Any, separator: str, salt: int) -> Bagger:
     """From lists, or from text with separators. A null or empty value is none."""
     if _is(_plain(array.type), _TEXTS):
-        return _cells(_decoded(array)).bags(separator, salt)
+        text, starts, ends = _cells(_decoded(array))
+        return lambda first, last: Cells(text, starts[first:last], ends[first:last]).bags(separator, salt)
     flat, lengths = items(array) if is_list(array.type) else (array, np.ones(len(array), np.int64))
-    is_kept = (ids := ids_of(flat, salt)) != empty_id(salt)
-    kept_before = np.concatenate([[0], is_kept.cumsum()])
-    return Bags(ids[is_kept], np.diff(kept_before[lengths.cumsum()], prepend=0))
+    fill, bounds = hasher(flat, salt), np.concatenate([[0], lengths.cumsum()])
+
+    def bags(first: int, last: int) -> Bags:
+        fill(bounds[first], ids := np.empty(bounds[last] - bounds[first], np.int64))
+        if (is_kept := ids != empty_id(salt)).all():
+            return Bags(ids, lengths[first:last])
+        kept_before = np.concatenate([[0], is_kept.cumsum()])
+        return Bags(ids[is_kept], np.diff(kept_before[bounds[first : last + 1] - bounds[first]]))
+
+    return bags
 
 
 def numbers_of(array: Any, decimal: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.sparse.errors import ClickLogError
 from oarlock.sparse.logs import kernels
-from oarlock.sparse.logs.cells import bags_in, salt_of
+from oarlock.sparse.logs.cells import Cells, bags_in, salt_of
 from oarlock.sparse.logs.folders import FolderValues
 from oarlock.sparse.logs.rows import Problems, Rows, with_bags
 from oarlock.sparse.logs.schema import LABEL_NAMES, Chooser, Column, Header, folded, listed, shown
@@ -65,9 +65,11 @@ def _header(rows: list[list[str]], width: int, labels: Sequence[Column] | None) 
     return candidates[0] if candidates else None
 
 
-def _split(texts: list[str]) -> tuple[str, list[list[str]]]:
-    """The delimiter, and the cells. R's `write.table` parts them by spaces, and quotes the header."""
+def _split(texts: list[str], labels: Sequence[Column] | None) -> tuple[str, list[list[str]]]:
+    """The delimiter, and the cells. R's `write.table` parts them by spaces, and usually quotes the header."""
     used = [mark for mark in _DELIMITERS + " " * texts[0].startswith('"') if any(mark in text for text in texts)]
+    # Any prose has spaces, and lists have bars, so these count only in a header that names the label.
+    used = used or [mark for mark in "| " if set(map(folded, texts[0].split(mark))) & set(_label_names(labels))]
     split = {delimiter: [_cells(text, delimiter) for text in texts] for delimiter in used or ","}
     delimiter = max(split, key=lambda delimiter: _usual_width(split[delimiter])[0])
     return delimiter, split[delimiter]
@@ -102,7 +104,7 @@ class Table:
     ) -> None:
         """Without a header or `names`, it has those of the part `before` it."""
         texts = [sample.line(i) for i in range(len(sample.spans))]
-        self.delimiter, rows = _split(texts)
+        self.delimiter, rows = _split(texts, labels)
         if not (width := _usual_width(rows)[1]):
             raise ClickLogError(
                 f"{file}, line {sample.spans[0, 2]}: {shown(texts[0])} has neither tabs, commas, semicolons or Ctrl-A,"
@@ -182,20 +184,34 @@ class Columns:
         self._marks = np.array([ord(self._delimiter), *numbers.marks(self.decimal, self._delimiter)], np.int64)
         self._columns = np.array([[kernels.IGNORED, 0, salt_of(name)] for name in self.names], np.int64)
         roles = {kernels.LABEL: schema.labels, kernels.NUMBER: schema.dense, kernels.STRING: schema.slots}
-        for kind, names in (roles | {kernels.LIST: list(schema.lists)}).items():
+        for kind, names in (roles | {kernels.SPAN: [*schema.lists, *schema.typed]}).items():
             for place, name in enumerate(names):
                 if folded(name) in places:
                     self._columns[places[folded(name)], :2] = kind, place
 
     def parse(self, lines: Lines) -> tuple[Rows, Problems]:
+        rows, problems = self._parse(lines)
+        # Spark writes a quote within quotes as \". A line is read so only if it cannot be read the usual way.
+        spans = [slice(*lines.spans[i, :2]) for i in problems]
+        if escaped := [span for span in spans if b'\\"' in lines.text[span] and b"\\\\" not in lines.text[span]]:
+            text = bytearray(lines.text)
+            for span in escaped:
+                text[span] = text[span].replace(b'\\"', b'""')
+            return self._parse(lines._replace(text=bytes(text)))
+        return rows, problems
+
+    def _parse(self, lines: Lines) -> tuple[Rows, Problems]:
         schema, count = self.schema, len(lines.spans)
         labels, problems = np.ones((count, len(schema.labels)), np.float32), np.empty((count, 2), np.int64)
         dense, ids = np.empty((count, len(schema.dense)), np.float32), np.empty((count, len(schema.slots)), np.int64)
         text, spans = np.frombuffer(lines.text, np.uint8), np.ascontiguousarray(lines.spans)
-        cells, bags = np.zeros((count, len(schema.lists), 3), np.int64), {}
+        cells, bags = np.zeros((count, len(schema.lists) + len(schema.typed), 3), np.int64), {}
         kernels.parse_columns(text, spans, self._marks, self._columns, labels, dense, ids, cells, problems)
         for place, (name, separator) in enumerate(schema.lists.items()):
             bags[schema.slots.index(name)] = bags_in(text, cells[:, place], separator, salt_of(name))
+        for place, name in enumerate(schema.typed, len(schema.lists)):
+            starts, ends, _ = cells[:, place].T.copy()
+            ids[:, schema.slots.index(name)] = Cells(text, starts, ends).typed_ids(salt_of(name))
         self._outside.fill(labels, dense, ids)
         bad = np.flatnonzero(problems[:, 0]).tolist()
         return with_bags(labels, dense, ids, bags), {i: self._explain(lines, i, *problems[i]) for i in bad}
