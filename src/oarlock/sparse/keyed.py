@@ -39,6 +39,18 @@ def _ask(value: Any, name: str) -> Any:
 
 
 def whole(jagged: Any) -> Feature:
+    feature = _unchecked(jagged)
+    if not is_traced():
+        _check_ends(feature.ids, [*feature.bounds[:1].tolist(), *feature.bounds[-1:].tolist()])
+    return feature
+
+
+def _check_ends(ids: Tensor, ends: list[int]) -> None:
+    if ends[:1] != [0] or ends[-1] != len(ids) or ends != sorted(ends):
+        raise TableError(f"The features have {len(ids)} ids, but their lengths put the keys' ends at {ends[1:]}.")
+
+
+def _unchecked(jagged: Any) -> Feature:
     ids, bounds = as_ids(jagged.values()), _ask(jagged, "offsets")
     if bounds is None:
         if (lengths := _ask(jagged, "lengths")) is None:
@@ -48,7 +60,7 @@ def whole(jagged: Any) -> Feature:
 
 
 def split(keyed: Any) -> dict[str, Feature]:
-    keys, (ids, bounds, weights, _) = list(keyed.keys()), whole(keyed)
+    keys, (ids, bounds, weights, _) = list(keyed.keys()), _unchecked(keyed)
     if not keys:
         return {}
     bags = bounds.shape[0] - 1
@@ -57,8 +69,8 @@ def split(keyed: Any) -> dict[str, Feature]:
     if len(set(keys)) < len(keys) or not (is_traced() or firsts[-1] == bags):
         raise TableError(f"The features have {bags} bags for the keys {keys}. Give each key once, with a bag a sample.")
     ends = torch.stack([bounds[first] for first in firsts]).tolist()
-    if not is_traced() and (ends[0] != 0 or ends[-1] != len(ids) or ends != sorted(ends)):
-        raise TableError(f"The features have {len(ids)} ids, but their lengths put the keys' ends at {ends[1:]}.")
+    if not is_traced():
+        _check_ends(ids, ends)
     names, samples = _ask(keyed, "inverse_indices") or ((), ())
     shared = dict(zip(names, samples, strict=True))
     return {

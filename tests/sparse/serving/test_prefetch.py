@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import random
 import threading
+import weakref
 
 import pytest
 import torch
@@ -114,8 +115,11 @@ def test_a_served_table_prefetches_only_for_the_present_files(tmp_path):
     with sparse.open_weights(tmp_path / "whole") as weights:
         weights["table"].prefetch([1])
         weights["table"].prefetcher.wait()
+        old = weakref.ref(weights["table"].backend)
         weights.update(tmp_path / "delta")
         assert weights["table"].pull([1]).tolist() == [[3, 4]]
+        weights["table"].prefetch([2])
+        assert old() is None
 
 
 def on_servers(folder, trainers, kinds, options):

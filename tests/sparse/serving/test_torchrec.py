@@ -127,6 +127,14 @@ def test_one_table_takes_all_keys_or_one(torchrec):
             torch.testing.assert_close(got, torch.stack([bag.sum(0) for bag in want.to_dense()]))
 
 
+@pytest.mark.parametrize("module", [sparse.Embedding, sparse.EmbeddingBag])
+def test_ids_past_the_last_length_are_refused(module):
+    given = Features(None, torch.arange(5), torch.tensor([1, 2]))
+    del given.keys
+    with pytest.raises(sparse.TableError, match=r"have 5 ids, but .* at \[3\]"):
+        module(sparse.Table(2))(given)
+
+
 class Flat(nn.Module):
     def __init__(self, bags, kind):
         super().__init__()

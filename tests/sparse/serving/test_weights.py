@@ -32,7 +32,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def assert_serves(served, table, ids=IDS):
-    assert torch.equal(served.pull(ids), table.pull(ids, create=False))
+    assert torch.equal(served.pull(ids, create=False), table.pull(ids, create=False))
     assert len(served) == len(table)
 
 

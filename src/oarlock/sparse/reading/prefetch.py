@@ -1,7 +1,7 @@
 """Pull a later batch's rows on another thread, and copy them to the device on another stream.
 
 A lookup gives the same with a prefetch as without. A prefetch makes no row, since the lookup may never come, and the
-rows that a step changes meanwhile are pulled again.
+rows that a step changes meanwhile are pulled again. Only the pushes of other asynchronous trainers go unseen.
 """
 
 import collections
@@ -122,6 +122,9 @@ class Prefetcher:
         with torch.inference_mode(False):
             batch = _Batch(backend, ids, padding, device, first)
         with self._lock:
+            # No lookup will take those of a served table's older files, which they would keep mapped.
+            for old in [old for old in self._batches if old.backend is not backend]:
+                self._batches.remove(old)
             self._batches.append(batch)
             # All that was pulled before such a step would be pulled again after it.
             if not (steps_change_all and self._is_step_due):

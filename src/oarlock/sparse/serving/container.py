@@ -85,7 +85,7 @@ class Reader:
         if pages * (PAGE + 8) + length != end:
             raise self.damaged("it has the wrong size")
         self._sums = np.frombuffer(self._map, "<u8", pages, pages * PAGE)
-        self._is_checked = np.zeros(pages, np.bool_)
+        self.is_checked = np.zeros(pages, np.bool_)
         self._written = self._stamp()
 
     def check_all(self) -> None:
@@ -105,23 +105,28 @@ class Reader:
 
     def array(self, offset: int, dtype: Any, *shape: int) -> "Array":
         size = math.prod(shape)
-        if min(offset, *shape) < 0 or offset % _ALIGNMENT or offset + size * np.dtype(dtype).itemsize > self._size:
+        end = offset + size * np.dtype(dtype).itemsize
+        if min(offset, *shape) < 0 or offset % _ALIGNMENT or end > len(self._sums) * PAGE:
             raise self.damaged("an array lies outside it")
         return Array(self, offset, np.frombuffer(self._map, dtype, size, offset).reshape(shape))
 
     def check(self, pages: np.ndarray) -> None:
-        if not (is_checked := self._is_checked.take(pages)).all():
+        if not (is_checked := self.is_checked.take(pages)).all():
             for page in np.unique(pages[~is_checked]).tolist():
                 if xxhash.xxh3_64_intdigest(self._map[page * PAGE : (page + 1) * PAGE], self.id) != self._sums[page]:
                     raise self.damaged(f"the checksum of the page at byte {page * PAGE:,} is wrong")
-                self._is_checked[page] = True
+                self.is_checked[page] = True
 
 
 class Array:
     def __init__(self, reader: Reader, offset: int, unchecked: np.ndarray) -> None:
         self._reader, self._offset, self.unchecked = reader, offset, unchecked
+        self._pages = slice(offset // PAGE, -(-(offset + unchecked.nbytes) // PAGE))
 
     def check(self, places: np.ndarray) -> None:
+        # A flag for each page is quicker to go through than the rows, unless the pages are many more.
+        if len(flags := self._reader.is_checked[self._pages]) <= 16 * len(places) and flags.all():
+            return
         size = self.unchecked.strides[0]
         starts = self._offset + places * size
         for within in (*range(0, size - 1, PAGE), size - 1):
@@ -133,5 +138,5 @@ class Array:
         return self.unchecked.take(places, axis=0)
 
     def whole(self) -> np.ndarray:
-        self._reader.check(np.arange(self._offset // PAGE, -(-(self._offset + self.unchecked.nbytes) // PAGE)))
+        self._reader.check(np.arange(self._pages.start, self._pages.stop))
         return self.unchecked

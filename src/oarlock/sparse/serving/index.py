@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from oarlock.sparse.engine.jit import kernel
+from oarlock.sparse.engine.simd import prefetch
 from oarlock.sparse.serving.container import Array
 
 EVICTED, ABSENT = -1, -2
@@ -75,6 +76,7 @@ def _search(pairs: Any, keys: Any, found: Any, places: Any) -> None:
         for i in range(len(keys)):
             gap = np.float64(keys[i]) - np.float64(pairs[np.uint64(found[i]), 0])
             found[i] = min(max(found[i] + np.int64(gap * density), 0), count - 1)
+            prefetch(np.int64(pairs.ctypes.data), _PAIR_BYTES * found[i])
     # Steps that double from there, and then bisection, bound the cost of a bad guess.
     for i in range(len(keys)):
         key, low, high, step = keys[i], found[i], found[i] + 1, 1

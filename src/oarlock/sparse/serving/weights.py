@@ -103,8 +103,8 @@ class ServedTable(Source):
     def extra_repr(self) -> str:
         return str(self.dim)
 
-    def pull(self, ids: Any) -> Tensor:
-        """A copy of the rows, as float32 of shape `ids.shape + (dim,)`."""
+    def pull(self, ids: Any, *, create: bool | None = None) -> Tensor:
+        """A copy of the rows, as float32 of shape `ids.shape + (dim,)`. It makes none, whatever `create` says."""
         ids = as_ids(plain(ids))
         if is_traced():
             return self.read_traced(ids, None)
