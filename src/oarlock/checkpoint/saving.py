@@ -207,7 +207,7 @@ class _Save:
         self._name = coordinator.on_first(lambda: secrets.token_hex(8))
         self._earlier = coordinator.on_first(self._prepare)
         if self._plan.tables:
-            arguments = self._plan.tables, coordinator.index, folder, self._name, self.ending
+            arguments = self._plan.tables, coordinator.index, folder, self._name, self.ending, coordinator.paced
             coordinator.step(lambda: self._tables.begin(*arguments) if self._tables else None)
 
     def _prepare(self) -> list[str]:

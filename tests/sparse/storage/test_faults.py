@@ -1,6 +1,8 @@
 """A kill or a full disk loses no committed save, and never parts a checkpoint's tables from its dense state."""
 
 import contextlib
+import errno
+import itertools
 import os
 import random
 import resource
@@ -15,10 +17,11 @@ import torch
 
 import oarlock as ol
 from oarlock import rpc, sparse
-from oarlock.sparse.storage import files
-from tests.checkpoint.common import refused
+from oarlock.checkpoint.format import index
+from oarlock.sparse.storage import files, increments
+from tests.checkpoint.common import flip, refused
 from tests.comm.jobs import by_hand, succeed_by_hand
-from tests.sparse.common import assert_same
+from tests.sparse.common import assert_same, pushes, trained
 from tests.sparse.storage.common import Model, after, assert_same_model, assert_tidy, loaded, saves_in, train
 
 ROWS = 40000  # ten times the budget
@@ -108,6 +111,106 @@ def test_a_file_that_cannot_be_written_leaves_the_earlier_checkpoint(tmp_path, b
     assert_same_model(loaded(tmp_path / "a"), after(2))
     save(tmp_path / "a")
     assert_same_model(loaded(tmp_path / "a"), after(3))
+
+
+class AsCheckpoint:
+    error = ol.CheckpointError
+
+    def save(table, folder):
+        ol.save_state_dict(table, folder, incremental=True)
+
+    def load(folder):
+        ol.load_state_dict(table := sparse.Table(5, sparse.Adam()), folder)
+        return table
+
+    def saves(folder):
+        return index.read(folder).tables[0]["saves"]
+
+
+class Alone:
+    error, load = sparse.TableFileError, sparse.Table.load
+
+    def save(table, folder):
+        table.save(folder, incremental=True)
+
+    def saves(folder):
+        return files.read_index(folder)["saves"]
+
+
+@pytest.mark.parametrize("kind", [AsCheckpoint, Alone])
+@pytest.mark.parametrize("compaction", [{}, {"_MOST_INCREMENTS": 1}, {"_SMALL_BYTES": 0}], ids=str)
+def test_a_disk_that_fills_at_any_point_of_an_increment_or_a_compaction(tmp_path, monkeypatch, kind, compaction):
+    def until_full(function):
+        def call(*args, **options):
+            if next(room, None) is None:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return function(*args, **options)
+
+        return call
+
+    table = trained()
+    for ids, grads in pushes(5, count=2, seed=1):
+        table.push(ids, grads)
+        kind.save(table, tmp_path / "a")
+    for name, value in compaction.items():
+        monkeypatch.setattr(increments, name, value)
+    for calls in itertools.count():
+        earlier, room = kind.load(tmp_path / "a").export(), iter(range(calls))
+        table.push([calls], torch.ones(1, 5))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", until_full(lambda _: None))
+            patch.setattr(os, "replace", until_full(os.replace))
+            try:
+                kind.save(table, tmp_path / "a")
+                break
+            except kind.error as error:
+                assert "No space left" in str(error)
+        saved = kind.load(tmp_path / "a")
+        if saved.steps == table.steps:  # only the sync after the commit failed
+            break
+        assert_same(saved, earlier)
+    assert calls >= 3 and len(kind.saves(tmp_path / "a")) == {0: 1, 1: 2}.get(next(iter(compaction.values()), None), 3)
+    assert_same(kind.load(tmp_path / "a"), table)
+    table.push([0], torch.ones(1, 5))
+    kind.save(table, tmp_path / "a")
+    assert_same(kind.load(tmp_path / "a"), table)
+
+
+@pytest.mark.parametrize("kind", [AsCheckpoint, Alone])
+@pytest.mark.parametrize(("is_large", "is_noted"), [(False, False), (True, True), (True, False)])
+def test_an_increment_is_not_added_to_a_damaged_save(tmp_path, monkeypatch, capsys, kind, is_large, is_noted):
+    """Of a large save, damage that the file system has not noted is found in turn."""
+    if is_large:
+        monkeypatch.setattr(increments, "_CHECKED_WHOLE_BYTES", 0)
+    monkeypatch.setattr(increments, "_SMALL_BYTES", 1 << 20)
+    kind.save(table := trained(), tmp_path / "0")
+    part = tmp_path / "0" / kind.saves(tmp_path / "0")[0]["parts"][0]["file"]
+    changed = part.stat().st_mtime_ns + 10**10 * is_noted
+    flip(part, -1)
+    os.utime(part, ns=(changed, changed))
+    for step in range(1, 9 if is_large and not is_noted else 2):
+        table.push([step], torch.ones(1, 5))
+        kind.save(table, folder := tmp_path / str(step))
+    assert len(kind.saves(folder)) == 1 and not (folder / part.name).exists()
+    assert f"the checksum of {part.name} is wrong" in capsys.readouterr().err
+    assert_same(kind.load(folder), table)
+
+
+def test_a_save_that_lacks_rows_is_not_committed(tmp_path, monkeypatch):
+    (table := trained()).save(tmp_path)
+    table.push([1], torch.ones(1, 5))
+    call = table.backend.call
+
+    def losing_a_block(method, *args, **options):
+        if method == "read_snapshot":
+            monkeypatch.undo()
+            call(method, *args, **options)
+        return call(method, *args, **options)
+
+    monkeypatch.setattr(table.backend, "call", losing_a_block)
+    with pytest.raises(sparse.TableError, match="arrived from its shards"):
+        table.save(tmp_path)
+    assert_same(sparse.Table.load(tmp_path), trained())
 
 
 def fill_a_disk(disk):

@@ -1,5 +1,6 @@
 """Checkpoints and state dicts of tables on real servers, against the same model in one process."""
 
+import contextlib
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ from oarlock._util import waits
 from oarlock.checkpoint import saving
 from oarlock.checkpoint.format import index
 from oarlock.sparse.storage import files, import_export, moments
-from tests.checkpoint.common import flip, on_first, refused
+from tests.checkpoint.common import alone, flip, on_first, refused
 from tests.pool import Pool
 from tests.sparse.common import assert_same, pushes, trained
 from tests.sparse.storage.common import Model, after, assert_same_model, assert_tidy, loaded, saves_in, train
@@ -94,6 +95,50 @@ def test_a_checkpoint_holds_the_pushes_of_every_trainer(pool, tmp_path, options)
     pool.run(work)
     ol.load_state_dict(state := {}, tmp_path)
     assert state["ids"].tolist() == list(range(200)) and state["rows"].unique().tolist() == [-6]
+    assert len(index.read(tmp_path).tables) == 1
+
+
+@pytest.mark.parametrize("options", [{"synchronous": False}, {"geo_steps": 100}], ids=str)
+def test_a_kept_state_dict_is_saved_as_it_was_though_another_trainer_has_pushed(pool, tmp_path, options):
+    def saved(name):
+        ol.load_state_dict(state := {}, tmp_path / name, group=alone())
+        return state["rows"].unique().tolist()
+
+    def work():
+        table = sparse.Table(2, sparse.SGD(lr=1), initial_range=0, servers=servers(**options))
+        table.assign(torch.arange(100), torch.ones(100, 2))
+        best = table.state_dict()
+        ol.barrier()
+        if ol.rank() == 1:
+            table.push(torch.arange(100), -torch.ones(100, 2))
+            table.flush()
+        ol.barrier()
+        if ol.rank() == 0:
+            ol.save_state_dict(best, tmp_path / "alone", group=alone())
+            ol.save_state_dict(table.state_dict(), tmp_path / "later", group=alone())
+        with pytest.warns(UserWarning, match="has changed since") if ol.rank() else contextlib.nullcontext():
+            ol.save_state_dict(best, tmp_path / "together")
+        return saved("alone"), saved("together"), saved("later")
+
+    assert pool.run(work) == [([1], [1], [2])] * 2
+
+
+def test_modules_that_share_a_table_get_one_snapshot_beside_another_trainers_pushes(pool, tmp_path):
+    def work():
+        table = sparse.Table(2, sparse.SGD(lr=1), initial_range=0, servers=servers(synchronous=False))
+        table.assign(torch.arange(100), torch.ones(100, 2))
+        model = torch.nn.Sequential(sparse.Embedding(table), sparse.EmbeddingBag(table))
+        ol.save_state_dict(model.state_dict(), tmp_path)
+        first = import_export.state_of(table)
+        ol.barrier()
+        if ol.rank() == 1:
+            table.push(torch.arange(100), -torch.ones(100, 2))
+            table.flush()
+        ol.barrier()
+        second, later = import_export.state_of(table, beside=first), import_export.state_of(table)
+        return [state["rows"].unique().tolist() for state in (first, second, later)]
+
+    assert pool.run(work)[0] == [[1], [1], [2]]
     assert len(index.read(tmp_path).tables) == 1
 
 

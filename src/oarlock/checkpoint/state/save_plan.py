@@ -32,6 +32,8 @@ class TableItem:
     name: str
     holders: dict[int, int]
     writer: int
+    is_current: bool
+    """Whether the table's present rows are what all the holders gave."""
 
 
 def _is_copy(one: dict[str, Any], other: dict[str, Any]) -> bool:
@@ -118,10 +120,10 @@ class SavePlan:
         if (known := next((n for n, item in enumerate(self.tables) if item.holders == holders), None)) is not None:
             return known
         reports = {member: self._reports[member]["tables"][number] for member, number in holders.items()}
+        is_current = all(report["is_current"] and report["pushers"] <= len(holders) for report in reports.values())
         # Holders take turns. Of rows that were fixed earlier, the first one's count, as they do in a load.
-        turn = len(self.tables) % len(holders) if all(report["is_current"] for report in reports.values()) else 0
-        writer = list(holders)[turn]
-        self.tables.append(TableItem(reports[writer]["name"], holders, writer))
+        writer = list(holders)[len(self.tables) % len(holders) if is_current else 0]
+        self.tables.append(TableItem(reports[writer]["name"], holders, writer, is_current))
         return len(self.tables) - 1
 
     def _metadata(self, member: int, number: int) -> dict[str, Any]:

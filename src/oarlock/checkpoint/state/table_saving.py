@@ -22,6 +22,8 @@ class _Held:
     backend: Any
     fixed: TableState | None
     """Has the rows, unless they are the table's present ones. Only those can be saved as an increment."""
+    unsure: TableState | None
+    """Takes the place of `fixed`, unless every trainer is in the save and none has pushed since its `state_dict()`."""
 
     @property
     def is_current(self) -> bool:
@@ -49,31 +51,44 @@ class LocalTables:
         """Modules that share a table get one number for it."""
         if (state := entry.state) not in self._of_states:
             name, is_current = name.removesuffix(entry.key).removesuffix(".") or "the table", state.is_current()
-            rows = state.table if is_current else state.moment or state
+            is_unsure = is_current and not state.follows and state.is_shared
+            rows = state.table if is_current and not is_unsure else state.moment or state
             number = self._of_states[state] = self._of_rows.setdefault(rows, len(self._held))
             if number == len(self._held):
                 table = state.table if state.table is not None and state.table.is_open else None
                 backend = None if table is None else table.backend
-                self._held.append(_Held(name, table, backend, None if is_current else state))
+                self._held.append(
+                    _Held(name, table, backend, None if is_current else state, state if is_unsure else None)
+                )
                 self.outdated += [name] * state.is_outdated()
         return {"table": [self._of_states[state], entry.key]}
 
     def report(self, is_alone: bool, is_quick: bool, pace: Pace) -> list[dict[str, Any]]:
         """Equal identities mean equal rows. If `is_quick`, copies are compared only by what changed since a save."""
         return [
-            {"name": held.name, "is_current": held.is_current, "identity": _identity(held, is_alone, is_quick, pace)}
+            {
+                "name": held.name,
+                "is_current": held.is_current,
+                "pushers": held.backend.trainers if held.unsure else 1,
+                "identity": _identity(held, is_alone, is_quick, pace),
+            }
             for held in self._held
         ]
 
-    def begin(self, items: list[TableItem], member: int, folder: Path, save: str, ending: contextlib.ExitStack) -> None:
+    def begin(
+        self, items: list[TableItem], member: int, folder: Path, save: str, ending: contextlib.ExitStack, pace: Pace
+    ) -> None:
         """Fix what is saved. The snapshots last until they are written, or else until `ending`."""
+        self._of_rows.clear()
         for place, item in enumerate(items):
             if member not in item.holders:
                 continue
             held, name = self._held[item.holders[member]], index.table_save_name(save, place)
+            if held.unsure:
+                held.fixed, held.unsure = None if item.is_current else held.unsure, None
             if member == item.writer:
                 snapshot = ending.enter_context(contextlib.ExitStack())
-                self._begun[place] = _begin(held, snapshot, folder, name, self._incremental, self._background)
+                self._begun[place] = _begin(held, snapshot, folder, name, self._incremental, self._background, pace)
             elif held.is_current and held.backend.trainers == 1:
                 # The copy notes this save too, so that it knows what has changed by the next.
                 with import_export.snapshot(held.table, True, name=name):
@@ -91,7 +106,7 @@ class LocalTables:
     def remember(self, items: list[TableItem], member: int, folder: Path, records: list[dict[str, Any]]) -> None:
         for item, record in zip(items, records, strict=True):
             if member in item.holders and (held := self._held[item.holders[member]]).is_current:
-                increments.remember(held.backend, contents.Chain(folder, record["saves"]))
+                increments.remember(held.backend, contents.Chain(folder / index.INDEX, record["saves"]))
 
 
 def _identity(held: _Held, is_alone: bool, is_quick: bool, pace: Pace) -> str:
@@ -110,7 +125,13 @@ def _identity(held: _Held, is_alone: bool, is_quick: bool, pace: Pace) -> str:
 
 
 def _begin(
-    held: _Held, snapshot: contextlib.ExitStack, folder: Path, name: str, incremental: bool, background: bool
+    held: _Held,
+    snapshot: contextlib.ExitStack,
+    folder: Path,
+    name: str,
+    incremental: bool,
+    background: bool,
+    pace: Pace,
 ) -> _Begun:
     table, earlier = held.table, []
     if (state := held.fixed) is not None:
@@ -120,7 +141,7 @@ def _begin(
         return _Begun(now._replace(name=name), [], snapshot)
     if incremental:
         chains = increments.known(held.backend, folder)
-        earlier = increments.base(chains, table.spec, len(table), folder, index.TABLE_PREFIX)
+        earlier = increments.base(chains, table.spec, len(table), folder, index.TABLE_PREFIX, pace)
     if background:
         snapshot.enter_context(moments.watch_of(held.backend).kept_open())
     now = snapshot.enter_context(import_export.snapshot(table, True, increments.last_name(earlier), name))

@@ -20,10 +20,14 @@ _HASHED_AT_ONCE = 1 << 16
 
 
 class Chain(NamedTuple):
-    """A whole save and the incremental ones after it, as an index lists them, and the folder that has their files."""
+    """A whole save and the incremental ones after it, and the index that lists them, beside their files."""
 
-    folder: Path
+    listed_in: Path
     saves: list[dict[str, Any]]
+
+    @property
+    def folder(self) -> Path:
+        return self.listed_in.parent
 
 
 class Contents(NamedTuple):
@@ -52,7 +56,7 @@ def of_files(path: Path, index: files.Index) -> Contents:
         for part in files.parts_of(index):
             yield files.read_part(folder, part, spec.width)
 
-    chain = Chain(folder.absolute(), index["saves"])
+    chain = Chain(path.absolute(), index["saves"])
     return Contents(spec, index["steps"], index["rows"], blocks(), index["saves"][-1]["name"], chain=chain)
 
 

@@ -81,6 +81,11 @@ class TableState:
     def follows(self) -> bool:
         return self.table is not None and self.tensors is None and self.moment is None
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other trainers can change the table without this one."""
+        return self.table.backend.trainers > 1 and not self.table.backend.is_synchronous
+
     def is_outdated(self) -> bool:
         """Whether this trainer has changed the table since the rows were fixed."""
         if self.table is None or self.follows or not self.table.is_open:

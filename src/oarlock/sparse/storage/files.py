@@ -88,6 +88,11 @@ def check_sizes(folder: Path, index: Index) -> None:
             raise TableFileError(f"{path} is damaged: it has {size:,} bytes, not {part['bytes']:,}.")
 
 
+def is_intact(folder: Path, part: dict[str, Any]) -> bool:
+    with open(folder / part["file"], "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == part["sha256"]
+
+
 def read_part(folder: Path, part: dict[str, Any], width: int) -> tuple[np.ndarray, np.ndarray | None]:
     """Ids with their rows, or with None if they were removed."""
     path = folder / part["file"]

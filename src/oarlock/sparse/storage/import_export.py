@@ -48,9 +48,13 @@ def snapshot(table: Any, is_save: bool = False, base: str | None = None, name: s
     backend, name, process = table.backend, name or secrets.token_hex(8), os.getpid()
 
     def blocks() -> Iterator[Block]:
+        read = 0
         for shard in range(backend.shards):
             while update := backend.call("read_snapshot", name, rows_per_block(spec), only=shard)[0]:
+                read += len(update.ids)
                 yield update.ids, update.values
+        if is_whole and read != count:  # a save that cannot be loaded must not replace one that can
+            raise TableError(f"The table has {count:,} rows, but {read:,} arrived from its shards. Try again.")
 
     try:
         with table.lock:
@@ -140,12 +144,12 @@ def save(table: Any, folder: Path, incremental: bool) -> None:
             chains = increments.known(backend, folder)
             if all(chain.folder == folder for chain in chains[:1]):  # another trainer may have saved here since
                 with contextlib.suppress(TableFileError):
-                    chains.insert(0, Chain(folder, files.read_index(folder)["saves"]))
+                    chains.insert(0, Chain(folder / files.INDEX, files.read_index(folder)["saves"]))
             earlier = increments.base(chains, table.spec, len(table), folder, files.PREFIX)
         with snapshot(table, True, increments.last_name(earlier)) as now:
             index = increments.write(now, earlier, folder, files.PREFIX, like)
         files.write_index(folder, {"table_id": table.table_id, **index})
-        increments.remember(backend, Chain(folder, index["saves"]))
+        increments.remember(backend, Chain(folder / files.INDEX, index["saves"]))
 
 
 @contextlib.contextmanager
@@ -200,14 +204,16 @@ def contents_of(state: TableState) -> contextlib.AbstractContextManager[Contents
     return state.moment.contents()
 
 
-def state_of(table: Any) -> dict[str, Tensor]:
-    """The table's entries in a module's `state_dict`."""
+def state_of(table: Any, beside: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+    """The table's entries in a module's `state_dict`, which holds `beside` so far."""
     backend, source, moment = table.backend, functools.partial(snapshot, table), None
     if not entries.wants_references.get():
-        # Modules that share a table each ask for it. On asynchronous servers it may have changed in between.
+        # Modules that share a table each ask for it, and must get the same rows whatever other trainers do meanwhile.
         last = _last_states.get(backend, lambda: None)()
-        if last and last.moment and backend.is_synchronous and last.is_current():
-            moment = last.moment if last.moment.facts.count == len(table) else None
+        if last and last.moment and last.is_current():
+            is_same_call = any(isinstance(x, entries.Entry) and x.state is last for x in (beside or {}).values())
+            if is_same_call or (last.moment.facts.count, last.moment.facts.steps) == (len(table), table.steps):
+                moment = last.moment
         moment = moment or Moment(backend, source(), BLOCK_BYTES)
     state = TableState(table, source, moment)
     _last_states[backend] = weakref.ref(state)

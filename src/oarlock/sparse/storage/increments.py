@@ -6,9 +6,11 @@ A folder always has every file that its index lists: those of another folder's s
 import contextlib
 import os
 import weakref
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from oarlock.comm.settings import settings
 from oarlock.sparse.engine.spec import Spec
 from oarlock.sparse.errors import TableFileError
 from oarlock.sparse.storage import files
@@ -22,6 +24,8 @@ _SMALL_BYTES = 32 << 10
 _PART_BYTES, _SAVE_BYTES = 200, 4096
 _MOST_INCREMENTS = 32
 _FOLDERS_REMEMBERED = 16
+# Reading all of a large base at each save would cost what increments are meant to spare, so its files take turns.
+_CHECKED_WHOLE_BYTES, _TURNS = 32 << 20, 8
 
 _chains: "weakref.WeakKeyDictionary[Backend, dict[Path, Chain]]" = weakref.WeakKeyDictionary()
 
@@ -38,13 +42,32 @@ def known(backend: Backend, folder: Path | None = None) -> list[Chain]:
     return sorted(newest_first, key=lambda chain: chain.folder != folder)
 
 
-def base(chains: list[Chain], spec: Spec, count: int, folder: Path, prefix: str) -> list[dict[str, Any]]:
+def base(
+    chains: list[Chain], spec: Spec, count: int, folder: Path, prefix: str, pace: Callable[..., Iterable[Any]] = iter
+) -> list[dict[str, Any]]:
     """The saves to add to, whose files are then in `folder` under `prefix`. Empty if the next should be whole."""
     for chain in chains:
         with contextlib.suppress(TableFileError, OSError):  # it was deleted, or cannot be linked to from here
             files.check_sizes(chain.folder, {"saves": chain.saves})
-            return [_linked(save, chain.folder, folder, prefix) for save in _worth_keeping(chain.saves, spec, count)]
+            saves = [_linked(save, chain.folder, folder, prefix) for save in _worth_keeping(chain.saves, spec, count)]
+            for part in pace(_due_for_a_check(saves, chain, folder)):
+                if not files.is_intact(folder, part):
+                    settings.say(
+                        f"The save in {chain.folder} is damaged, and so is any that shares its files: the checksum of"
+                        f" {part['file']} is wrong. The table is now saved whole."
+                    )
+                    return []
+            return saves
     return []
+
+
+def _due_for_a_check(saves: list[dict[str, Any]], chain: Chain, folder: Path) -> Iterator[dict[str, Any]]:
+    """The parts that have been written to since their commit, and those whose turn it is."""
+    parts, committed = files.parts_of({"saves": saves}), chain.listed_in.stat().st_mtime_ns
+    turns = 1 if sum(part["bytes"] for part in parts) <= _CHECKED_WHOLE_BYTES else _TURNS
+    for place, part in enumerate(parts):
+        if (place - len(chain.saves)) % turns == 0 or (folder / part["file"]).stat().st_mtime_ns > committed:
+            yield part
 
 
 def _worth_keeping(saves: list[dict[str, Any]], spec: Spec, count: int) -> list[dict[str, Any]]:

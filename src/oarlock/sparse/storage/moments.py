@@ -34,9 +34,9 @@ class Watch:
 
     def __call__(self, is_closing: bool) -> None:
         self.changes += 1
-        if is_closing and not threading.main_thread().is_alive():
-            return  # the process is ending, and nobody will read them
-        while self.moments and (is_closing or not self._is_local):
+        # Once the process is ending, nobody will read them.
+        must_move = threading.main_thread().is_alive() if is_closing else not self._is_local
+        while self.moments and must_move:
             with contextlib.suppress(KeyError):  # another thread took the last
                 self.moments.pop().move_here()
         for ended in tuple(self._saves) if is_closing else ():
