@@ -63,15 +63,43 @@ def test_only_a_push_makes_a_row_and_admission_fills_it():
     torch.testing.assert_close(table.pull(5), torch.tensor([-3.0, 3, -1]), atol=2e-4, rtol=0)
 
 
-def test_without_paddles_rules_the_optimizer_is_torchs():
-    accessor = sparse.CtrAccessor(paddle_rules=False)
-    plain, counted = sparse.Table(4, sparse.Adam(lr=0.1)), sparse.Table(4, sparse.Adam(lr=0.1), accessor)
+@pytest.mark.parametrize(
+    ("make", "paddle_rules"),
+    [
+        (lambda: sparse.Adam(lr=0.1), False),
+        (lambda: sparse.Adagrad(lr=0.1, weight_decay=0.3), False),
+        (lambda: sparse.Ftrl(lr=0.1, l1=0.5, l2=0.2, beta=1, initial_accumulator_value=0.1), True),
+    ],
+)
+def test_without_a_rule_of_paddles_the_optimizer_is_the_plain_one(make, paddle_rules):
+    plain, counted = sparse.Table(4, make()), sparse.Table(4, make(), sparse.CtrAccessor(paddle_rules=paddle_rules))
     known = torch.cat([ids for ids, _ in pushes(4)]).unique()
     counted.assign(known, plain.pull(known))
     for ids, grads in pushes(4):
         plain.push(ids, grads)
         counted.push(ids, grads)
     torch.testing.assert_close(counted.pull(known), plain.pull(known))
+
+
+@pytest.mark.parametrize("kind", [sparse.Adagrad, sparse.RowwiseAdagrad])
+def test_paddles_adagrad_adds_weight_decay_after_dividing_by_shows(kind):
+    table, generator = sparse.Table(10, kind(lr=0.1, weight_decay=0.3), sparse.CtrAccessor()), np.random.default_rng(0)
+    weight, total = generator.standard_normal(10), np.zeros(10)
+    table.assign(5, weight)
+    for shows in (1, 4, 2):
+        table.push(5, grad := generator.standard_normal(10), shows=shows)
+        grad = grad / shows + 0.3 * weight
+        weight = weight - 0.1 * grad * np.sqrt(3 / (3 + total))
+        total += grad**2 if kind is sparse.Adagrad else np.r_[grad[0] ** 2, [np.mean(grad[1:] ** 2)] * 9]
+    torch.testing.assert_close(table.pull(5), torch.tensor(weight).float())
+
+
+def test_adam_cannot_stop_being_lazy_under_an_accessor():
+    table = sparse.Table(16, sparse.Adam(), sparse.CtrAccessor())
+    table.optimizer.load_state_dict(sparse.Adam(lazy=False).state_dict())
+    with pytest.raises(sparse.TableError, match="Leave out lazy=False"):
+        table.push([1], torch.ones(1, 16))
+    assert len(table) == table.steps == 0
 
 
 def test_rows_unseen_for_too_long_are_evicted():

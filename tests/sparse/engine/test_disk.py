@@ -1,5 +1,6 @@
 """Tables with a memory budget, against tables in memory and against a dict."""
 
+import concurrent.futures
 import errno
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from oarlock import sparse
 from oarlock.sparse.engine.batch import Update
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.disk import runs
+from oarlock.sparse.engine.index import Index
 from oarlock.sparse.engine.local_table import LocalTable
 from tests.sparse.common import assert_same, vocabulary
 
@@ -257,6 +259,73 @@ def test_a_failed_write_changes_nothing_and_training_goes_on(tmp_path, monkeypat
             getattr(plain, method)(*args)
     assert "push" in failures and (len(failures) > 1) == counted
     assert shard.status() == plain.status() and state_of(shard) == state_of(plain)
+
+
+def test_a_step_of_every_row_that_meets_a_full_disk_makes_no_row(tmp_path, monkeypatch):
+    budget = {"folder": tmp_path, "memory": 4 * MEMORY}
+    table, plain = (train(sparse.Table(DIM, sparse.Adam(lazy=False), **own), 10) for own in (budget, {}))
+    table.backend._shard._store.vacate()
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(sparse.TableFileError, match="No space left"):
+        patch.setattr(os, "pwrite", full)
+        table.push([0, 77, 78], torch.ones(3, DIM))
+    assert len(table) == len(plain)
+    assert_same(train(table, 2, seed=1), train(plain, 2, seed=1))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_signal_is_handled_after_the_push_that_it_meets(tmp_path, monkeypatch, on_disk, number):
+    budget = {"folder": tmp_path, "memory": MEMORY} if on_disk else {}
+    table, plain, add, seen = train(sparse.Table(DIM, **budget), 5), train(sparse.Table(DIM), 5), Index.add, []
+
+    def add_and_signal(*args):
+        add(*args)
+        signal.raise_signal(number)
+
+    def handler(*_):
+        seen.append(table.export())
+        raise KeyboardInterrupt
+
+    previous = signal.signal(number, handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Index, "add", add_and_signal)
+            train(table, 1, seed=1)
+    finally:
+        restored = signal.signal(number, previous)
+    assert restored is handler and len(seen) == 1
+    assert_same(seen[0], train(plain, 1, seed=1))
+    assert_same(train(table, 3, seed=2), train(plain, 3, seed=2))
+
+
+def test_threads_push_and_save_at_once(tmp_path):
+    table, ids = sparse.Table(DIM, sparse.SGD(lr=1), initial_range=0, folder=tmp_path, memory=MEMORY), IDS[:1500]
+
+    def work():
+        for _ in range(8):
+            table.push(ids, -torch.ones(len(ids), DIM))
+            table.save(tmp_path / "save", incremental=True)
+            saved = sparse.Table.load(tmp_path / "save")
+            assert torch.equal(saved.export()["weight"], torch.full((len(ids), DIM), float(saved.steps)))
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        for future in [pool.submit(work) for _ in range(3)]:
+            future.result()
+    assert torch.equal(table.pull(ids), torch.full((len(ids), DIM), 24.0))
+
+
+def test_a_relative_folder_stays_where_it_was(tmp_path, monkeypatch):
+    (tmp_path / "later").mkdir()
+    monkeypatch.chdir(tmp_path)
+    table, plain = sparse.Table(DIM, folder="cold", memory=MEMORY), train(sparse.Table(DIM), 5)
+    monkeypatch.chdir("later")
+    table.load_state_dict(plain.state_dict())
+    assert_same(table, plain)
+    assert not os.listdir()
 
 
 def test_with_a_full_disk_the_table_can_be_read_out_and_only_an_open_snapshot_fails(tmp_path):

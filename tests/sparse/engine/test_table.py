@@ -158,6 +158,14 @@ def test_growth_loses_and_confuses_no_row(stride):
     assert len(table) == 150_000
 
 
+def test_a_view_of_rows_as_in_a_traceback_survives_their_growth():
+    table = sparse.Table(2, sparse.SGD(lr=1), initial_range=0)
+    table.push([7], -torch.ones(1, 2))
+    view = table.backend._shard._store.wide.data[:1]
+    table.pull(torch.arange(100_000))
+    assert view.tolist() == table.pull([7]).tolist() == [[1, 1]]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_index_agrees_with_a_dict_while_it_changes_size(seed):
     generator, index, oracle, moves = np.random.default_rng(seed), Index(), {}, 0

@@ -1,6 +1,7 @@
 """The shard of a table that one process holds, and every operation on its rows. Callers validate the input."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -13,10 +14,11 @@ from oarlock.sparse.engine.batch import Update, take
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.disk.cache import Cache
 from oarlock.sparse.engine.index import MISSING, Index
+from oarlock.sparse.engine.interrupts import uninterrupted
 from oarlock.sparse.engine.snapshot import Bases, Snapshot
-from oarlock.sparse.engine.spec import ADMITTED, CLICK, SHOW, UNSEEN, Spec
+from oarlock.sparse.engine.spec import ADMITTED, CLICK, SHOW, UNSEEN, Spec, check_lazy
 from oarlock.sparse.engine.store import Change, Store
-from oarlock.sparse.errors import TableError
+from oarlock.sparse.errors import TableError, TableFileError
 from oarlock.sparse.optimizers import Constants
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -27,10 +29,13 @@ COLDNESS = np.dtype([("score", np.float32), ("recency", np.float32), ("id", np.i
 def _locked(method: Method) -> Method:
     @functools.wraps(method)
     def call(self: "LocalTable", *args: Any) -> Any:
-        with self.lock:
+        def whole() -> Any:
             result = method(self, *args)
             self._store.settle()
             return result
+
+        with self.lock:
+            return uninterrupted(whole)
 
     return cast(Method, call)
 
@@ -58,6 +63,7 @@ class SnapshotInfo(NamedTuple):
 
 class LocalTable:
     def __init__(self, spec: dict[str, Any], budget: Budget | None = None) -> None:
+        budget = budget and Budget(os.path.abspath(budget.folder), budget.memory)  # a load may come after a chdir
         self.lock, self.budget = threading.RLock(), budget
         self._snapshots: dict[str, Snapshot] = {}
         self._staged: LocalTable | None = None
@@ -104,27 +110,37 @@ class LocalTable:
     def push(self, update: Update, settings: dict[str, Any]) -> int:
         """One step of the optimizer. Returns the number of rows."""
         spec, store, grads = self.spec, self._store, np.ascontiguousarray(update.values)
+        check_lazy(spec.accessor, settings)
         spec.optimizer.param_groups[0].update(settings)
         rule = rules.RULES.index(spec.optimizer.paddle_rule if spec.paddle else spec.optimizer.rule)
         constants = spec.optimizer.constants(self._steps + 1, spec.paddle)
-        places, _ = store.find(update.ids, self._initialize)
         if settings.get("lazy", True):
+            places, _ = store.find(update.ids, self._initialize)
             store.before_change(update.ids, places)
             if spec.accessor:
                 self._push_counted(spec.accessor, rule, constants, places, update._replace(values=grads))
             else:
                 rules.update(rule, store.wide.data, places, grads, tuple(constants))
         else:
-            pushed = Index()
-            pushed.add(update.ids, np.arange(len(grads), dtype=np.int32))
-
-            def step(ids: np.ndarray, rows: np.ndarray) -> None:
-                own = take(grads, pushed.find(ids)[0], spec.dim)
-                rules.update(rule, rows, np.arange(len(ids), dtype=np.int32), own, tuple(constants))
-
-            store.sweep(step)
+            self._push_to_all(rule, constants, update.ids, grads)
         self._steps += 1
         return store.count
+
+    def _push_to_all(self, rule: int, constants: Constants, pushed: np.ndarray, grads: np.ndarray) -> None:
+        store, positions = self._store, Index()
+        positions.add(pushed, np.arange(len(grads), dtype=np.int32))
+
+        def step(ids: np.ndarray, rows: np.ndarray) -> None:
+            own = take(grads, positions.find(ids)[0], self.spec.dim)
+            rules.update(rule, rows, np.arange(len(ids), dtype=np.int32), own, tuple(constants))
+
+        is_new = store.find(pushed)[0] == MISSING
+        places, _ = store.find(pushed, self._initialize)
+        try:
+            store.sweep(step)
+        except TableFileError:  # which comes before any row changes or moves
+            store.remove(pushed[is_new], places[is_new])
+            raise
 
     def _push_counted(
         self, accessor: CtrAccessor, rule: int, constants: Constants, places: np.ndarray, update: Update
@@ -275,7 +291,7 @@ class LocalTable:
         block = Update(np.empty(most, np.int64), np.empty((most, width), np.float32))
         while count < most:
             with self.lock:  # for one piece at a time, so that pushes go on
-                if (rows := snapshot.read(most - count)) is None:
+                if (rows := uninterrupted(functools.partial(snapshot.read, most - count))) is None:
                     break
             start, count = count, count + len(rows.ids)
             block.ids[start:count], block.values[start:count] = rows.ids, rows.values

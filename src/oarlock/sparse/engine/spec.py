@@ -30,6 +30,11 @@ def as_int64(name: str, value: Any) -> int:
     return number - 2**64 if number >= 2**63 else number
 
 
+def check_lazy(accessor: CtrAccessor | None, settings: dict[str, Any]) -> None:
+    if accessor and not settings.get("lazy", True):
+        raise TableError("Table: an accessor updates only the rows that are pushed. Leave out lazy=False.")
+
+
 class Segment(NamedTuple):
     """Weights that the optimizer treats as one row, and the column where their state starts."""
 
@@ -60,8 +65,7 @@ class Spec:
             raise TableTypeError(f"Table: optimizer is {optimizer!r}. Give one of {names}.")
         if not isinstance(accessor, CtrAccessor | None):
             raise TableTypeError(f"Table: accessor is {accessor!r}. Give sparse.CtrAccessor(...), or None.")
-        if accessor and not optimizer.settings().get("lazy", True):
-            raise TableError("Table: an accessor updates only the rows that are pushed. Leave out lazy=False.")
+        check_lazy(accessor, optimizer.settings())
         if initial_range is None:
             initial_range = accessor.initial_range if accessor else 0.01
         dim, seed = check_integer("Table: dim", dim, 1, MAX_DIM), as_int64("Table: seed", seed)

@@ -126,7 +126,7 @@ class Pool:
 
     def resize(self, capacity: int) -> None:
         self.data = self.tags = self._gaps = np.empty(0)
-        sizes = self.blank.nbytes, 4, 4
+        width, sizes = len(self.blank), (self.blank.nbytes, 4, 4)
         try:
             for number, size in enumerate(sizes):
                 self._memory[number] = pages(size * capacity, self._memory[number])
@@ -134,8 +134,9 @@ class Pool:
             raise MemoryError(f"There is no memory for {capacity:,} rows of {sizes[0]} bytes.") from error
         finally:
             capacity = min(len(memory) // size for memory, size in zip(self._memory, sizes, strict=True))
-            self.data = np.ndarray((capacity, len(self.blank)), np.float32, self._memory[0])
-            self.tags, self._gaps = (np.ndarray(capacity, np.int32, memory) for memory in self._memory[1:])
+            # Unlike `np.ndarray`, `frombuffer` pins the memory, so a view that outlives this call never dangles.
+            self.data = np.frombuffer(self._memory[0], np.float32, capacity * width).reshape(-1, width)
+            self.tags, self._gaps = (np.frombuffer(memory, np.int32, capacity) for memory in self._memory[1:])
 
     @property
     def gaps(self) -> np.ndarray:
@@ -274,6 +275,11 @@ class Store:
         for pool, _, rows in self.by_pool(places):
             pool.give_back(rows)
 
+    def remove(self, ids: np.ndarray, places: np.ndarray) -> None:
+        """Remove rows that have no copy on disk."""
+        self._drop(ids, places)
+        self.count -= len(ids)
+
     def _compact(self) -> None:
         """Move the last rows into the gaps, and give the memory back."""
         for pool in (pool for pool in self.pools if pool.count < pool.end):
@@ -325,8 +331,7 @@ class Store:
                 places = pool.flip((rows.start + doomed).astype(np.int32))
                 for watcher in self.watchers.values():
                     watcher.preserve(ids[doomed], places)
-                self._drop(ids[doomed], places)
-                self.count -= len(doomed)
+                self.remove(ids[doomed], places)
         self._compact()
 
     def set_aside(self, rows: Rows) -> Callable[[], Rows]:

@@ -6,7 +6,6 @@ as without a budget. The clock algorithm picks the rows that leave, a partition 
 
 import contextlib
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -26,7 +25,7 @@ _LEAST_MEMORY, _LEAST_ROWS = 32 << 10, 64
 class Cache(Store):
     def __init__(self, layout: Layout, budget: Budget) -> None:
         super().__init__(layout)
-        self._folder, self._memory = os.path.abspath(budget.folder), budget.memory
+        self._folder, self._memory = budget.folder, budget.memory
         if self._memory < (least := max(_LEAST_MEMORY, _LEAST_ROWS * self.wide.row_bytes)):
             raise TableError(
                 f"Table: memory is {self._memory:,} bytes, which is too little to work in. Give at least {least:,},"
