@@ -44,7 +44,7 @@ def main(rows=10_000_000, steps=500):
         for _ in range(20):
             step(next(stream))  # the kernels and a batch's buffers take memory too
         table.close()
-        contenders = {"in memory": filled(size)}
+        empty, contenders = resident(), {"in memory": filled(size)}
         before = resident()
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         contenders["with a budget"] = filled(size, folder=folder, memory=budget)
@@ -57,6 +57,7 @@ def main(rows=10_000_000, steps=500):
         peak = resident("VmHWM") - before
     print(f"{rows:,} Adagrad rows of {2 * 4 * DIM} bytes, a budget of {budget / 1e6:.0f} MB, Zipf exponent {EXPONENT}")
     print(f"  peak resident memory {peak / 1e6:.0f} MB, {peak / budget:.2f}x the budget")
+    print(f"  without a budget {(before - empty) / 1e6:,.0f} MB")
     times = {name: 1e3 * np.array(taken[steps // 5 :]) for name, taken in seconds.items()}  # once the cache is warm
     for name, taken in times.items():
         (wall, cpu), (ratio, cpu_ratio) = taken.mean(0), taken.mean(0) / times["in memory"].mean(0)

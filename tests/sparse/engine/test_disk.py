@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from oarlock import sparse
 from oarlock.sparse.engine.batch import Update
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.disk import runs
+from oarlock.sparse.engine.disk.scratch import Scratch
 from oarlock.sparse.engine.index import Index
 from oarlock.sparse.engine.local_table import LocalTable
 from tests.sparse.common import assert_same, vocabulary
@@ -227,6 +229,22 @@ def test_memory_and_files_stay_bounded(tmp_path):
     files = {run.file for part in shard._store._cold.parts for run in part}
     assert sum(os.fstat(file.descriptor).st_size for file in files) < 4 * 12_000 * (4 * spec.width + 12)
     assert len(os.listdir("/dev/fd")) <= before and state_of(shard) == state_of(plain)
+
+
+def test_snapshots_that_overlap_give_their_room_back(tmp_path, monkeypatch):
+    files, append, sizes = weakref.WeakSet(), Scratch.append, []
+    monkeypatch.setattr(Scratch, "append", lambda file, blocks: files.add(file) or append(file, blocks))
+    shard = LocalTable(spec_of(True).to_json(), Budget(str(tmp_path), MEMORY))
+    shard.push(Update(IDS, np.ones((3000, DIM), F), np.ones((3000, 3), F)), {})
+    for day in range(8):
+        shard.begin_snapshot(str(day), False, None)
+        shard.end_day()
+        shard.end_snapshot(str(day - 1))
+        sizes.append(sum(os.fstat(file.descriptor).st_size for file in files))
+    assert sizes == [sizes[0]] * 8
+    shard.end_snapshot("7")
+    del shard
+    assert not files
 
 
 def test_rows_that_are_not_admitted_are_small_on_disk_too(tmp_path):

@@ -53,7 +53,7 @@ class Snapshot:
 
     def _keep(self, blocks: Iterator[Rows]) -> None:
         try:
-            self._copied.extend(self.store.set_aside(rows) for rows in blocks if len(rows.ids))
+            self._copied.extend(self.store.set_aside(self, rows) for rows in blocks if len(rows.ids))
         except TableFileError as error:  # which fails the save, and not the push that came upon it
             self._failure, self._cursor = str(error), HASHES
             self._copied.clear()

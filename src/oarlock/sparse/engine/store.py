@@ -334,7 +334,7 @@ class Store:
                 self.remove(ids[doomed], places)
         self._compact()
 
-    def set_aside(self, rows: Rows) -> Callable[[], Rows]:
+    def set_aside(self, owner: Watcher, rows: Rows) -> Callable[[], Rows]:
         """Keep copies of rows for later, and return what gets them back."""
         return lambda: rows
 

@@ -16,7 +16,7 @@ from oarlock.sparse.engine.disk.runs import Runs
 from oarlock.sparse.engine.disk.scratch import Scratch
 from oarlock.sparse.engine.index import MISSING
 from oarlock.sparse.engine.spec import Layout
-from oarlock.sparse.engine.store import DIRTY, FLAG_BITS, NARROW, USED, Change, Rows, Store
+from oarlock.sparse.engine.store import DIRTY, FLAG_BITS, NARROW, USED, Change, Rows, Store, Watcher
 from oarlock.sparse.errors import TableError, TableFileError
 
 _LEAST_MEMORY, _LEAST_ROWS = 32 << 10, 64
@@ -35,7 +35,8 @@ class Cache(Store):
         self.block_rows = max(min(self._memory // 128, 1 << 20), 1 << 16) // layout.blank.nbytes + 1
         parts = 1 << min(max((self._memory >> 22).bit_length(), 1), 4)
         self._cold = Runs(self._folder, layout, self.index, parts, self._memory // 4, self.block_rows)
-        self._aside: weakref.ref[Scratch] | None = None  # it goes with the last snapshot that needs it
+        # A file for each snapshot: one that they shared would grow for as long as any two overlapped.
+        self._aside: weakref.WeakKeyDictionary[Watcher, weakref.ref[Scratch]] = weakref.WeakKeyDictionary()
         self._hand = self._lacked = 0
         Scratch(self._folder)  # a folder that cannot be written fails now, and not hours later
 
@@ -140,11 +141,11 @@ class Cache(Store):
         self.count = kept + self.index.count
         super().sweep(change, is_doomed)
 
-    def set_aside(self, rows: Rows) -> Callable[[], Rows]:
-        file = self._aside() if self._aside else None
+    def set_aside(self, owner: Watcher, rows: Rows) -> Callable[[], Rows]:
+        file = self._aside[owner]() if owner in self._aside else None
         if file is None or file.is_inherited:
             file = Scratch(self._folder)
-            self._aside = weakref.ref(file)
+            self._aside[owner] = weakref.ref(file)  # it goes with the last of its rows
         words, start, count = self._cold.encode(rows), file.size, len(rows.ids)
         file.append([words])
         size = len(words)
