@@ -87,7 +87,8 @@ def test_a_program_of_a_training_model_makes_no_rows_and_takes_no_step(strict):
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_program_outlives_the_trainer_that_exported_it(model, strict, tmp_path):
     torch.export.save(exported(model, strict=strict), file := io.BytesIO())
-    first, second = (torch.export.load(io.BytesIO(file.getvalue())).module() for _ in range(2))
+    loaded = torch.export.load(io.BytesIO(file.getvalue()))
+    first, second = loaded.module(), loaded.module()  # torch gives both the same tensors
     sparse.export_weights(model, tmp_path / "monday")
     (restarted := Model()).load_state_dict(model.state_dict())
     sparse.export_weights(train(restarted, [8]), tmp_path / "tuesday")
@@ -102,6 +103,31 @@ def test_a_program_outlives_the_trainer_that_exported_it(model, strict, tmp_path
         wanted = restarted(*inputs)
         restarted.users.table.close()
         assert torch.equal(second(*inputs), wanted)
+
+
+def tied_model():
+    model = nn.Sequential(sparse.Embedding(sparse.Table(2)), nn.BatchNorm1d(2), nn.Linear(2, 2), nn.Linear(2, 2))
+    model[3].weight = model[2].weight
+    for _ in range(2):
+        model(torch.arange(5))
+    return model.eval()
+
+
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_program_with_tied_weights_and_batch_norm(strict, tmp_path):
+    first, second, ids = tied_model(), tied_model(), torch.arange(7)
+    program, before = torch.export.export(first, (ids,), strict=strict).module(), first(ids)
+    sparse.export_weights(second, tmp_path / "tied")
+    with sparse.open_weights(tmp_path / "tied") as weights:
+        weights.load_into(program)
+        assert torch.equal(program(ids), second(ids)) and torch.equal(first(ids), before)
+    second[3] = nn.Linear(2, 2)
+    sparse.export_weights(second, tmp_path / "untied")
+    sparse.export_weights(tied_model().append(nn.Linear(2, 2)), tmp_path / "deeper")
+    for name, problem in (("untied", r"'[23].weight'"), ("deeper", "'4.bias' is missing in the model")):
+        for target in (program, first):
+            with sparse.open_weights(tmp_path / name) as weights, pytest.raises(sparse.TableError, match=problem):
+                weights.load_into(target)
 
 
 def test_a_program_takes_no_weights_of_another_shape(model, program, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import json
 import multiprocessing
 import os
 import pickle
@@ -226,6 +227,18 @@ def test_ids_of_any_pattern_are_found(spacing):
     sparse.export_weights(table, "weights")
     with sparse.open_weights("weights") as weights:
         assert_serves(weights["table"], table, torch.cat([ids, ends]))
+
+
+def test_the_file_can_be_read_by_its_documented_layout(tmp_path):
+    table = trained()
+    sparse.export_weights(table, "weights")
+    data, want = (tmp_path / "weights").read_bytes(), table.export()
+    (entry,) = json.loads(data[-16 - int.from_bytes(data[-16:-8], "little") : -16])["tables"]
+    pairs = np.frombuffer(data, "<i8", 2 * entry["index"][1], entry["index"][0]).reshape(-1, 2).tolist()
+    rows = np.frombuffer(data, "<f4", entry["rows"][1] * entry["dim"], entry["rows"][0]).reshape(-1, entry["dim"])
+    keys = [(each * 0x9E3779B97F4A7C15 + 2**63) % 2**64 - 2**63 for each in want["ids"].tolist()]
+    assert [key for key, _ in pairs] == sorted(keys)
+    assert rows[[dict(pairs)[key] for key in keys]].tolist() == want["weight"].tolist()
 
 
 def test_inspect_describes_and_checks_an_export(tmp_path):

@@ -50,6 +50,16 @@ def _stacked(version: _Version | None, paths: Sequence[str | os.PathLike]) -> _V
     return version
 
 
+def _are_same(one: Tensor, other: Tensor) -> bool:
+    """Bit for bit, so that a NaN is itself."""
+    is_alike = one.dtype == other.dtype and one.shape == other.shape
+    return is_alike and torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))
+
+
+def _adds_nothing(name: str, tensor: Tensor, held: list[Tensor]) -> bool:
+    return name.endswith(".num_batches_tracked") or any(_are_same(tensor, other) for other in held)
+
+
 def _check_fit(
     export: Export, saved: dict[str, Tensor], bindings: dict[str, Binding], dense: dict[str, Tensor], is_program: bool
 ) -> None:
@@ -60,7 +70,11 @@ def _check_fit(
     found = {k: [v.dim] for k, v in bindings.items() if k in dims or not (is_program and v.handle in export.layers)}
     wanted = {name: [dim] for name, dim in dims.items() if name in found or not is_program}
     found |= {name: list(tensor.shape) for name, tensor in dense.items()}
-    wanted |= {name: list(tensor.shape) for name, tensor in saved.items()}
+    # After a strict export it also lacks BatchNorm's counter, and knows tied weights by one name.
+    held = [saved[name] for name in dense.keys() & saved.keys()]
+    for name, tensor in saved.items():
+        if name in dense or not (is_program and _adds_nothing(name, tensor, held)):
+            wanted[name] = list(tensor.shape)
     problems = [
         f"{name!r} is {found.get(name, 'missing')} in the model, and {wanted.get(name, 'missing')} in the file"
         for name in sorted(found | wanted)
@@ -70,10 +84,24 @@ def _check_fit(
     for name in sorted(bindings.keys() & dims.keys()):
         if export.handles[first := firsts.setdefault(bindings[name].handle, name)] != export.handles[name]:
             problems.append(f"{first!r} and {name!r} are one table in the model, and two in the file")
+    ties: dict[int, str] = {}
+    for name in sorted(dense.keys() & saved.keys()):
+        if (first := ties.setdefault(id(dense[name]), name)) != name and not _are_same(saved[first], saved[name]):
+            problems.append(f"{first!r} and {name!r} are one tensor in the model, and differ in the file")
     if problems:
-        raise TableError(
-            f"The model does not fit {export.path}: {problems[0]}. Build the model as it was when it was exported."
-        )
+        fix = "Build the model as it was when it was exported"
+        if is_program:
+            fix = "Make the program from that model, and without strict=True, which drops weights that it does not use"
+        raise TableError(f"The model does not fit {export.path}: {problems[0]}. {fix}.")
+
+
+def _unshare(program: nn.Module, dense: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Every `module()` of a program has the same tensors, as has the model that was exported. They may be in use."""
+    own = copy.deepcopy(dense)
+    for name, tensor in own.items():
+        parent, _, child = name.rpartition(".")
+        setattr(program.get_submodule(parent), child, tensor)
+    return own
 
 
 _open: dict[int, "Weights"] = {}  # by `id`, since a mapping has no hash
@@ -193,9 +221,10 @@ class Weights(Mapping[str, ServedTable]):
             )
         model, newest = unwrapped(model), self.version().newest
         (tables, dense), saved = parts_of(model), newest.dense()
-        _check_fit(newest, saved, bindings := bindings_of(model), dense, is_program=bool(bindings) and not tables)
+        is_program = bool(bindings := bindings_of(model)) and not tables
+        _check_fit(newest, saved, bindings, dense, is_program)
         with torch.no_grad():
-            for name, tensor in dense.items():
+            for name, tensor in (_unshare(model, dense) if is_program else dense).items():
                 tensor.copy_(saved[name])
         for name in bindings.keys() & self.keys():
             if (table := tables.get(name)) is None:
