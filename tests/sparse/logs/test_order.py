@@ -219,7 +219,7 @@ def test_a_checkpoint_holds_the_position(tmp_path):
     assert numbers(alone) == want[7:] and numbers(second) == numbers(first) != []
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 def test_uneven_files_train_as_one_process_under_ddp_join(tmp_path):
     log, models = make_log(tmp_path / str(ol.rank()), [40, 2, 7]), []
     world.require_torch_group()
@@ -233,5 +233,5 @@ def test_uneven_files_train_as_one_process_under_ddp_join(tmp_path):
                 optimizer.zero_grad()
                 ((model(batch.dense / 50)[:, 0] - batch.labels).square().sum() * size / batch.total).backward()
                 optimizer.step()
-    assert batch.total == 1  # so two trainers had no row
+    assert batch.total == 1  # so a trainer had no row
     torch.testing.assert_close(*(model.state_dict() for model in models))

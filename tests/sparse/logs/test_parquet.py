@@ -60,7 +60,11 @@ def test_a_value_has_the_id_of_its_text(tmp_path, kind):
     array, want = COLUMNS[kind][0], ids("x", *COLUMNS[kind][1])
     assert sparse.hash_ids(array, "x").tolist() == want
     assert sparse.hash_ids(pa.chunked_array([array[1:], array[:0], array[:1]]), "x").tolist() == [*want[1:], want[0]]
-    path = save(tmp_path / "log", {"label": [1] * len(array), "x": array})
+    try:
+        path = save(tmp_path / "log", {"label": [1] * len(array), "x": array})
+    except pa.ArrowNotImplementedError:
+        assert kind.endswith("_view")  # older releases of pyarrow cannot write them
+        return
     assert [row[2] for row in read(path)] == [[[each]] for each in want]
 
 
@@ -116,7 +120,7 @@ def frame(seed, count=60):
     ).set_axis(generator.permutation(count))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_a_frame_reads_alike_in_every_format(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(parquet, "BLOCK_ROWS", 7)
     data, schema = frame(seed), {"label": ["click", "buy"], "lists": ["genres"]}

@@ -199,7 +199,7 @@ def test_a_malformed_first_line_of_criteo_is_no_header_or_title(tmp_path, first)
         (b"just words\nand more\n", {}, "not a click log"),
         (gzip.compress(text().encode())[:-12], {}, "Cannot read"),
         (text().encode("utf-16")[:-1], {}, "Cannot read"),
-        (gzip.compress(b"x" * (17 << 20), 1), {}, "longer than"),
+        pytest.param(gzip.compress(b"x" * (17 << 20), 1), {}, "longer than", marks=pytest.mark.slow),
         (text(), {"label": "sold"}, "no column 'sold'"),
         (text(), {"dense": ["label"]}, "one role"),
         ("label,a,A\n1,x,y\n", {}, "'a' twice"),

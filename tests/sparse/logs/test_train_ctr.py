@@ -70,6 +70,7 @@ def logistic_regression(path):
     return runpy.run_path(EXAMPLE)["auc"](labels, scores), F.binary_cross_entropy_with_logits(scores, labels).item()
 
 
+@pytest.mark.slow
 def test_learns_from_few_criteo_rows(run, tmp_path):
     write_criteo(path := tmp_path / "criteo.txt", 10_000)
     (auc, logloss, rows), (linear_auc, linear_logloss) = run(path), logistic_regression(path)

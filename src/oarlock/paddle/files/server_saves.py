@@ -173,6 +173,7 @@ def _lines(file: Path, has_commas: bool) -> Iterator[Lines]:
                 if rest.strip():
                     raise PaddleFileError(
                         f"{file}, line {first}: it has no line end, so the file was cut short, or is not a table's."
+                        " Copy it again or, if you have edited it, end its last line."
                     )
     except (OSError, EOFError, zlib.error) as error:
         raise PaddleFileError(f"{file} cannot be read from line {first}: {error}.") from None

@@ -56,13 +56,20 @@ def is_typed(kind: Any) -> bool:
     return _is(_plain(kind), ("boolean", *_TIMES))
 
 
+def _large_binary(array: Any) -> Any:
+    try:
+        return array.cast(pa.large_binary())
+    except pa.ArrowNotImplementedError:  # pyarrow 17 casts no views, which Polars gives
+        return pa.array(array.to_pylist(), pa.large_binary())
+
+
 def _decoded(array: Any) -> Any:
     while types.is_dictionary(array.type) or isinstance(array, pa.ExtensionArray):
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
         else:
             words = array.dictionary
-            array = (words.cast(pa.large_binary()) if _is(words.type, _TEXTS) else words).take(array.indices)
+            array = (_large_binary(words) if _is(words.type, _TEXTS) else words).take(array.indices)
     return array
 
 
@@ -103,7 +110,7 @@ def _cells(array: Any) -> Cells:
     elif not _is(array.type, _TEXTS):
         array = array.cast(pa.large_string())
     is_small = types.is_string(array.type) or types.is_binary(array.type)
-    array = array if is_small else array.cast(pa.large_binary())
+    array = array if is_small else _large_binary(array)
     bounds = _buffer(array, 1, np.int32 if is_small else np.int64, extra=1).astype(np.int64, copy=False)
     starts, ends = bounds[:-1], bounds[1:]
     if array.null_count:
