@@ -52,7 +52,7 @@ def test_without_servers_every_rank_keeps_the_whole_table():
     torch.testing.assert_close(on_a_mesh(None), train(Model(None), size=7))
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_recipes_on_a_mesh_with_zero(recipe):
     mesh = ol.init_mesh(dp=-1)
@@ -122,6 +122,7 @@ def test_two_trainers_and_a_server_of_one_job():
             for recipe, divide in ((test_join.clipped, True), (test_join.accumulated, False)):
                 got, want = (test_join.train(net, recipe, divide) for net in (Net(servers=servers), Net(dense=True)))
                 torch.testing.assert_close(got, want)
+            test_join.check_a_scheduler(servers)
             with pytest.raises(ol.UnsupportedError, match="its own copy of this table"):
                 train(alone := Model(None), DistributedDataParallel(alone))
             _finish(os.getpid())

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import oarlock as ol
-from oarlock import sparse
+from oarlock import rpc, sparse
 from tests.sparse.common import pushes
-from tests.sparse.ps.jobs import is_gone, kill, kills, meeting
+from tests.sparse.ps.jobs import is_gone, kills, meeting
+from tests.sparse.ps.test_replicas import set_trap
 
 IDS, DIM, LR, PERIOD = torch.arange(12), 3, 0.25, 3
 
@@ -65,7 +66,7 @@ def by_paddles_rule(first, steps):
     return seen, server + sum(latest) - sum(old)
 
 
-def take_turns(servers, rank, steps=14, fault=None):
+def take_turns(servers, rank, steps=14):
     table, meet, seen = sparse.Table(DIM, sparse.SGD(LR), servers=servers), meeting(servers), []
     for step in range(steps):
         for turn in range(2):
@@ -73,8 +74,6 @@ def take_turns(servers, rank, steps=14, fault=None):
                 ids, targets = batch(step, rank)
                 table.push(ids, table.pull(ids) - targets)
                 seen.append(table.pull(IDS))
-                if (step, rank) == (7, 0) and fault:
-                    fault()
             meet()
     # The other trainer has differences too, and makes no call.
     rows = table.export()["weight"] if rank == 0 else None
@@ -127,9 +126,12 @@ def test_what_geo_mode_cannot_do_is_refused(job):
 
 @pytest.mark.slow
 @kills(1)
-def test_the_rule_holds_when_a_server_with_a_replica_dies(job):
+@pytest.mark.parametrize("trap", [("write_rows", 5, False), ("write_rows", 6, True)], ids=str)
+def test_the_rule_holds_when_a_server_with_a_replica_dies_in_an_exchange(job, trap):
     def work(servers, rank):
-        results = take_turns(servers, rank, fault=lambda: kill(servers.names[0]).join())
+        if rank == 0:
+            rpc.rpc_sync(servers.names[0], set_trap, trap)
+        results = take_turns(servers, rank)
         assert is_gone(servers.names[0])
         return results
 

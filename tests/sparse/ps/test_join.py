@@ -86,6 +86,33 @@ def train(model, recipe, divide, holds_table=True):
     return model.weights()
 
 
+def check_a_scheduler(servers):
+    """The rate halves with each batch. The oracle sets it from the number of steps that the job has taken."""
+
+    def run(model, schedule, epochs=((1, 3), (3, 1), (2, 2))):
+        ddp, generator = DistributedDataParallel(model), torch.Generator().manual_seed(dist.get_rank())
+        optimizer, steps = torch.optim.SGD([{"params": part.parameters()} for part in (model.rows, model.head)], LR), 0
+        for shares in epochs:
+            with ddp.join():
+                for step in range(shares[dist.get_rank() > 0]):
+                    optimizer.param_groups[0]["lr"] = LR / 2 ** (steps + step)
+                    plain(ddp, optimizer, step, lambda: ddp(torch.randint(9, (4,), generator=generator)))
+                    schedule()
+            steps += max(shares)
+        return model.weights()
+
+    model, schedulers = Net(servers=servers), torch.optim.lr_scheduler
+    got = run(model, schedulers.ExponentialLR(model.rows.table.optimizer, 0.5).step)
+    torch.testing.assert_close(got, run(Net(dense=True), lambda: None))
+    model = Net(servers=servers)
+    counting = schedulers.LambdaLR(model.rows.table.optimizer, lambda step: 0.5**step)
+    run(model, counting.step, [(1, 3)])
+    assert model.rows.table.optimizer.lr == LR / 8
+    counting.step()
+    with pytest.raises(sparse.TableError, match=r"optimizers differ.* misses a scheduler's steps"):
+        model.rows.table.push([0], torch.ones(1, 3))
+
+
 def all_cases(servers):
     dist.init_process_group("gloo")
     for recipe, divide in itertools.product(RECIPES, (True, False)):
@@ -94,6 +121,7 @@ def all_cases(servers):
         torch.testing.assert_close(got, want, msg=lambda text, case=(recipe, divide): f"{case}: {text}")
         if recipe is plain:
             torch.testing.assert_close(train(Net(servers=servers), plain, divide, holds_table=False), want)
+    check_a_scheduler(servers)
     ddp = DistributedDataParallel(model := Net(servers=servers))
     with pytest.raises(RuntimeError, match="exhausted"), ddp.join(throw_on_early_termination=True):
         for _ in range(1 + dist.get_rank()):

@@ -144,6 +144,7 @@ TRAPS = [
     ("push", 4, False),
     ("push", 7, True),
     ("begin_snapshot", 1, True),
+    ("shrink", 1, True),
     ("candidates", 1, True),
     ("evict", 1, True),
     ("load_rows", 3, True),

@@ -141,6 +141,9 @@ class RemoteBackend(Backend):
             for request in requests:
                 request.repeat_if_lost()
 
+    def settings_after_join(self) -> dict[str, Any] | None:
+        return self._request(0, ("settings_after", self._joins), blocking=True).wait()
+
     def end_join(self) -> None:
         """The trainers that had run out of input take part in steps again."""
         self._joins += 1

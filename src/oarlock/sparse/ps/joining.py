@@ -33,7 +33,7 @@ class _Join:
             if table.stepper.trainers == ranks > 1 and isinstance(backend := table.backend, RemoteBackend)
             if backend.is_running
         }
-        self._syncs = False
+        self._syncs = self._has_run_out = False
         self._averaged: set[Table] = set()  # those whose last backward pass was one that DDP averaged
         for table in self._backends:
             table.stepper.before_receive = functools.partial(self._before_receive, table)
@@ -60,13 +60,22 @@ class _Join:
     def out_of_input(self) -> None:
         for table, backend in self._backends.items():
             if table.is_open:
-                backend.step(server.JOIN, _term(table) if table in self._averaged and backend.is_synchronous else None)
+                term = _term(table) if table in self._averaged and backend.is_synchronous else None
+                backend.step(server.JOIN, term, table.optimizer.settings())
+        self._has_run_out = True
 
     def end(self) -> None:
-        for table, backend in self._backends.items():
-            backend.end_join()
-            table.forget_prefetches()  # the others have taken steps that this trainer has not heard of
-            table.stepper.gain, table.stepper.before_receive, table.stepper.is_first = 1.0, None, backend.is_first
+        try:
+            for table, backend in self._backends.items():
+                # As DDP's parameters do, they come from the last to finish. Or a save would hold a stale rate.
+                if self._has_run_out and table.is_open and backend.is_synchronous:
+                    own, last = table.optimizer.settings(), backend.settings_after_join() or {}
+                    table.optimizer.param_groups[0].update({key: x for key, x in last.items() if x != own[key]})
+        finally:
+            for table, backend in self._backends.items():
+                backend.end_join()
+                table.forget_prefetches()  # the others have taken steps that this trainer has not heard of
+                table.stepper.gain, table.stepper.before_receive, table.stepper.is_first = 1.0, None, backend.is_first
 
 
 def install() -> None:

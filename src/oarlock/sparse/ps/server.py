@@ -24,7 +24,8 @@ from oarlock.sparse.ps.geo_shard import GeoShard
 from oarlock.sparse.ps.ring import Ring
 
 ABORT = "abort"
-JOIN = "join"  # the trainer has run out of input under DDP's `join`, and leaves behind its term of a gradient, or None
+# The trainer has run out of input under DDP's `join`. It leaves its term of a gradient, or None, and its settings.
+JOIN = "join"
 CARRY = "carry"  # as "sum", with the terms that were left behind since the last step
 # No call keeps a thread for longer than this while it waits for other trainers. Its caller polls again.
 POLL_SECONDS = 0.5
@@ -92,6 +93,7 @@ class ServerTable:
         self._calls: collections.OrderedDict[int, Any] = collections.OrderedDict()
         self._joined: dict[str, int] = {}  # the last `join` that each trainer has run out of input in
         self._left_behind: dict[str, Update | None] = {}
+        self._after_join: dict[int, dict[str, Any]] = {}  # the settings of the last trainer to run out of input
         self._last: dict[str, int] = {}  # the final step of each trainer that has left
         # These die with the head, and trainers send them again.
         self._queued: dict[str, dict[int, Step]] = {trainer: {} for trainer in trainers}
@@ -154,14 +156,22 @@ class ServerTable:
             return first.method, first.args
         if any(step.args[1] != first.args[1] for step in others):
             settings = {trainer: step.args[1] for trainer, step in steps.items()}
-            raise TableError(f"The trainers' optimizers differ: {settings}. Change them on all trainers alike.")
+            problem = f"The trainers' optimizers differ: {settings}. Change them on all trainers alike."
+            if first.joins:
+                problem += (
+                    " Under join(), a trainer that runs out of input misses a scheduler's steps: step it by epoch."
+                )
+            raise TableError(problem)
         return "push", (merge([step.args[0] for step in steps.values()]), first.args[1])
 
     def _make(self, method: str, args: tuple, trainers: Sequence[str] = (), token: int | None = None) -> Any:
         """One change, on the head or a replica: the next step of `trainers`, or the call known by `token`."""
         outcome = None
         if method == JOIN:
-            self._joined[trainers[0]], self._left_behind[trainers[0]] = args
+            joins, term, settings = args
+            self._joined[trainers[0]], self._left_behind[trainers[0]] = joins, term
+            if not self._present(joins):
+                self._after_join = {joins: settings}
         else:
             if trainers:
                 self._left_behind.clear()
@@ -233,6 +243,10 @@ class ServerTable:
     def spec(self) -> dict[str, Any]:
         """The settings, which a load replaces."""
         return self.shard.spec.to_json()
+
+    def settings_after(self, joins: int) -> dict[str, Any] | None:
+        """Those of the last trainer to run out of input in that `join`, or None unless all have."""
+        return self._after_join.get(joins)
 
     def fence(self, name: str) -> dict[str, int]:
         with self._changed:
