@@ -17,7 +17,7 @@ from oarlock.sparse.engine.index import MISSING, Index
 from oarlock.sparse.engine.interrupts import uninterrupted
 from oarlock.sparse.engine.snapshot import Bases, Snapshot
 from oarlock.sparse.engine.spec import ADMITTED, CLICK, SHOW, UNSEEN, Spec, check_lazy
-from oarlock.sparse.engine.store import Change, Store
+from oarlock.sparse.engine.store import Change, Rows, Store
 from oarlock.sparse.errors import TableError, TableFileError
 from oarlock.sparse.optimizers import Constants
 
@@ -30,12 +30,12 @@ def _locked(method: Method) -> Method:
     @functools.wraps(method)
     def call(self: "LocalTable", *args: Any) -> Any:
         def whole() -> Any:
-            result = method(self, *args)
-            self._store.settle()
-            return result
+            with self.lock:
+                result = method(self, *args)
+                self._store.settle()
+                return result
 
-        with self.lock:
-            return uninterrupted(whole)
+        return uninterrupted(whole)  # outside the lock, since a handler may wait for a thread that needs it
 
     return cast(Method, call)
 
@@ -289,10 +289,12 @@ class LocalTable:
             most = min(most, max(self.budget.memory // 16, 1 << 20) // (4 * width))
         most, count = min(most, max(snapshot.count, 1)), 0
         block = Update(np.empty(most, np.int64), np.empty((most, width), np.float32))
-        while count < most:
+
+        def piece() -> Rows | None:
             with self.lock:  # for one piece at a time, so that pushes go on
-                if (rows := uninterrupted(functools.partial(snapshot.read, most - count))) is None:
-                    break
+                return snapshot.read(most - count)
+
+        while count < most and (rows := uninterrupted(piece)) is not None:
             start, count = count, count + len(rows.ids)
             block.ids[start:count], block.values[start:count] = rows.ids, rows.values
         return block.part(slice(count)) if count else None
