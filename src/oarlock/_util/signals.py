@@ -1,4 +1,4 @@
-"""Know when Python is inside a signal handler, where no call may involve other ranks.
+"""Know when Python is inside a signal handler, where no call may involve other ranks, or put handlers off.
 
 A handler runs between any two lines: in the middle of a step or of a collective, and at another line on each rank.
 Searching the stack for one would cost more than a small collective does, so `watch` wraps the handlers instead.
@@ -10,10 +10,12 @@ import inspect
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from oarlock._util.callsite import frames
 from oarlock.errors import CommError
+
+Result = TypeVar("Result")
 
 handlers: list[FrameType] = []
 """The frames of the handlers that may be running. A hot path pays only for seeing that this is empty."""
@@ -78,3 +80,23 @@ def watch() -> None:
             _set_watched(number, handler)
     # Oarlock loads on first use, which may itself be in a handler.
     handlers.extend(filter(_is_handlers, frames()))
+
+
+def uninterrupted(call: Callable[[], Result]) -> Result:
+    """Run the handlers of Ctrl-C and SIGTERM only after `call`, so that none meets its work half done."""
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    return _before_handler(_signal.SIGINT, lambda: _before_handler(_signal.SIGTERM, call))
+
+
+def _before_handler(number: int, call: Callable[[], Result]) -> Result:
+    if not callable(handler := _get(number)):
+        return call()
+    arrivals: list[Any] = []
+    try:
+        _set(number, lambda *arrival: arrivals.append(arrival))
+        return call()
+    finally:
+        _set(number, handler)
+        if arrivals:
+            handler(*arrivals.pop())  # raised again, the signal would reach an event loop twice

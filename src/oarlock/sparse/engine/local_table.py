@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from oarlock._util.signals import uninterrupted
 from oarlock.sparse.accessor import CtrAccessor
 from oarlock.sparse.engine import kernels, rules
 from oarlock.sparse.engine.batch import Update, take
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.disk.cache import Cache
 from oarlock.sparse.engine.index import MISSING, Index
-from oarlock.sparse.engine.interrupts import uninterrupted
 from oarlock.sparse.engine.snapshot import Bases, Snapshot
 from oarlock.sparse.engine.spec import ADMITTED, CLICK, SHOW, UNSEEN, Spec, check_lazy
 from oarlock.sparse.engine.store import Change, Rows, Store

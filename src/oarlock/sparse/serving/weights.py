@@ -150,7 +150,7 @@ class Weights(Mapping[str, ServedTable]):
 
     def __init__(self, paths: Sequence[str | os.PathLike]) -> None:
         version = _stacked(None, paths)
-        self._version: _Version | None = version
+        self._present: _Version | None = version
         self._updating = threading.Lock()
         self.by_handle = {h: ServedTable(self, h, layer.dim) for h, layer in version.newest.layers.items()}
         self._tables = {name: self.by_handle[handle] for name, handle in version.newest.handles.items()}
@@ -175,7 +175,7 @@ class Weights(Mapping[str, ServedTable]):
 
     def version(self) -> _Version:
         """The files that this thread reads now."""
-        version = next((version for weights, version in _pinned.get() if weights is self), self._version)
+        version = next((version for weights, version in _pinned.get() if weights is self), self._present)
         if version is None:
             raise TableError("The weights have been closed.")
         return version
@@ -190,9 +190,9 @@ class Weights(Mapping[str, ServedTable]):
             TableFileError: A file is damaged, or is a delta for another base. The tables are unchanged.
         """
         with self._updating:
-            if self._version is None:
+            if self._present is None:
                 raise TableError("The weights have been closed.")
-            self._version = _stacked(self._version, paths)
+            self._present = _stacked(self._present, paths)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
@@ -238,7 +238,7 @@ class Weights(Mapping[str, ServedTable]):
     def close(self) -> None:
         """Let go of the files. Lookups that have begun still finish."""
         with self._updating:
-            self._version = None
+            self._present = None
             _open.pop(id(self), None)
 
 
@@ -263,7 +263,7 @@ def find_served(handle: int) -> ServedTable | None:
         if handle in weights.by_handle:
             return weights.by_handle[handle]
     # Another thread may close any of them meanwhile.
-    versions = [(weights._version, weights) for weights in _open.copy().values() if handle in weights.by_handle]
+    versions = [(weights._present, weights) for weights in _open.copy().values() if handle in weights.by_handle]
     found = {version.newest.id: (version.newest.path, weights) for version, weights in versions if version}
     if len(found) > 1:
         paths = " and ".join(str(path) for path, _ in found.values())
