@@ -7,7 +7,7 @@ import oarlock as ol
 from oarlock import rpc, sparse
 from tests.sparse.common import pushes
 from tests.sparse.ps.jobs import is_gone, kills, meeting
-from tests.sparse.ps.test_replicas import set_trap
+from tests.sparse.ps.test_replicas import fail_once, set_trap
 
 IDS, DIM, LR, PERIOD = torch.arange(12), 3, 0.25, 3
 
@@ -104,6 +104,34 @@ def test_no_difference_is_lost_to_a_close_or_to_a_trainer_that_waits(job, tmp_pa
         return rank or table.export()["weight"].flatten().tolist()
 
     assert job.train(work, job.spared, geo_steps=100) == [[16] * 12 + [0], 1]
+
+
+@pytest.mark.parametrize(
+    ("worker", "calls"),
+    [(0, {"read_rows": 2, "write_rows": 1, "push": 2}), ("t0", {"read_rows": 6, "write_rows": 5})],
+    ids=["server", "trainer"],
+)
+def test_no_difference_is_lost_or_doubled_by_a_full_disk_in_an_exchange(job, worker, calls):
+    def work(servers, rank):
+        meet, seen = meeting(servers), []
+        for trap in ((method, count) for method, counts in calls.items() for count in range(counts)):
+            table = sparse.Table(1, sparse.SGD(1), initial_range=0, servers=servers)
+            table.push(IDS, -torch.ones(12, 1))
+            if rank:
+                table.flush()
+            meet()
+            if rank == 0:
+                rpc.rpc_sync(worker or servers.names[0], fail_once, trap)
+                with pytest.raises(sparse.TableFileError, match=r"has been applied.* The disk is full"):
+                    table.push(IDS, -torch.ones(12, 1))
+                table.flush()
+                seen.append(
+                    (table.pull(IDS).unique().tolist(), table.export()["weight"].unique().tolist(), table.steps)
+                )
+            meet()
+        return seen
+
+    assert job.train(work, job.spared, geo_steps=2)[0] == [([3], [3], 3)] * sum(calls.values())
 
 
 def test_what_geo_mode_cannot_do_is_refused(job):

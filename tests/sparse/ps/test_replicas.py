@@ -1,5 +1,6 @@
 """Servers that are killed or frozen while they have replicas, against a run that had no fault."""
 
+import itertools
 import os
 import random
 import signal
@@ -103,14 +104,33 @@ def test_asynchronous_replicas_do_not_drift_and_lose_no_push(job):
     assert job.train(work, job.fresh() + job.spared[:1], replicas=2, synchronous=False) == [([80], 80, True)] * 2
 
 
-def fail_once():
-    push = LocalTable.push
+def fail_once(method="push", after=0):
+    original, calls = getattr(LocalTable, method), itertools.count()
 
     def full_disk(*args):
-        LocalTable.push = push
+        if next(calls) != after:
+            return original(*args)
+        setattr(LocalTable, method, original)
         raise sparse.TableFileError("The disk is full.")
 
-    LocalTable.push = full_disk
+    setattr(LocalTable, method, full_disk)
+
+
+def test_without_replicas_a_step_that_only_some_servers_took_says_so(job, tmp_path):
+    def work(servers, rank):
+        table = sparse.Table(1, sparse.SGD(1), initial_range=0, servers=servers)
+        table.push(IDS, -torch.ones(64, 1))
+        table.save(tmp_path)
+        for name in servers.names:
+            rpc.rpc_sync(name, fail_once)
+        with pytest.raises(sparse.TableFileError, match=r"^The disk is full"):
+            table.push(IDS, -torch.ones(64, 1))
+        rpc.rpc_sync(servers.names[1], fail_once)
+        with pytest.raises(sparse.TableFileError, match=r"only 1 of 2 servers, so do not repeat it.* The disk is full"):
+            table.push(IDS, -torch.ones(64, 1))
+        return [one.pull(IDS).unique().tolist() for one in (table, sparse.Table.load(tmp_path, servers=servers))]
+
+    assert job.train(work, job.spared, trainers=1) == [[[1, 2], [1]]]
 
 
 @pytest.mark.slow

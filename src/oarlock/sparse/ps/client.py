@@ -20,7 +20,7 @@ from oarlock.sparse.engine.batch import Keys, Update, by_server, take
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import SnapshotInfo
 from oarlock.sparse.engine.memory import floats
-from oarlock.sparse.errors import ServerError, TableError
+from oarlock.sparse.errors import ServerError, TableError, TableFileError
 from oarlock.sparse.ps import ring, server
 from oarlock.sparse.ps.requests import Request, answers
 from oarlock.sparse.storage.backend import Backend, for_each_shard
@@ -154,10 +154,18 @@ class RemoteBackend(Backend):
         number, requests = self._in_flight[0]
         outcomes = [self._outcome(number, shard, request) for shard, request in enumerate(requests)]
         self._in_flight.popleft()
-        for outcome in outcomes:
-            if isinstance(outcome, Exception):
-                raise outcome
+        self._receive(outcomes)
         return outcomes
+
+    def _receive(self, outcomes: list[Any]) -> None:
+        errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        if 0 < len(errors) < len(outcomes) and isinstance(errors[0], TableFileError):
+            raise TableFileError(
+                f"A step was taken on only {len(outcomes) - len(errors)} of {len(outcomes)} servers, so do not repeat"
+                f" it: make room, and load the last save. One of the others says: {errors[0]}"
+            ) from errors[0]
+        if errors:
+            raise errors[0]
 
     def _outcome(self, number: int, shard: int, request: Request) -> Any:
         start, notice, original = time.monotonic(), settings.notice, request

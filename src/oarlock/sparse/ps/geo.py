@@ -7,6 +7,7 @@ has changed on the servers moves by `server - old`, and `old` becomes the server
 """
 
 import contextlib
+import functools
 import secrets
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,9 @@ from oarlock.errors import OarlockError, UnsupportedError
 from oarlock.sparse.engine.batch import Keys, Update
 from oarlock.sparse.engine.budget import Budget
 from oarlock.sparse.engine.local_table import LocalTable, SnapshotInfo
-from oarlock.sparse.errors import ServerError
+from oarlock.sparse.errors import ServerError, TableFileError
 from oarlock.sparse.ps.client import RemoteBackend, share_of
-from oarlock.sparse.ps.geo_shard import IdSet
+from oarlock.sparse.ps.geo_shard import Backlog, IdSet
 from oarlock.sparse.ps.requests import lost_error
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class GeoBackend(RemoteBackend):
         self.geo_steps: int = servers.geo_steps
         self._pushes = 0
         self._pushed, self._made, self._owed = IdSet(), IdSet(), IdSet()
+        self._backlog = Backlog()
 
     def pull(self, keys: Keys, create: bool, counted: bool, expand: bool) -> np.ndarray:
         with self._lock:
@@ -94,13 +96,19 @@ class GeoBackend(RemoteBackend):
         self._pushes += 1
         _unsent[self.identity] = self
         if self._pushes >= self.geo_steps:
-            self._exchange(self._pushed.ids(), 1 / self.trainers)
+            try:
+                self._exchange(self._pushed.ids(), 1 / self.trainers)
+            except TableFileError as error:
+                raise TableFileError(
+                    f"The push has been applied, so do not repeat it. Its exchange waits for the next one: {error}"
+                ) from error
             if self.trainers == 1:
                 self._owed.clear()
         return [count]
 
     def _exchange(self, ids: np.ndarray, share: float) -> None:
         super().flush()  # the answer to an exchange that was interrupted
+        self._backlog.make()
         old = self._old.read_rows(ids)
         differences = (self._rows.read_rows(ids) - old) * np.float32(share)
         made = self._made.ids()
@@ -111,12 +119,18 @@ class GeoBackend(RemoteBackend):
         self._pushes = 0
         self._step("exchange", args, False, True)
 
-    def _finish_oldest(self) -> list[Any]:
-        outcomes = super()._finish_oldest()
-        for ids, rows, _ in (outcome for outcome in outcomes if isinstance(outcome, Update)):
-            self._rows.write_rows(Update(ids, rows + (self._rows.read_rows(ids) - self._old.read_rows(ids))))
-            self._old.write_rows(Update(ids, rows))
-        return outcomes
+    def _receive(self, outcomes: list[Any]) -> None:
+        """A server sends a change once, so those that came are kept whatever has become of the other servers."""
+        if not (news := [outcome for outcome in outcomes if isinstance(outcome, Update)]):
+            super()._receive(outcomes)
+        writes = self._move_rows, self._old.write_rows
+        self._backlog.make(*(functools.partial(write, update) for update in news for write in writes))
+        for error in (outcome for outcome in outcomes if isinstance(outcome, Exception)):
+            raise error
+
+    def _move_rows(self, update: Update) -> None:
+        ids, rows, _ = update
+        self._rows.write_rows(Update(ids, rows + (self._rows.read_rows(ids) - self._old.read_rows(ids))))
 
     def flush(self) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """A shard in geo mode: it adds up the differences that trainers send, and tells each which rows have changed."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,25 @@ class IdSet:
         self._parts, self._size = [np.empty(0, np.int64)], 0
 
 
+class Backlog:
+    """Changes that are each made once, in order. A full disk fails one before it begins, and it waits with the rest."""
+
+    def __init__(self) -> None:
+        self._changes: collections.deque[Callable[[], object]] = collections.deque()
+
+    def make(self, *changes: Callable[[], object]) -> None:
+        self._changes.extend(changes)
+        while self._changes:
+            self._changes[0]()
+            self._changes.popleft()
+
+
 class GeoShard:
     """Its methods take the place of the shard's own, as steps."""
 
     def __init__(self, shard: LocalTable, trainers: Sequence[str]) -> None:
         self._shard, self._news = shard, {trainer: IdSet() for trainer in trainers}
+        self._backlog = Backlog()
 
     def _note(self, ids: np.ndarray) -> None:
         for news in self._news.values():
@@ -45,11 +60,16 @@ class GeoShard:
     def exchange(self, trainer: str, differences: Update, made: Update, pushes: int) -> Update:
         """Returns the rows that have changed since this trainer's last exchange, by its own differences too."""
         shard, spec = self._shard, self._shard.spec
-        shard.pull(made.ids, True, False)
-        shard.write_rows(differences._replace(values=shard.read_rows(differences.ids) + differences.values))
-        self._note(differences.ids)
-        for _ in range(pushes):  # so that the table counts them
+
+        def add() -> None:
+            shard.pull(made.ids, True, False)
+            shard.write_rows(differences._replace(values=shard.read_rows(differences.ids) + differences.values))
+            self._note(differences.ids)
+
+        def count_a_push() -> None:
             shard.push(Update(made.ids[:0], np.empty((0, spec.dim), np.float32)), spec.optimizer.settings())
+
+        self._backlog.make(add, *[count_a_push] * pushes)  # the trainer will not send these again
         ids = self._news[trainer].ids()
         changed = Update(ids, shard.read_rows(ids))
         self._news[trainer].clear()
