@@ -392,7 +392,8 @@ class Table(Source):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: value for key, value in import_export.state_of(self).items()})
+        state = import_export.state_of(self, beside=destination)
+        destination.update({prefix + key: value for key, value in state.items()})
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, _: Any, strict: bool, missing: list, unexpected: list, errors: list

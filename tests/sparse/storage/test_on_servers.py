@@ -129,14 +129,17 @@ def test_modules_that_share_a_table_get_one_snapshot_beside_another_trainers_pus
         table.assign(torch.arange(100), torch.ones(100, 2))
         model = torch.nn.Sequential(sparse.Embedding(table), sparse.EmbeddingBag(table))
         ol.save_state_dict(model.state_dict(), tmp_path)
-        first = import_export.state_of(table)
-        ol.barrier()
-        if ol.rank() == 1:
-            table.push(torch.arange(100), -torch.ones(100, 2))
-            table.flush()
-        ol.barrier()
-        second, later = import_export.state_of(table, beside=first), import_export.state_of(table)
-        return [state["rows"].unique().tolist() for state in (first, second, later)]
+
+        def push_in_between(*_):
+            ol.barrier()
+            if ol.rank() == 1:
+                table.push(torch.arange(100), -torch.ones(100, 2))
+                table.flush()
+            ol.barrier()
+
+        model[1].register_state_dict_pre_hook(push_in_between)
+        state, later = model.state_dict(), table.state_dict()
+        return [rows.unique().tolist() for rows in (state["0.table.rows"], state["1.table.rows"], later["rows"])]
 
     assert pool.run(work)[0] == [[1], [1], [2]]
     assert len(index.read(tmp_path).tables) == 1

@@ -204,14 +204,14 @@ def contents_of(state: TableState) -> contextlib.AbstractContextManager[Contents
     return state.moment.contents()
 
 
-def state_of(table: Any, beside: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+def state_of(table: Any, beside: Mapping[str, Any]) -> dict[str, Tensor]:
     """The table's entries in a module's `state_dict`, which holds `beside` so far."""
     backend, source, moment = table.backend, functools.partial(snapshot, table), None
     if not entries.wants_references.get():
         # Modules that share a table each ask for it, and must get the same rows whatever other trainers do meanwhile.
         last = _last_states.get(backend, lambda: None)()
         if last and last.moment and last.is_current():
-            is_same_call = any(isinstance(x, entries.Entry) and x.state is last for x in (beside or {}).values())
+            is_same_call = any(isinstance(x, entries.Entry) and x.state is last for x in beside.values())
             if is_same_call or (last.moment.facts.count, last.moment.facts.steps) == (len(table), table.steps):
                 moment = last.moment
         moment = moment or Moment(backend, source(), BLOCK_BYTES)
