@@ -15,6 +15,7 @@ import torch
 import oarlock as ol
 from oarlock._util.waits import IN_TURN
 from oarlock.comm.control import watchdog
+from oarlock.comm.control.job import Job
 from oarlock.comm.control.sockets import Endpoint
 from tests.comm.jobs import by_hand, here, succeed_by_hand
 
@@ -201,6 +202,22 @@ def test_ranks_with_different_secrets_do_not_join():
             ol.barrier()
 
     succeed_by_hand(2, train)
+
+
+def test_a_stranger_that_comes_and_goes_between_two_looks_is_named(monkeypatch):
+    monkeypatch.setenv("OARLOCK_SECRET", "ours")
+    job = Job(store := torch.distributed.HashStore(), 0, 2, "127.0.0.1")
+
+    def first_look(key):
+        del job._look_up
+        monkeypatch.setenv("OARLOCK_SECRET", "theirs")
+        Job(store, 1, 2, "127.0.0.1").leave(at_exit=False)
+        return b""
+
+    job._look_up = first_look
+    is_connected = job.try_connect(1)
+    job.leave(at_exit=False)
+    assert not is_connected and "another secret" in job.exit_reason(1)
 
 
 def test_what_the_store_shows_is_not_enough_to_connect(monkeypatch):

@@ -103,6 +103,8 @@ class Job:
             except OSError:
                 return False
         reason = self._look_up(f"ended/{rank}").decode(errors="replace") or None
+        if reason and not entry and self._look_up(f"peer/{rank}"):
+            return self.try_connect(rank)  # it came and went between the two looks, and may be a stranger
         if not (info or reason) and _launched_and_gone(rank):
             reason = "ended before it started oarlock"
         if (info or reason) and not peer.sockets:
