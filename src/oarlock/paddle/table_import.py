@@ -14,8 +14,8 @@ from oarlock.paddle.files.server_saves import Lines, Meta, Save
 from oarlock.sparse import SGD, Adagrad, Adam, CtrAccessor, RowwiseAdagrad, Table, TableError
 from oarlock.sparse.engine.spec import Spec, check_integer
 from oarlock.sparse.optimizers import Optimizer
+from oarlock.sparse.process.names import register
 from oarlock.sparse.storage import import_export
-from oarlock.sparse.table import register
 
 # What a line begins with, after its id. Then come embed_w and its state, and if it is admitted, embedx_w and its state.
 _COUNTERS = ("slot", "unseen_days", "delta_score", "show", "click")

@@ -25,7 +25,6 @@ from oarlock.sparse.errors import TableError, TableTypeError
 from oarlock.sparse.gradient import Stepper
 from oarlock.sparse.optimizers import Adagrad, Optimizer
 from oarlock.sparse.process import forking, names
-from oarlock.sparse.process.names import find_table, register  # noqa: F401
 from oarlock.sparse.reading.prefetch import FirstValues
 from oarlock.sparse.reading.source import Binding, Source, first_values, plain
 from oarlock.sparse.storage import import_export
@@ -83,7 +82,7 @@ class Table(Source):
         super().__init__()
         spec = Spec.checked(dim, Adagrad(lr=0.05) if optimizer is None else optimizer, accessor, seed, initial_range)
         self._open(spec, table_id, servers, Budget.checked(folder, memory))
-        register(self)
+        names.register(self)
 
     def _open(self, spec: Spec, table_id: int | None, servers: Any, budget: Budget | None) -> None:
         self.spec, self.serial, self.lock = spec, next(_serials), threading.RLock()
@@ -276,7 +275,7 @@ class Table(Source):
             table._open(contents.spec, index["table_id"] if table_id is None else table_id, servers, budget)
             import_export.stage(table.backend, contents, str(path))
         import_export.commit(table.backend, contents)
-        register(table)
+        names.register(table)
         return table
 
     def close(self) -> None:

@@ -132,7 +132,7 @@ def distributed_lookup_table(
     run: Run,
 ) -> list[Tensor]:
     """Backward does what Paddle's `distributed_push_sparse` does: it skips padding, and scales by the batch size."""
-    from oarlock.sparse.table import find_table
+    from oarlock.sparse.process.names import find_table
 
     if lookup_table_version == "lookup_table":
         ids = [torch.squeeze(slot, -1) for slot in ids]
