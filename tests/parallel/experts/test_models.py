@@ -80,7 +80,7 @@ def test_experts_in_a_pipeline():
     model = ol.parallelize(copy.deepcopy(plain), ol.init_mesh(pp=2, ep=2), example=batches[0])
     got, want = (ol.forward_backward(lambda batch, m=m: m(**batch).loss, batches) for m in (model, plain))
     assert [loss.item() for loss in got] == pytest.approx([loss.item() for loss in want], rel=1e-5)
-    ours = {name: p.grad for name, p in model.named_parameters() if ol.rank() in p.process_mesh.process_ids}
+    ours = {name: p.grad for name, p in model.named_parameters()}
     assert_same(ours, {name: plain.get_parameter(name).grad for name in ours}, **CLOSE)
 
 
