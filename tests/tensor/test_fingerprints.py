@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import gc
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import oarlock as ol
+from oarlock.tensor.dispatch import totals
 from tests.oracle import assert_same, job_mesh, seeded
 
 PLAN = {"0.*": {"tp": ol.Shard(0)}, "2.weight": {"tp": ol.Shard(1)}}
@@ -159,10 +161,14 @@ def test_threads_that_share_a_model_get_their_own_answer_or_an_error():
 
 
 @pytest.mark.ranks(2)
-def test_gradients_that_differ_are_caught_however_backward_starts():
+@pytest.mark.parametrize("has_torch_group", [False, True])
+def test_gradients_that_differ_are_caught_however_backward_starts(has_torch_group):
     def total_in_plain_tensor(model):
         total = torch.zeros(2, dtype=torch.float64)
-        total[0].add_(model(own()).sum())
+        loss = model(own()).sum()
+        with mock.patch.object(totals, "dist", mock.Mock(is_initialized=lambda: has_torch_group)):
+            total[0].add_(loss)
+        assert ol.is_dist(total) == has_torch_group
         total.sum().backward()
 
     def noisy_hook(model):

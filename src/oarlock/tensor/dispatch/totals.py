@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock import _torch
+from oarlock.comm.pairing.signature import origin
 from oarlock.layout import Layout
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.spec import spec_for
+from oarlock.tensor.views import record_write
 
 ACCUMULATIONS = {"add", "sub", "addcmul", "addcdiv", "addmm", "addmv", "addr", "index_add", "scatter_add"}
 
@@ -32,3 +34,4 @@ def protect(total: Any, operands: list[Tensor]) -> None:
     _torch.tensors.swap_contents(total, local)
     local.__class__, local.__dict__, total.__class__ = Tensor, {}, DistTensor
     vars(total).update(_local=local, _spec=spec, _exposed=True)
+    record_write(total, origin.state.fingerprint)  # a view's base is no target of the call, and would get none
