@@ -165,9 +165,10 @@ def test_threads_that_share_a_model_get_their_own_answer_or_an_error():
 def test_gradients_that_differ_are_caught_however_backward_starts(has_torch_group):
     def total_in_plain_tensor(model):
         total = torch.zeros(2, dtype=torch.float64)
-        loss = model(own()).sum()
+        loss, (first, second) = model(own()).sum(), (total[0], total[1])
         with mock.patch.object(totals, "dist", mock.Mock(is_initialized=lambda: has_torch_group)):
-            total[0].add_(loss)
+            first.add_(model(BATCHES[0]).sum().detach())
+            second.add_(loss)
         assert ol.is_dist(total) == has_torch_group
         total.sum().backward()
 

@@ -4,6 +4,7 @@ Libraries such as torchmetrics do that whenever torch has a process group. So wh
 replicated DistTensor, which torch's collectives refuse.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock import _torch
-from oarlock.comm.pairing.signature import origin
 from oarlock.layout import Layout
 from oarlock.tensor.dist_tensor import DistTensor, wrap
 from oarlock.tensor.spec import spec_for
-from oarlock.tensor.views import record_write
+from oarlock.tensor.views import adopt
 
 ACCUMULATIONS = {"add", "sub", "addcmul", "addcdiv", "addmm", "addmv", "addr", "index_add", "scatter_add"}
+_by_shard: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The totals, by their shard's id. To views that were taken earlier, that shard is the base."""
 
 
 def protect(total: Any, operands: list[Tensor]) -> None:
@@ -27,11 +29,17 @@ def protect(total: Any, operands: list[Tensor]) -> None:
         return
     if type(total) is not Tensor or total.layout is not torch.strided or (total.is_leaf and total.requires_grad):
         return
+    base: Any = None
     if _torch.tensors.is_view(total):  # as in `totals[i] += x`
-        protect(_torch.tensors.base_of(total), operands)
+        base = _torch.tensors.base_of(total)
+        if (owner := _by_shard.get(id(base))) is not None and owner._local is base:
+            base = owner
+        protect(base, operands)
     spec = spec_for(Layout.replicated(mesh, total.shape), total.dtype, total.device, total.stride())
     local: Any = wrap(total, spec)
     _torch.tensors.swap_contents(total, local)
     local.__class__, local.__dict__, total.__class__ = Tensor, {}, DistTensor
     vars(total).update(_local=local, _spec=spec, _exposed=True)
-    record_write(total, origin.state.fingerprint)  # a view's base is no target of the call, and would get none
+    _by_shard[id(local)] = total
+    if isinstance(base, DistTensor):
+        adopt(total, base)  # or the base would not get this write's fingerprint
