@@ -37,7 +37,7 @@ from oarlock.tensor.interop import is_dtensor, with_dist_tensors
 from oarlock.tensor.operands import check_agreement
 from oarlock.tensor.replica_check import note_with_plains
 
-MAX_PLANS, MAX_INSTANCES = 4096, 32768
+MAX_PLANS, MAX_INSTANCES = 4096, 65536
 """Those made in full, and those made from templates, which take about a kilobyte each.
 
 A plan is a pure function of its key, so ranks need not agree on which they still hold.
