@@ -37,8 +37,8 @@ from oarlock.tensor.interop import is_dtensor, with_dist_tensors
 from oarlock.tensor.operands import check_agreement
 from oarlock.tensor.replica_check import note_with_plains
 
-MAX_PLANS, MAX_INSTANCES = 4096, 65536
-"""Those made in full, and those made from templates, which take about a kilobyte each.
+MAX_PLANS, MAX_INSTANCES = 4096, 32768
+"""Those made in full, and those that every length adds: made from templates, at about a kilobyte each, or hinted.
 
 A plan is a pure function of its key, so ranks need not agree on which they still hold.
 """
@@ -276,7 +276,7 @@ def _plan_and_cache(
     plan = templates.plan_for(key, op, args, kwargs, operands, hint)
     # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
     if plan is not None or len({t.dtype for t in operands if t.is_floating_point()}) < 2:
-        is_instance = isinstance(plan, OpPlan) and plan.is_instance
+        is_instance = hint is not None or (isinstance(plan, OpPlan) and plan.is_instance)
         keys, limit = (_instance_keys, MAX_INSTANCES) if is_instance else (_full_keys, MAX_PLANS)
         if len(keys) >= limit:
             _plans.pop(keys.popleft(), None)
