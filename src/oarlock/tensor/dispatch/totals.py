@@ -5,7 +5,7 @@ replicated DistTensor, which torch's collectives refuse.
 """
 
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -42,4 +42,4 @@ def protect(total: Any, operands: list[Tensor]) -> None:
     vars(total).update(_local=local, _spec=spec, _exposed=True)
     _by_shard[id(local)] = total
     if isinstance(base, DistTensor):
-        adopt(total, base)  # or the base would not get this write's fingerprint
+        adopt(cast(DistTensor, total), base)  # or the base would not get this write's fingerprint
