@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from oarlock.cli import app
 from oarlock.cli.run_command import parse
 from tests.cli.launchers import OARLOCK, finish
-from tests.comm.jobs import free_port
+from tests.ports import free_port
 
 
 def is_running(pid):

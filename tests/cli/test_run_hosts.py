@@ -13,8 +13,9 @@ import oarlock as ol
 from oarlock._util import secret
 from oarlock.cli import run_hosts
 from tests.cli.launchers import finish
-from tests.comm.jobs import by_hand, free_port
+from tests.comm.jobs import by_hand
 from tests.comm.test_launchers import srun
+from tests.ports import free_port
 
 REPORT = "import os; print(os.environ['PYTHONHASHSEED'], hash('layer'), os.environ['OARLOCK_SECRET'])"
 

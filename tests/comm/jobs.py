@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import socket
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 import cloudpickle
 
 import tests.pool  # noqa: F401 (it has the fork server preload torch)
+from tests.ports import free_port
 
 
 @dataclass
@@ -22,11 +22,6 @@ class Outcome:
 def here():
     """The caller's file as its rank knows it: pickling a function may change the name."""
     return sys._getframe(1).f_code.co_filename
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _rank(function, environment, log):

@@ -12,7 +12,8 @@ import torch.distributed as dist
 import oarlock as ol
 from oarlock import comm
 from oarlock.comm.transport.shm import jit
-from tests.comm.jobs import by_hand, free_port, succeed_by_hand
+from tests.comm.jobs import by_hand, succeed_by_hand
+from tests.ports import free_port
 
 
 def total(module, group=None):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.comm.jobs import free_port
 from tests.compat.running import convert, printed
+from tests.ports import free_port
 
 ORIGINALS = Path(__file__).parent / "programs"
 DECIMAL = re.compile(r"-?\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+)")

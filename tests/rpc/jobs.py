@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import socket
 import time
 from pathlib import Path
 from unittest import mock
@@ -12,6 +11,7 @@ import torch
 
 import tests.pool  # noqa: F401  (has the fork server load torch once)
 from oarlock import rpc
+from tests.ports import free_port
 
 CONTEXT = multiprocessing.get_context("forkserver")
 TCP = {"OARLOCK_RPC_TRANSPORT": "zmq", "OARLOCK_SECRET": "only for this test"}
@@ -20,8 +20,7 @@ _OUTSIDE = ("OARLOCK_SECRET", "OARLOCK_RPC_TRANSPORT", "RANK", "WORLD_SIZE", "MA
 
 
 def free_endpoint():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 def environment(extra):

@@ -1,7 +1,6 @@
 """Groups, collectives and messages on three ranks, with the liberties that programs take on Gloo."""
 
 import os
-import socket
 from datetime import timedelta
 
 import torch
@@ -77,8 +76,7 @@ own, _ = dist.new_subgroups_by_enumeration([[0], [1, 2]])
 show("enumerated", after(dist.all_reduce, mine(1), group=own))
 backwards = dist.new_group([2, 1, 0], **{"sort_ranks": False} if torch.__version__ >= "2.12" else {})
 show("unsorted", after(dist.all_gather, [torch.zeros(1) for _ in range(size)], mine(1), backwards))
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    ports = [probe.getsockname()[1]]
+ports = [int(os.environ["MASTER_PORT"]) + 1 + rank]
 dist.broadcast_object_list(ports)
 dist.barrier()
 dist.destroy_process_group()
