@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.pool import Pool, RankError, preload
 
@@ -17,6 +18,14 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the outside samples in ../shared are absent")
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_torch_group_is_inherited():
+    """Plain totals and other libraries behave differently once torch has a process group."""
+    yield
+    for size in [size for size, pool in pools.items() if any(pool.run(torch.distributed.is_initialized))]:
+        pools.pop(size).close()
 
 
 def pytest_generate_tests(metafunc):
