@@ -56,8 +56,8 @@ def save_state_dict(
         With `background`, a future whose `result()` waits for the save. Otherwise None.
 
     Raises:
-        CheckpointError: On every rank, if a value cannot be saved, replicas differ, a file cannot be written, or an
-            earlier background save failed unnoticed.
+        CheckpointError: On every rank, if a value cannot be saved, replicas differ, a table's rows are older than the
+            parameters, a file cannot be written, or an earlier background save failed unnoticed.
 
     Example:
         >>> w = ol.shard_tensor(torch.arange(4.0), ol.init_mesh(tp=2), [ol.Shard(0)])
@@ -72,12 +72,6 @@ def save_state_dict(
     coordinator.require_agreement(dict(local.tensors))
     reports = coordinator.step(local.report)
     plan = _plan(coordinator, local, reports)
-    if local.tables and (names := local.tables.outdated):
-        warnings.warn(
-            f"save_state_dict: {names[0]} has changed since state_dict() was called, and is saved as it was then, "
-            "while parameters are saved as they are now. Give the module, or call state_dict() for each save.",
-            stacklevel=2,
-        )
     if names := plan.differing:
         warnings.warn(
             f"save_state_dict: {', '.join(names[:3])}{' and more' * (len(names) > 3)} differ{'s' * (len(names) == 1)} "
@@ -131,6 +125,8 @@ class _LocalState:
         self.tensors: list[tuple[str, Tensor]] = []
         self._generation: generation.Settings = {}
         self.shards: dict[int, Tensor] = {}
+        self._live = ""
+        """The name of a tensor that training may write to."""
 
     def collect(self, state: Any) -> None:
         if not isinstance(state, Mapping | list | tuple | Tensor) and stateful.access(state) is None:
@@ -140,6 +136,12 @@ class _LocalState:
                 self._state = values.encode(state, (), self._encode)
         except RecursionError:
             raise CheckpointError("the state holds itself, or is nested too deeply. Give a tree.") from None
+        if self.tables and self.tables.outdated and self._live:
+            raise CheckpointError(
+                f"{self.tables.outdated[0]} has changed since state_dict() was called, so its rows are older than "
+                f"{self._live}, which follows the model. Give the module, or call state_dict() for each save. "
+                "To keep an earlier state, take copy.deepcopy(model.state_dict())."
+            )
 
     def _encode(self, value: Any, keys: Keys) -> Node:
         if table_entries.is_entry(value):
@@ -151,7 +153,9 @@ class _LocalState:
             *kind, parts = sparse.taken_apart(value)
             return {"sparse": [*kind, values.encode(parts, keys, self._encode)]}
         if isinstance(value, Tensor):
-            tensor = shards.normalized(value, name := name_of(keys))
+            name = name_of(keys)
+            self._live = self._live or name * shards.is_live(value)
+            tensor = shards.normalized(value, name)
             if shards.is_meta(tensor):
                 raise CheckpointError(f"{name} is on the meta device, and has no values. Call ol.materialize first.")
             number = self._numbers.setdefault(shards.identity(tensor), len(self.tensors))

@@ -107,13 +107,36 @@ def test_an_export_holds_the_tables(tmp_path):
     assert_same_model(loaded(tmp_path), after(2))
 
 
-def test_an_old_state_dict_is_saved_as_it_was_and_a_loaded_one_follows_its_table(tmp_path):
+@pytest.mark.parametrize("keep_vars", [False, True])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_old_rows_are_not_saved_beside_present_parameters(tmp_path, keep_vars, is_read):
+    model = after(2)
+    ol.save_state_dict(state := {"model": model.state_dict(keep_vars=keep_vars)}, tmp_path)
+    if is_read:
+        copy.deepcopy(state)
+    train(model, [2])
+    with pytest.raises(ol.CheckpointError, match=r"model.rows.table has changed since .* older than model.head.weight"):
+        ol.save_state_dict(state, tmp_path)
+    assert_same_model(loaded(tmp_path), after(2))
+
+
+@pytest.mark.ranks(2)
+def test_old_rows_on_one_rank_are_refused_on_all(tmp_path):
+    model = after(2)
+    old = model.state_dict()
+    train(model, [2])
+    with pytest.raises(ol.CheckpointError, match="has changed since"):
+        ol.save_state_dict(old if ol.rank() else model.state_dict(), tmp_path)
+    assert not ol.checkpoint.exists(tmp_path)
+
+
+def test_old_rows_are_saved_beside_copies_and_a_loaded_dict_follows_its_table(tmp_path):
     model = after(2)
     state = {"model": model.state_dict()}
+    copies = copy.deepcopy(model.head.state_dict(prefix="head."))
     train(model, [2])
-    with pytest.warns(UserWarning, match="model.rows.table has changed since state_dict"):
-        ol.save_state_dict(state, tmp_path, incremental=True)
-    assert_same(loaded(tmp_path).rows.table, after(2).rows.table)
+    ol.save_state_dict({"model": state["model"] | copies}, tmp_path, incremental=True)
+    assert_same_model(loaded(tmp_path), after(2))
     ol.load_state_dict(state, tmp_path)
     train(model, [3])
     ol.save_state_dict(state, tmp_path, incremental=True)

@@ -1,6 +1,5 @@
 """Checkpoints and state dicts of tables on real servers, against the same model in one process."""
 
-import contextlib
 import os
 import threading
 import time
@@ -116,8 +115,7 @@ def test_a_kept_state_dict_is_saved_as_it_was_though_another_trainer_has_pushed(
         if ol.rank() == 0:
             ol.save_state_dict(best, tmp_path / "alone", group=alone())
             ol.save_state_dict(table.state_dict(), tmp_path / "later", group=alone())
-        with pytest.warns(UserWarning, match="has changed since") if ol.rank() else contextlib.nullcontext():
-            ol.save_state_dict(best, tmp_path / "together")
+        ol.save_state_dict(best, tmp_path / "together")
         return saved("alone"), saved("together"), saved("later")
 
     assert pool.run(work) == [([1], [1], [2])] * 2
