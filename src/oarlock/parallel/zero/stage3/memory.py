@@ -12,7 +12,8 @@ import torch
 from oarlock import comm
 
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_WORTH_A_LOOK = 1 << 20
+_LEAVES_HOLES = range(4 << 20, 32 << 20)
+"""Smaller blocks find a hole that fits, and glibc maps larger ones on their own."""
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _needed = 0
 """The most resident memory that `make_room` has found to be in use."""
@@ -26,7 +27,7 @@ def make_room(nbytes: int, device: torch.device) -> None:
     so that is done only where the process would pass its peak.
     """
     global _needed
-    if nbytes >= _WORTH_A_LOOK and _trim and device.type == "cpu" and _resident() + nbytes > _needed:
+    if nbytes in _LEAVES_HOLES and _trim and device.type == "cpu" and _resident() + nbytes > _needed:
         _trim(ctypes.c_size_t(0))
         _needed = max(_needed, _resident() + nbytes)
 
