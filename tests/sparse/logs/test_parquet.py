@@ -76,6 +76,19 @@ def test_integers_of_every_length_have_the_ids_of_their_digits():
     assert sparse.hash_ids(pa.array(numbers), "x").tolist() == ids("x", *map(str, numbers))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_an_integers_id_does_not_depend_on_its_neighbours(seed):
+    generator = random.Random(seed)
+    edges = [None, 0, *[-(2**63), 2**63 - 1, 10**9, 10**18 - 1] * (seed % 2)]
+    bits = generator.choice([0, 3, 30, 40, 63])
+    numbers = [
+        generator.choice([*edges, generator.getrandbits(bits), -generator.getrandbits(generator.randint(0, bits))])
+        for _ in range(generator.choice([1, 255, 256, 257, 900]))
+    ]
+    texts = ["" if number is None else str(number) for number in numbers]
+    assert sparse.hash_ids(pa.array([7, *numbers], pa.int64())[1:], "x").tolist() == ids("x", *texts)
+
+
 @pytest.mark.parametrize("dtype", [object, "string", "string[pyarrow]", "category"])
 @pytest.mark.parametrize("has_arrow", [True, False])
 def test_hash_ids_takes_pandas_with_nulls(monkeypatch, dtype, has_arrow):

@@ -25,6 +25,7 @@ _LIMIT = divmod(2**64, 10**10)
 _QID = int.from_bytes(b"qid")
 _SPACE, _TAB, _QUOTE, _POINT, _MINUS, _PLUS, _ZERO, _E = b' \t".-+0e'
 _LOWER = 0x20
+_BLOCK = 256
 _TRUE, _FALSE, _NA, _N_A, _NAN, _NULL = map(int.from_bytes, (b"true", b"false", b"na", b"n/a", b"nan", b"null"))
 _SPACES = tuple(int.from_bytes(space.encode()) for space in SPACES)
 _FNV_START, _FNV_PRIME = 0xCBF29CE484222325 - (1 << 64), 0x100000001B3
@@ -230,19 +231,35 @@ def hash_cells(buffer: Any, starts: Any, ends: Any, salt: int, first: int, ids: 
 
 @kernel(f"void({_INTEGERS}, Array(b1, 1, 'C', True), i8, i8, i8[:])")
 def hash_integers(values: Any, valid: Any, salt: int, first: int, ids: Any) -> None:
-    """As `hash_cells` of their digits, of which a null has none."""
-    digits, ten = np.empty(20, np.int64), np.uint64(10)
-    for i in range(len(ids)):
-        number, value, count = values[first + i], salt ^ _FNV_START, 0
-        if valid[first + i]:
-            if number < 0:
-                value = (value ^ _MINUS) * _FNV_PRIME
-            rest = np.uint64(0) - np.uint64(number) if number < 0 else np.uint64(number)
-            while rest or not count:
-                digits[count], rest, count = rest % ten, rest // ten, count + 1
-        for place in range(count - 1, -1, -1):
-            value = (value ^ (digits[place] + _ZERO)) * _FNV_PRIME
-        ids[i] = mix(value, 0)
+    """As `hash_cells` of their digits, of which a null has none.
+
+    A block goes a place at a time, so that the loop is vectorized. So is dividing a limb of nine digits as a float,
+    which the added half keeps exact.
+    """
+    limbs, hashes, is_begun = np.empty((3, _BLOCK), np.uint32), np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.uint32)
+    unsigned, base = salt ^ _FNV_START, np.uint64(10**9)
+    signed = (unsigned ^ _MINUS) * _FNV_PRIME
+    for start in range(0, len(ids), _BLOCK):
+        count, largest = min(_BLOCK, len(ids) - start), np.uint64(0)
+        numbers, is_valid = values[first + start :], valid[first + start :]
+        for i in range(count):
+            number = numbers[i] * is_valid[i]
+            size = np.uint64(0) - np.uint64(number) if number < 0 else np.uint64(number)
+            limbs[0, i], limbs[1, i], limbs[2, i] = size % base, size // base % base, size // base // base
+            hashes[i], is_begun[i], largest = signed if number < 0 else unsigned, 0, max(largest, size)
+        places = 1
+        while largest := largest // np.uint64(10):
+            places += 1
+        for place in range(places - 1, -1, -1):
+            rests, unit = limbs[place // 9], np.uint32(10 ** (place % 9))
+            inverse = 1.0 / unit
+            for i in range(count):
+                digit = np.int32((np.int32(rests[i]) + 0.5) * inverse)
+                rests[i] -= np.uint32(digit) * unit
+                is_begun[i] |= digit | (is_valid[i] & (place == 0))
+                hashes[i] = (hashes[i] ^ (digit + _ZERO)) * _FNV_PRIME if is_begun[i] else hashes[i]
+        for i in range(count):
+            ids[start + i] = mix(hashes[i], 0)
 
 
 @kernel(f"i8({_TEXT}, i8[:, :], i8, i8, i8[::1], i8[::1])")
