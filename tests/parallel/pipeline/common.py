@@ -87,3 +87,13 @@ def assert_pipelines_alike(plain, microbatches, mesh, schedules=(None,), loss_of
             train(model, microbatches, scheduled(schedule), loss_of, steps), want, f"{mesh} {schedule}", **CLOSE
         )
     return model
+
+
+def line():
+    return ol.init_mesh(pp=-1)
+
+
+def assert_alike(plain, program, schedule=None, **options):
+    """`program` takes a model, and a function like `ol.forward_backward`."""
+    model = ol.parallelize(copy.deepcopy(plain), line(), **options)
+    assert_same(program(model, scheduled(schedule)), program(copy.deepcopy(plain), in_a_loop), **CLOSE)

@@ -11,9 +11,8 @@ from torch import nn
 
 import oarlock as ol
 from tests.parallel.auto.common import gradients
-from tests.parallel.pipeline.common import Block, assert_pipelines_alike, slowly
+from tests.parallel.pipeline.common import Block, assert_alike, assert_pipelines_alike, line, slowly
 from tests.parallel.pipeline.test_faults import assert_refused
-from tests.parallel.pipeline.test_training import assert_alike, line
 
 
 @pytest.mark.ranks(2)
