@@ -37,7 +37,7 @@ from oarlock.tensor.interop import is_dtensor, with_dist_tensors
 from oarlock.tensor.operands import check_agreement
 from oarlock.tensor.replica_check import note_with_plains
 
-MAX_PLANS, MAX_INSTANCES = 4096, 32768
+MAX_PLANS, MAX_PER_LENGTH = 4096, 32768
 """Those made in full, and those that every length adds: made from templates, at about a kilobyte each, or hinted.
 
 A plan is a pure function of its key, so ranks need not agree on which they still hold.
@@ -45,7 +45,7 @@ A plan is a pure function of its key, so ranks need not agree on which they stil
 
 _plans: dict[tuple, Any] = {}
 _full_keys: deque[tuple] = deque()
-_instance_keys: deque[tuple] = deque()
+_per_length_keys: deque[tuple] = deque()
 _ops: dict[Any, Op] = {}
 _make_wrapper, _shares_storage = _torch.tensors.make_subclass, _torch.tensors.shares_storage
 _dispatch_modes, _function_modes = _torch.dispatch.is_traced, _torch.dispatch.has_function_modes
@@ -276,8 +276,8 @@ def _plan_and_cache(
     plan = templates.plan_for(key, op, args, kwargs, operands, hint)
     # Under autocast a call may run that would otherwise fail, so a failure is not kept if it may be one of dtypes.
     if plan is not None or len({t.dtype for t in operands if t.is_floating_point()}) < 2:
-        is_instance = hint is not None or (isinstance(plan, OpPlan) and plan.is_instance)
-        keys, limit = (_instance_keys, MAX_INSTANCES) if is_instance else (_full_keys, MAX_PLANS)
+        is_per_length = hint is not None or (isinstance(plan, OpPlan) and plan.is_instance)
+        keys, limit = (_per_length_keys, MAX_PER_LENGTH) if is_per_length else (_full_keys, MAX_PLANS)
         if len(keys) >= limit:
             _plans.pop(keys.popleft(), None)
         keys.append(key)
@@ -364,7 +364,7 @@ def forget_plans() -> None:
     _ops.clear()
     _plans.clear()
     _full_keys.clear()
-    _instance_keys.clear()
+    _per_length_keys.clear()
     templates.forget()
 
 
