@@ -23,6 +23,7 @@ from oarlock.checkpoint.format import commit, index, safetensors_io, values
 from oarlock.checkpoint.format.safetensors_io import bytes_of
 from oarlock.checkpoint.format.values import Keys, Node, name_of
 from oarlock.checkpoint.state import generation, shards, sparse, stateful, table_entries
+from oarlock.checkpoint.state.ages import Ages
 from oarlock.checkpoint.state.save_plan import SavePlan
 from oarlock.comm import rank
 from oarlock.comm.pairing import sketches
@@ -125,8 +126,7 @@ class _LocalState:
         self.tensors: list[tuple[str, Tensor]] = []
         self._generation: generation.Settings = {}
         self.shards: dict[int, Tensor] = {}
-        self._live = ""
-        """The name of a tensor that training may write to."""
+        self._ages = Ages()
 
     def collect(self, state: Any) -> None:
         if not isinstance(state, Mapping | list | tuple | Tensor) and stateful.access(state) is None:
@@ -136,25 +136,20 @@ class _LocalState:
                 self._state = values.encode(state, (), self._encode)
         except RecursionError:
             raise CheckpointError("the state holds itself, or is nested too deeply. Give a tree.") from None
-        if self.tables and self.tables.outdated and self._live:
-            raise CheckpointError(
-                f"{self.tables.outdated[0]} has changed since state_dict() was called, so its rows are older than "
-                f"{self._live}, which follows the model. Give the module, or call state_dict() for each save. "
-                "To keep an earlier state, take copy.deepcopy(model.state_dict())."
-            )
+        self._ages.require_same()
 
     def _encode(self, value: Any, keys: Keys) -> Node:
         if table_entries.is_entry(value):
             from oarlock.checkpoint.state.table_saving import LocalTables
 
             self.tables = self.tables or LocalTables(*self._options)
-            return self.tables.node(value, name_of(keys))
+            self._ages.note(value, name := name_of(keys))
+            return self.tables.node(value, name)
         if isinstance(value, Tensor) and sparse.is_sparse(value):
             *kind, parts = sparse.taken_apart(value)
             return {"sparse": [*kind, values.encode(parts, keys, self._encode)]}
         if isinstance(value, Tensor):
-            name = name_of(keys)
-            self._live = self._live or name * shards.is_live(value)
+            self._ages.note(value, name := name_of(keys))
             tensor = shards.normalized(value, name)
             if shards.is_meta(tensor):
                 raise CheckpointError(f"{name} is on the meta device, and has no values. Call ol.materialize first.")

@@ -281,6 +281,8 @@ class Table(Source):
     def close(self) -> None:
         """Give up the rows and the `table_id`. Servers free them once every trainer has."""
         self.prefetcher.close()
+        if self._backend and self.stepper.due:
+            self._backend.tell_watchers()  # the dense part has taken the step that is dropped here
         backend, self._backend, self.stepper.due = self._backend, None, None
         names.release_id(self)
         if backend and not self._is_inherited:

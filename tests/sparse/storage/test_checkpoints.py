@@ -1,6 +1,7 @@
 """Checkpoints of models with tables, against a run that never stopped."""
 
 import copy
+import gc
 import random
 import shutil
 import threading
@@ -117,6 +118,49 @@ def test_old_rows_are_not_saved_beside_present_parameters(tmp_path, keep_vars, i
     train(model, [2])
     with pytest.raises(ol.CheckpointError, match=r"model.rows.table has changed since .* older than model.head.weight"):
         ol.save_state_dict(state, tmp_path)
+    assert_same_model(loaded(tmp_path), after(2))
+
+
+@pytest.mark.parametrize("save", [ol.save_state_dict, ol.save_pretrained])
+@pytest.mark.parametrize("fate", ["kept", "dropped", "cast", "closed"])
+def test_old_rows_are_refused_whatever_becomes_of_the_model(tmp_path, save, fate):
+    model = after(2)
+    save(state := model.state_dict(), tmp_path)
+    train(model, [2])
+    if fate == "dropped":
+        del model
+        gc.collect()
+    elif fate == "cast":
+        model.head.double()
+    elif fate == "closed":
+        for table in model.tables():
+            table.close()
+    with pytest.raises(ol.CheckpointError, match=r"rows.table has changed since .* older than head.weight"):
+        save(state, tmp_path)
+    ol.load_state_dict(other := Model(), tmp_path)
+    assert_same_model(other, after(2))
+
+
+def test_closing_a_table_is_no_change_but_its_last_step_is(tmp_path):
+    model = nn.Sequential(sparse.Embedding(sparse.Table(4)), nn.Linear(4, 1))
+    optimizer, state = torch.optim.SGD(model[1].parameters(), lr=0.1), model.state_dict()
+    model(torch.arange(3)).sum().backward()
+    optimizer.step()
+    model[0].table.close()
+    with pytest.raises(ol.CheckpointError, match="has changed since"):
+        ol.save_state_dict(state, tmp_path)
+    state = (model := after(2)).state_dict()
+    model.rows.table.close()
+    ol.save_state_dict({"model": state}, tmp_path)
+    assert_same_model(loaded(tmp_path), after(2))
+
+
+@pytest.mark.parametrize("copied", [torch.clone, copy.deepcopy])
+def test_an_export_takes_old_rows_beside_copies(tmp_path, copied):
+    model = after(2)
+    state = {name: copied(value) if "head" in name else value for name, value in model.state_dict().items()}
+    train(model, [2])
+    ol.save_pretrained(state, tmp_path)
     assert_same_model(loaded(tmp_path), after(2))
 
 

@@ -143,6 +143,26 @@ def test_modules_that_share_a_table_get_one_snapshot_beside_another_trainers_pus
     assert len(index.read(tmp_path).tables) == 1
 
 
+def test_a_new_state_dict_is_saved_though_another_trainer_has_filled_a_capped_table(pool, tmp_path):
+    def work():
+        table = sparse.Table(2, accessor=sparse.CtrAccessor(max_rows=20), servers=servers(synchronous=False))
+        table.assign(torch.arange(10), torch.ones(10, 2))
+        model = torch.nn.Sequential(sparse.Embedding(table), torch.nn.Linear(2, 1))
+        state = model.state_dict()
+        ol.barrier()
+        if ol.rank() == 1:
+            table.push(torch.arange(100, 200), torch.ones(100, 2))
+            table.backend.flush()  # it has arrived, and nobody has evicted yet
+        ol.barrier()
+        if ol.rank() == 0:
+            ol.save_state_dict(state, tmp_path, group=alone())
+        ol.barrier()
+
+    pool.run(work)
+    ol.load_state_dict(state := {}, tmp_path)
+    assert state["0.table.ids"].tolist() == list(range(10))
+
+
 def test_damage_fails_every_trainer_and_changes_nothing(pool, tmp_path):
     def work():
         model = train(Model(servers=servers()), [0])
@@ -212,6 +232,20 @@ def test_servers_keep_a_state_dict_only_until_the_table_changes(pool):
             torch.testing.assert_close(state, want, rtol=0, atol=0)
 
     pool.run(work)
+
+
+def test_a_models_last_state_dict_is_saved_after_the_servers_have_gone(pool, tmp_path):
+    def work():
+        model = train(Model(servers=servers()), range(2))
+        state = {"model": model.state_dict()}
+        rpc.shutdown()
+        try:
+            ol.save_state_dict(state, tmp_path)
+        finally:
+            join()
+
+    pool.run(work)
+    assert_same_model(loaded(tmp_path), train(Model(), range(2), copies=2), exact=False)
 
 
 def test_a_state_dict_and_a_background_save_outlive_the_servers(pool, tmp_path):

@@ -26,6 +26,7 @@ from oarlock.checkpoint.hf import gather, libraries
 from oarlock.checkpoint.hf.evaluation import Evaluator
 from oarlock.checkpoint.hf.read import ADAPTER_CONFIG, WEIGHTS
 from oarlock.checkpoint.state import shards
+from oarlock.checkpoint.state.ages import Ages
 from oarlock.errors import CheckpointError
 from oarlock.tensor import DistTensor
 from oarlock.tensor.local import layout_of, reduced
@@ -56,7 +57,8 @@ def save_pretrained(
         group: The ranks that hold the model, by default all.
 
     Raises:
-        CheckpointError: On every rank, if their weights differ, safetensors cannot hold a value, or a write fails.
+        CheckpointError: On every rank, if their weights differ, a table's rows are older than the parameters,
+            safetensors cannot hold a value, or a write fails.
 
     Example:
         >>> model, copy = ol.shard_layer(nn.Linear(2, 2), ol.init_mesh(dp=2)), nn.Linear(2, 2)
@@ -168,6 +170,11 @@ class _Export:
 
     def collect(self, model: Any, max_shard_size: Any, dtype: Any) -> list[str]:
         self._most, self._dtype = _size(max_shard_size), _dtype(dtype)
+        if isinstance(model, Mapping):
+            ages = Ages()
+            for name, value in model.items():
+                ages.note(value, str(name))
+            ages.require_same()
         self.weights, self.describe = libraries.contents_of(model, self._dtype)
         for weights in self.weights:
             for name, value in weights.state.items():

@@ -87,11 +87,6 @@ def identity(tensor: Tensor) -> tuple:
     return (*place, local.dtype, local.is_conj(), local.is_neg(), layout)
 
 
-def is_live(tensor: Tensor) -> bool:
-    """Whether it may be a parameter or share one's memory. False only for a plain tensor that is a copy."""
-    return type(tensor) is not Tensor or not is_dense(tensor) or _torch.tensors.has_other_users(tensor)
-
-
 def is_meta(tensor: Tensor) -> bool:
     """A DistTensor's placeholder on a rank outside its mesh does not count."""
     return tensor.device.type == "meta"

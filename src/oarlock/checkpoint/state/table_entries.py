@@ -16,6 +16,11 @@ def is_entry(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get(_MODULE), "Entry", ()))
 
 
+def table_name(entry: Any, name: str) -> str:
+    """For people, from the name of one of the table's entries."""
+    return name.removesuffix(entry.key).removesuffix(".") or "the table"
+
+
 def plain(tensor: Any) -> Tensor:
     """An entry's elements, in memory. Any other tensor as it is."""
     return tensor.value() if is_entry(tensor) else tensor

@@ -9,7 +9,7 @@ from typing import Any
 from oarlock.checkpoint.format import commit, index
 from oarlock.checkpoint.format.values import Node
 from oarlock.checkpoint.state.save_plan import TableItem
-from oarlock.checkpoint.state.table_entries import Pace
+from oarlock.checkpoint.state.table_entries import Pace, table_name
 from oarlock.sparse.storage import contents, import_export, increments, moments
 from oarlock.sparse.storage.entries import Entry, TableState
 
@@ -45,12 +45,11 @@ class LocalTables:
         self._of_states: weakref.WeakKeyDictionary[TableState, int] = weakref.WeakKeyDictionary()
         self._of_rows: dict[Any, int] = {}
         self._begun: dict[int, _Begun] = {}
-        self.outdated: list[str] = []
 
     def node(self, entry: Entry, name: str) -> Node:
         """Modules that share a table get one number for it."""
         if (state := entry.state) not in self._of_states:
-            name, is_current = name.removesuffix(entry.key).removesuffix(".") or "the table", state.is_current()
+            name, is_current = table_name(entry, name), state.is_current()
             is_unsure = is_current and not state.follows and state.is_shared
             rows = state.table if is_current and not is_unsure else state.moment or state
             number = self._of_states[state] = self._of_rows.setdefault(rows, len(self._held))
@@ -60,7 +59,6 @@ class LocalTables:
                 self._held.append(
                     _Held(name, table, backend, None if is_current else state, state if is_unsure else None)
                 )
-                self.outdated += [name] * state.is_outdated()
         return {"table": [self._of_states[state], entry.key]}
 
     def report(self, is_alone: bool, is_quick: bool, pace: Pace) -> list[dict[str, Any]]:

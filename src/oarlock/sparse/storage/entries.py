@@ -88,19 +88,26 @@ class TableState:
 
     def is_outdated(self) -> bool:
         """Whether this trainer has changed the table since the rows were fixed."""
-        if self.table is None or self.follows or not self.table.is_open:
+        if self.table is None or self.follows:
             return False
-        self.table.flush()  # a step may have been put off
+        if self._is_reachable:
+            # A step may have been put off. `Table.flush` would also evict for other trainers' pushes, and count that.
+            self.table.backend.flush()
         return self._watch.changes != self._changes
+
+    @property
+    def _is_reachable(self) -> bool:
+        return self.table.is_open and not self._watch.has_closed
 
     def is_current(self) -> bool:
         """Whether the table's present rows can take the place of these, apart from what other trainers have done."""
         if self.moment is None:
             return self.follows
         table, facts = self.table, self.moment.facts
-        if not table.is_open or self.is_outdated() or facts.spec.to_json() != table.spec.to_json():
+        if not self._is_reachable or self.is_outdated() or facts.spec.to_json() != table.spec.to_json():
             return False
-        return table.backend.trainers > 1 or len(table) == facts.count  # a lookup makes rows, and is no step
+        # A lookup makes rows, and is no step. Counting them may evict, which is one.
+        return table.backend.trainers > 1 or (len(table) == facts.count and not self.is_outdated())
 
 
 class Entry(OnDemand):

@@ -28,12 +28,13 @@ class Watch:
     """Counts this trainer's changes to a table, and lets those who still read its shards finish."""
 
     def __init__(self, is_local: bool) -> None:
-        self.changes, self._is_local = 0, is_local
+        self.changes, self.has_closed, self._is_local = 0, False, is_local
         self.moments: weakref.WeakSet[Moment] = weakref.WeakSet()
         self._saves: set[threading.Event] = set()
 
     def __call__(self, is_closing: bool) -> None:
-        self.changes += 1
+        self.changes += not is_closing
+        self.has_closed |= is_closing
         # Once the process is ending, nobody will read them.
         must_move = threading.main_thread().is_alive() if is_closing else not self._is_local
         while self.moments and must_move:
