@@ -14,7 +14,7 @@ from oarlock.comm.pairing.signature import Fingerprinted, name_ranks
 from oarlock.errors import LayoutError
 from oarlock.layout import REPLICATE, DistAttr, Layout, Mesh, Partial, Placements, Shard
 from oarlock.layout.layout import read_placements
-from oarlock.tensor.dist_tensor import DistTensor, mesh_may_override, whole_of, wrap
+from oarlock.tensor.dist_tensor import DistTensor, mesh_may_override, note_users_shard, whole_of, wrap
 from oarlock.tensor.mesh import require_in_job
 from oarlock.tensor.operands import is_dense, placeholder, refuse_lost_gradient
 from oarlock.tensor.replica_check import compare, note_with_plains, require_same, summary_of
@@ -247,6 +247,7 @@ def from_local(local: Any, mesh: Mesh, placements: Placements, shape: Any = None
     if local.grad_fn is not None and len(mesh.ranks) > 1:
         for observer in observers.on_from_local:
             observer(local, comm.group_of(mesh.ranks))
+    note_users_shard(local)
     result = wrap(local, spec)
     result._exposed, result._made = True, made
     return result

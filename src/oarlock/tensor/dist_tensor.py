@@ -6,6 +6,7 @@ The shard is a plain tensor that carries the autograd graph. The modules above t
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
@@ -30,6 +31,9 @@ _PICKLE_VERSION = 1
 _STATE: tuple[str, ...] = ("_local", "_spec", "_write_counter", "_link", "_partial_view", "_exposed")
 _STATE += ("_reshards", "_leaf_reshards", "_grad_wrapper", "_grad_store", "_sparse_grad", "_is_gradient")
 _STATE += ("_made", "_writes", "_kept_stand_in")
+
+users_shards: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""The shards that the program can reach, by id. They must stay plain: see `dispatch.totals`."""
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -159,6 +163,7 @@ class DistTensor(Tensor):
             self._own_writes().is_lent = True
         if self._link is None:
             counter_of(self).lend(local)
+            note_users_shard(local)
             if local.is_leaf and local.requires_grad:
                 lent_grads.lend(self, local)
         if grad_placements is None:
@@ -336,6 +341,11 @@ def wrap(local: Tensor, spec: Spec) -> DistTensor:
     tensor._local = local
     tensor._spec = spec
     return tensor
+
+
+def note_users_shard(shard: Tensor) -> None:
+    for tensor in (shard, _torch.tensors.base_of(shard)):
+        users_shards[id(tensor)] = tensor
 
 
 def counter_of(tensor: DistTensor) -> WriteCounter:

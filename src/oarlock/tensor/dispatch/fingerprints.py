@@ -154,7 +154,7 @@ def _any_call(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         fingerprint = 0
     else:
         fingerprint = note_with_plains(op.name, op.salt + _tracks(), parents, numbers, plains, operand._spec.peers)
-    outer = state.fingerprint
+    outer, into_plain = state.fingerprint, op.inplace and args and type(args[0]) is Tensor
     try:
         state.fingerprint, state.is_inside = fingerprint, True
         result = op.run(op, args, kwargs)
@@ -162,11 +162,15 @@ def _any_call(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         state.fingerprint, state.is_inside = outer, False
     if not fingerprint:
         return result
+    if into_plain and type(total := args[0]) is DistTensor:
+        # See `totals`. Later calls no longer read its bytes, and each rank may have begun with its own.
+        memory, earlier = _torch.tensors.base_of(total._local), (fingerprint, total._writes.last)
+        fingerprint = note_with_plains(op.name, op.salt, earlier, (), [memory], operand._spec.peers)
     if op.inplace or (kwargs and kwargs.get("out") is not None):
         for target in _torch.tree.tensors_in([args[:1] if op.inplace else kwargs["out"]]):
             if type(target) is DistTensor:
                 record_write(target, fingerprint)
-            elif target.grad_fn is not None and torch.is_grad_enabled() and comm.rank() in operand._spec.peers:
+            elif torch.is_grad_enabled() and target.grad_fn is not None and comm.rank() in operand._spec.peers:
                 # Backward may start from this plain tensor, and so pass dispatch by.
                 check = functools.partial(require_same_gradient, op.name, operand._spec.peers, fingerprint, site())
                 _torch.tensors.base_of(target).register_hook(check)

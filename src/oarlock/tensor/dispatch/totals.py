@@ -13,7 +13,7 @@ from torch import Tensor
 
 from oarlock import _torch
 from oarlock.layout import Layout
-from oarlock.tensor.dist_tensor import DistTensor, wrap
+from oarlock.tensor.dist_tensor import DistTensor, users_shards, wrap
 from oarlock.tensor.spec import spec_for
 from oarlock.tensor.views import adopt
 
@@ -27,7 +27,7 @@ def protect(total: Any, operands: list[Tensor]) -> None:
     mesh = next((t._spec.layout.mesh for t in operands if isinstance(t, DistTensor)), None)
     if mesh is None or len(mesh.ranks) == 1 or not dist.is_initialized():
         return
-    if type(total) is not Tensor or total.layout is not torch.strided or (total.is_leaf and total.requires_grad):
+    if type(total) is not Tensor or total.layout is not torch.strided or id(total) in users_shards:
         return
     base: Any = None
     if _torch.tensors.is_view(total):  # as in `totals[i] += x`
@@ -35,6 +35,8 @@ def protect(total: Any, operands: list[Tensor]) -> None:
         if (owner := _by_shard.get(id(base))) is not None and owner._local is base:
             base = owner
         protect(base, operands)
+    if total.requires_grad and (_torch.tensors.is_no_grad_view(total) or total.is_leaf or total.retains_grad):
+        return  # torch gives the first no `is_leaf` once it is written to, and refuses to swap the last
     spec = spec_for(Layout.replicated(mesh, total.shape), total.dtype, total.device, total.stride())
     local: Any = wrap(total, spec)
     _torch.tensors.swap_contents(total, local)

@@ -128,7 +128,8 @@ def _set_data(self: DistTensor, value: Any) -> None:
 def _refuse_plain_target(target: Tensor, value: Tensor) -> None:
     if isinstance(value, DistTensor) and not isinstance(target, DistTensor):
         raise UnsupportedError(
-            "a plain tensor's .data cannot be assigned a DistTensor. Assign its full_tensor(), or use copy_()."
+            "a plain tensor's .data cannot be assigned a DistTensor. Assign its full_tensor(), or use copy_(). "
+            "For `t.data += x`, write t.data.add_(x)."
         )
 
 
