@@ -31,6 +31,25 @@ def test_a_total_that_began_differently_on_each_rank_is_caught(has_torch_group, 
         assert (total * rows).sum().item() == 30
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("index", [1, slice(1, 2), [1], torch.tensor([False, True])], ids=str)
+def test_a_total_that_is_added_to_through_an_index_is_global(has_torch_group, mode, index):
+    with sharded_rows(has_torch_group) as rows, mode():
+        total = torch.ones(2)
+        for _ in range(2):
+            total[index] += rows.sum()
+        assert (total.tolist(), ol.is_dist(total)) == ([1, 21], has_torch_group)
+
+
+def test_gradients_pass_through_an_indexed_total(has_torch_group):
+    with sharded_rows(has_torch_group) as rows:
+        weight, total = torch.ones(4, requires_grad=True), torch.zeros(5)
+        for index in ([0, 1, 2, 3], [4, 3, 2, 1]):
+            total[index] += rows * weight
+        total.square().sum().backward()
+        assert (total.tolist(), weight.grad.tolist()) == ([1, 6, 6, 6, 1], [4, 48, 72, 96])
+
+
 def test_a_total_retains_its_gradient(has_torch_group):
     with sharded_rows(has_torch_group) as rows:
         weight = torch.ones(4, requires_grad=True)

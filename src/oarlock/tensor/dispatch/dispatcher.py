@@ -300,7 +300,7 @@ def _without_plan(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     # A plain tensor is whole, so writing into one needs the whole value: no rule could do better.
     into_plain = op.inplace and args and not isinstance(args[0], DistTensor)
     result = (run_whole if into_plain else fallback)(op, args, kwargs)
-    if into_plain and op.name in totals.ACCUMULATIONS:
+    if into_plain and totals.accumulates(op.name, args):
         totals.protect(args[0], tensors_in((args, kwargs)))
     return result
 

@@ -17,9 +17,16 @@ from oarlock.tensor.dist_tensor import DistTensor, users_shards, wrap
 from oarlock.tensor.spec import spec_for
 from oarlock.tensor.views import adopt
 
-ACCUMULATIONS = {"add", "sub", "addcmul", "addcdiv", "addmm", "addmv", "addr", "index_add", "scatter_add"}
+_ACCUMULATIONS = {"add", "sub", "addcmul", "addcdiv", "addmm", "addmv", "addr", "index_add", "scatter_add"}
 _by_shard: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The totals, by their shard's id. To views that were taken earlier, that shard is the base."""
+
+
+def accumulates(name: str, args: tuple) -> bool:
+    """For a write into a plain tensor. `totals[i] += x` ends in an assignment, and its slice may know of no base."""
+    if name == "__setitem__":
+        return type(value := args[2]) is DistTensor and value._link is None and id(value._local) in _by_shard
+    return name in _ACCUMULATIONS
 
 
 def protect(total: Any, operands: list[Tensor]) -> None:
