@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ import oarlock as ol
 from oarlock import rpc
 from oarlock._util import launch
 from tests.comm.jobs import by_hand
+from tests.rpc.jobs import eventually
 
 _TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -175,6 +177,8 @@ def test_the_first_host_of_a_list(nodes, first):
 )
 def test_a_command_typed_into_a_steps_shell_runs_alone(command, size):
     with subprocess.Popen(command, stdin=subprocess.PIPE) as task:
+        # Popen may return before the kernel has given the process its arguments.
+        eventually(lambda: Path(f"/proc/{task.pid}/cmdline").read_text().split("\0")[:-1] == command)
         with only(srun(0, 4) | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(task.pid)}):
             assert launch.position() == (0, size)
         task.communicate(b"\n")
